@@ -80,7 +80,8 @@ def tokenizing(trainctl: Path, corpus: Path, tokenizer: Path, folder: Path, repo
     with tenfold.open("wb") as copies:
         for _ in range(10):
             copies.write(jsonl.read_bytes())
-    once, ten = (peak_mebibytes(folder, *ours(file)) * 1.048576 for file in (jsonl, tenfold))
+    peaks = medians(*(afresh(ours(file), peak_mebibytes) for file in (jsonl, tenfold)), rounds=3)
+    once, ten = (peak * 1.048576 for peak in peaks)
     report.row("Peak RSS, beside the limit", once, 400, "MB", 1)
     report.row("Peak RSS for ten times the text, beside the limit", ten, 400, "MB", 1)
     report.row("Peak RSS for ten times the text, beside its own", ten, once, "MB", 1.1)

@@ -142,7 +142,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainctl", type=lambda path: Path(path).resolve())
     parser.add_argument("--image", help="measure the restart in Docker too, with the test image")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     os.environ["STEP_SLEEP"] = "0.1"
     report = Report()

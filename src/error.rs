@@ -18,21 +18,3 @@ pub fn exit_status(error: &anyhow::Error) -> u8 {
         Some(Refusal::RunFailed(_)) => 4,
     }
 }
-
-/// `None` if it panics, which then prints nothing. It is for a library that panics on damaged input.
-pub fn without_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
-    thread_local!(static IS_EXPECTED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
-    static HOOK: std::sync::Once = std::sync::Once::new();
-    HOOK.call_once(|| {
-        let report = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            if !IS_EXPECTED.get() {
-                report(panic)
-            }
-        }));
-    });
-    let outer = IS_EXPECTED.replace(true);
-    let done = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-    IS_EXPECTED.set(outer);
-    done.ok()
-}

@@ -4,7 +4,7 @@ mod ascend;
 mod mthreads;
 mod nvidia;
 
-use std::io::{ErrorKind, Read, Seek};
+use std::io::ErrorKind;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -80,17 +80,14 @@ pub fn ask_here(tool: &str, arguments: &[&str]) -> Result<String, Silence> {
         ErrorKind::NotFound | ErrorKind::PermissionDenied => Silence::NoProgram,
         _ => Silence::Failed(format!("cannot be run: {error}")),
     };
-    let mut output =
-        tempfile::tempfile().map_err(|error| Silence::Failed(format!("has no file to answer in: {error}")))?;
+    let output = tempfile::tempfile().map_err(|error| Silence::Failed(format!("has no file to answer in: {error}")))?;
     let mut command = Command::new(tool);
     command.args(arguments).stdin(Stdio::null());
     command.stdout(output.try_clone().map_err(failed)?).stderr(output.try_clone().map_err(failed)?);
     let status = command.spawn().and_then(|child| child::wait_within(child, PATIENCE)).map_err(failed)?;
     let status =
         status.ok_or_else(|| Silence::Failed(format!("has not answered in {} seconds", PATIENCE.as_secs())))?;
-    let mut said = Vec::new();
-    output.rewind().and_then(|()| output.take(1 << 20).read_to_end(&mut said)).map_err(failed)?;
-    let said = String::from_utf8_lossy(&said).into_owned();
+    let said = child::said_in(output).map_err(failed)?;
     if !status.success() {
         let first = said.lines().find(|line| !line.trim().is_empty());
         return Err(Silence::Failed(format!("fails: {}", first.unwrap_or("with no word"))));

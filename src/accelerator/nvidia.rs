@@ -30,6 +30,8 @@ impl Vendor for Nvidia {
         let processes = std::cell::LazyCell::new(|| rows("--query-compute-apps=gpu_uuid,pid").unwrap_or_default());
         let device = |row: &Vec<String>| {
             let [index, uuid, used, errors, ..] = row.as_slice() else { return None };
+            // In a container, the image's banner comes first.
+            index.parse::<u32>().ok()?;
             let is_set = |column: usize| {
                 let value = remapped.iter().find(|row| row[0] == *uuid).and_then(|row| row.get(column));
                 value.is_some_and(|value| ["Yes", "1"].contains(&value.as_str()))

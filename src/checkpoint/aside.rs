@@ -12,6 +12,7 @@ use super::folder::{self, Folder, Kind, Lock};
 use super::ledger::{Ledger, Notes};
 use super::{checksums, moves, pins};
 use crate::sys::files;
+use crate::sys::paths::stays_inside;
 
 const FOLDER: &str = "set-aside";
 const MANIFEST: &str = "batch.json";
@@ -118,7 +119,9 @@ impl Batch {
             }
         }
         files::sync_folder(&folder.dir);
-        ledger.notes.put_back(self.notes.clone());
+        if self.cause != Cause::Damaged {
+            ledger.notes.put_back(self.notes.clone());
+        }
         ledger.save(folder, lock)
     }
 
@@ -162,8 +165,9 @@ pub(super) fn as_they_were_made(folder: &Folder) -> Result<Vec<Batch>> {
     for (number, path) in numbered(folder)?.into_iter().filter(|(_, path)| !path.is_symlink()) {
         let Some(batch) = folder::load::<Batch>(&path.join(MANIFEST))? else { continue };
         let mut batch = Batch { number, path, ..batch };
-        let is_inside = |place: &Path| place.components().all(|part| matches!(part, std::path::Component::Normal(_)));
-        batch.items.retain(|item| item.places.iter().all(|place| is_inside(place)) && is_inside(Path::new(&item.key)));
+        batch
+            .items
+            .retain(|item| item.places.iter().all(|place| stays_inside(place)) && stays_inside(Path::new(&item.key)));
         batches.push(batch);
     }
     Ok(batches)

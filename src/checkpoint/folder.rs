@@ -195,8 +195,7 @@ impl Folder {
     }
 
     pub(super) fn unwritable(&self) -> String {
-        let state_dir = self.state_dir.display();
-        format!("cannot write to {state_dir}; make it writable, or move it with checkpoints.state_dir")
+        unwritable(&self.state_dir)
     }
 
     /// Makes a folder of the state folder's, and never the state folder itself.
@@ -214,8 +213,12 @@ impl Folder {
     }
 }
 
+pub(super) fn unwritable(state_dir: &Path) -> String {
+    format!("cannot write to {}; make it writable, or move it with checkpoints.state_dir", state_dir.display())
+}
+
 /// Root's cron must not shut out whoever owns the folder above.
-fn create_for_the_owner(path: &Path) -> std::io::Result<()> {
+pub(super) fn create_for_the_owner(path: &Path) -> std::io::Result<()> {
     let is_new = !path.exists();
     fs::create_dir_all(path)?;
     if let Some(above) = path.parent().filter(|_| is_new && user::uid() == 0).and_then(|up| up.metadata().ok()) {

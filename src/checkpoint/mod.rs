@@ -17,6 +17,7 @@ pub mod owner;
 mod pickle;
 pub mod pins;
 pub mod prune;
+pub mod reclaim;
 pub mod resume;
 pub mod rollback;
 mod scan;

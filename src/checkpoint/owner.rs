@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
+use super::folder;
 use crate::sys::{files, format, lock};
 
 const FORMAT: u32 = 1;
@@ -34,9 +35,8 @@ impl Owner {
 
 /// `is_absent` says whether no process of an earlier owner on this host is left or can still start.
 pub fn claim(state_dir: &Path, me: &Owner, is_absent: impl Fn(&Owner) -> Result<bool>) -> Result<()> {
-    let unwritable =
-        || format!("cannot write to {}; make it writable, or move it with checkpoints.state_dir", state_dir.display());
-    fs::create_dir_all(state_dir).with_context(unwritable)?;
+    let unwritable = || folder::unwritable(state_dir);
+    folder::create_for_the_owner(state_dir).with_context(unwritable)?;
     let locked = match lock::acquire(&state_dir.join(LOCK), 0o666, Duration::from_secs(60)) {
         // Some shared file systems have no locks. Creating the record is exclusive without one.
         Err(error) if error.kind() == std::io::ErrorKind::Unsupported => None,

@@ -4,17 +4,15 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::aside::{self, Batch, Item};
 use super::catalog::{Activity, Catalog, Entry};
 use super::checksums::{self, Pass, Verdict};
-use super::folder::{self, Folder, Kind, Lock};
+use super::folder::{self, Folder, Lock};
 use super::hash::Effort;
 use super::inventory::Inventory;
-use super::shards::METADATA;
 use super::trackers::Trackers;
-use super::{pins, rollback, trash};
+use super::{pins, trash};
 use crate::config::Checkpoints;
 use crate::retention::{self, Decision, Health};
 
@@ -93,7 +91,7 @@ pub fn prune(folder: &Folder, activity: &Activity, policy: &Checkpoints, effort:
 
 /// Reads the newest good checkpoint against its checksums, going back until one holds, and makes sure that it is on
 /// the disk. Those that fail become corrupt in `catalog`.
-fn prove_anchor(folder: &Folder, catalog: &mut Catalog, effort: Effort<'_>) -> Result<Option<PathBuf>> {
+pub(super) fn prove_anchor(folder: &Folder, catalog: &mut Catalog, effort: Effort<'_>) -> Result<Option<PathBuf>> {
     while let Some(index) = retention::anchor(&catalog.facts()) {
         let entry = &mut catalog.entries[index];
         let verdict = entry.has_checksums.then(|| checksums::deep_pass(folder, &entry.found, Pass::Compare, effort));
@@ -123,63 +121,5 @@ fn forget_the_gone(folder: &Folder, _: &Lock, pruned: &Pruned) {
     let records = folder::names_in(&home).unwrap_or_default().into_iter().filter(|name| name.ends_with(".json"));
     for stale in records.map(|name| home.join(name)).filter(|record| !kept.is_empty() && !kept.contains(record)) {
         let _ = fs::remove_file(stale);
-    }
-}
-
-/// A checkpoint that was set aside, and why it stays if it does.
-pub struct Reclaimed {
-    pub batch: Batch,
-    pub item: Item,
-    pub kept: Option<Kept>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kept {
-    Pinned,
-    /// The folder has no good checkpoint, so this may be the last.
-    NoOtherGoodOne,
-}
-
-/// Deletes what was set aside. With no `effort` it only says what it would do.
-pub fn reclaim(folder: &Folder, activity: &Activity, effort: Option<Effort<'_>>) -> Result<Vec<Reclaimed>> {
-    effort.map(|_| rollback::finish_an_undo(folder)).transpose()?;
-    if aside::as_they_were_made(folder)?.is_empty() && trash::contents(folder)?.is_empty() {
-        return Ok(Vec::new());
-    }
-    let mut catalog = Catalog::read(folder, activity)?;
-    catalog.entries.retain(|entry| entry.found.step > 0 && entry.found.kind == Kind::Persistent);
-    let anchor = match effort {
-        Some(effort) => prove_anchor(folder, &mut catalog, effort)?,
-        None => retention::anchor(&catalog.facts()).map(|index| catalog.entries[index].found.path.clone()),
-    };
-    let lock = effort.map(|_| folder.lock()).transpose()?;
-    let mut outcome = Vec::new();
-    for batch in aside::batches(folder)? {
-        lock.iter().try_for_each(|lock| batch.complete(folder, lock))?;
-        for item in &batch.items {
-            // With nothing better, a damaged one may be worth mending.
-            let has_weights = item.problem.is_none() || batch.path_of(item).join(METADATA).exists();
-            let is_needed = has_weights && anchor.as_ref().is_none_or(|anchor| !anchor.exists());
-            let kept = batch.is_pinned(item).then_some(Kept::Pinned).or(is_needed.then_some(Kept::NoOtherGoodOne));
-            if let Some(lock) = lock.as_ref().filter(|_| kept.is_none()) {
-                trash::throw(folder, lock, &batch.path_of(item), "aside")?;
-            }
-            outcome.push(Reclaimed { batch: batch.clone(), item: item.clone(), kept });
-        }
-    }
-    let Some(lock) = lock else { return Ok(outcome) };
-    // The rest of each goes second, so that a crash leaves none on offer without it.
-    for batch in aside::as_they_were_made(folder)? {
-        let gone = batch.items.iter().filter(|item| fs::symlink_metadata(batch.path_of(item)).is_err());
-        for (_, part) in gone.flat_map(|item| batch.parts(folder, item)) {
-            trash::throw(folder, &lock, &part, "aside")?;
-        }
-        batch.close();
-    }
-    let thrown = trash::gather(folder, &lock)?;
-    drop(lock);
-    match trash::delete(folder, &thrown).as_slice() {
-        [] => Ok(outcome),
-        errors => bail!("{}", errors.join("\n")),
     }
 }

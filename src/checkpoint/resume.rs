@@ -227,7 +227,8 @@ impl<'a> Choice<'a> {
             );
         }
         let is_suspect = |entry: &Entry| entry.problem.is_none() && self.suspicion(entry).is_some();
-        let none_finished = saves.iter().all(|entry| entry.facts.health != Health::Corrupt && !is_suspect(entry))
+        let was_finished = |entry: &Entry| entry.sealed || entry.facts.health == Health::Corrupt || is_suspect(entry);
+        let none_finished = !saves.iter().any(|entry| was_finished(entry))
             && (saves.len() <= 1 || self.folder.layout.megatron && saves.iter().all(|entry| never_sealed(entry)));
         // Old Bridge writes its trackers before a save's last files.
         if none_finished && known.is_none() && (!tracked || self.heritage.began_at_step_0) {

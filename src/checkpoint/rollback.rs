@@ -101,7 +101,10 @@ pub fn undo(folder: &Folder, number: Option<u64>) -> Result<Moved> {
             || batch.items.iter().any(|item| (item.step, item.kind) == (entry.found.step, entry.found.kind))
     };
     let in_the_way: Vec<&Entry> = catalog.entries.iter().filter(is_in_the_way).collect();
-    let (set_aside, ledger) = aside::set_aside(folder, &lock, &catalog, &in_the_way, Cause::Undo, batch.base)?;
+    // Damaged ones come back into the present branch, whose notes stay.
+    let base =
+        if batch.cause == Cause::Damaged { catalog.entries.last().map(|last| last.found.step) } else { batch.base };
+    let (set_aside, ledger) = aside::set_aside(folder, &lock, &catalog, &in_the_way, Cause::Undo, base)?;
     Ok(Moved { set_aside, ..put_back(folder, &lock, batch, ledger)? })
 }
 

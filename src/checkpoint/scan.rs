@@ -1,7 +1,7 @@
 //! The supervisor's quick look, several times a second during a stop: the checkpoint that the job last finished.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -15,6 +15,7 @@ use crate::config::Checkpoints;
 use crate::framework::{Framework, Progress, Promise};
 use crate::run::{Checkpoint, CheckpointReport, ScanRequest};
 use crate::sys::files;
+use crate::sys::paths;
 
 /// A save under way is among the first or the last few past the good checkpoint, whatever else lies there.
 const MEASURED_AT_EACH_END: usize = 8;
@@ -44,8 +45,8 @@ impl Scanner {
     pub fn scan(&mut self, request: &ScanRequest) -> CheckpointReport {
         // Where the job really saves is what counts, whatever the config says.
         let actual = request.job_saves_to.as_ref().and_then(|dir| dir.canonicalize().ok());
-        let actual =
-            actual.or_else(|| request.job_saves_to.as_deref().filter(|_| request.saves_by_full_path).map(to_be));
+        let actual = actual
+            .or_else(|| request.job_saves_to.as_deref().filter(|_| request.saves_by_full_path).map(paths::resolve));
         let elsewhere = actual.filter(|actual| Some(actual) != self.configured.dir.as_ref());
         let place = elsewhere.clone().map(|dir| Checkpoints { dir: Some(dir), ..Checkpoints::default() });
         let place = place.as_ref().unwrap_or(&self.configured);
@@ -75,12 +76,6 @@ impl Scanner {
         progress.declared.initialized = true;
         Some(self.framework.promise(&progress.declared))
     }
-}
-
-/// The real path of a folder that the job makes at its first save.
-fn to_be(dir: &Path) -> PathBuf {
-    let existing = dir.ancestors().find_map(|up| Some((up.canonicalize().ok()?, dir.strip_prefix(up).ok()?)));
-    existing.map_or_else(|| dir.to_owned(), |(real, rest)| real.join(rest))
 }
 
 impl<'a> Look<'a> {

@@ -4,13 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use memchr::memmem;
 
 use super::contents::Flaw;
 use super::inventory::Inventory;
 use super::pickle::{self, Pickle};
+use crate::sys::paths::stays_inside;
 
 pub const METADATA: &str = ".metadata";
 const LARGEST_METADATA: u64 = 1 << 30;
@@ -67,7 +68,7 @@ fn sizes<'a>(pickle: &Pickle<'a>) -> Result<BTreeMap<&'a str, u64>, String> {
         let number = |name| u64::try_from(pickle.int(pickle.attribute(*piece, name)?)?).ok();
         let name = pickle.attribute(*piece, "relative_path").and_then(|name| pickle.text(name));
         let name = name.filter(|name| (1..4096).contains(&name.len())).and_then(|name| str::from_utf8(name).ok());
-        let inside = name.filter(|name| Path::new(name).components().all(|part| matches!(part, Component::Normal(_))));
+        let inside = name.filter(|name| stays_inside(Path::new(name)));
         let end = number("offset").zip(number("length")).map(|(offset, length)| offset + length);
         let (name, end) = inside.zip(end).ok_or("a shard's entry has no valid path, offset or length")?;
         sizes.entry(name).and_modify(|size: &mut u64| *size = end.max(*size)).or_insert(end);

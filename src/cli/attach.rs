@@ -17,6 +17,7 @@ use crate::run::{Attempt, Command, Reply};
 use crate::runtime::foreign::{self, Candidate, Findings, Target};
 use crate::store::Snapshot;
 use crate::supervisor::View;
+use crate::sys::paths;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -84,7 +85,7 @@ fn already_active() -> Refusal {
 fn blank(project: &Project, overrides: &[Override]) -> Result<Config> {
     let mut config =
         config::parse("name = 'attached'\n[job]\ncommand = ['attached']", overrides).map_err(Refusal::Usage)?;
-    config.anchor(project::folder_of(&project.config_path), project::resolve);
+    config.anchor(project::folder_of(&project.config_path), paths::resolve);
     Ok(config)
 }
 
@@ -102,25 +103,25 @@ fn fill_in(config: &mut Config, candidate: &Candidate, findings: &Findings, is_g
     if !is_given("stop.signal") {
         config.stop.signal = findings.signal.unwrap_or(config.stop.signal);
     }
-    if let Some(actual) = findings.checkpoints.as_deref().map(project::resolve)
+    if let Some(actual) = findings.checkpoints.as_deref().map(paths::resolve)
         && let Some(configured) =
             config.checkpoints.dir.replace(actual.clone()).filter(|configured| *configured != actual)
     {
-        output::note(format_args!(
-            "warning: the job saves to {}, but checkpoints.dir is {}; correct that before `trainctl start`, or it will not resume",
+        output::warn(format_args!(
+            "the job saves to {}, but checkpoints.dir is {}; correct that before `trainctl start`, or it will not resume",
             actual.display(),
             configured.display()
         ));
+        // The rules were written for another folder.
+        config.checkpoints = config::Checkpoints { dir: Some(actual), ..Default::default() };
     }
     if !findings.has_log && config.job.framework != FrameworkName::Generic {
-        output::note(
-            "warning: no Megatron output was found, so the job's step may stay unknown; `trainctl attach --log FILE` names it",
+        output::warn(
+            "no Megatron output was found, so the job's step may stay unknown; `trainctl attach --log FILE` names it",
         );
     }
     if config.checkpoints.dir.is_none() {
-        output::note(
-            "warning: where the job saves is not known yet; `trainctl attach --set checkpoints.dir=DIR` names it",
-        );
+        output::warn("where the job saves is not known yet; `trainctl attach --set checkpoints.dir=DIR` names it");
     }
 }
 

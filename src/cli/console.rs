@@ -28,19 +28,20 @@ struct Screen {
     told: Instant,
 }
 
+/// Under `nohup`, SIGHUP must stay ignored.
+pub fn stop_signals() -> impl Iterator<Item = i32> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    [SIGINT, SIGTERM, SIGHUP].into_iter().filter(move |signal| *signal != SIGHUP || ignored.unwrap_or(0) & 1 == 0)
+}
+
 impl Console {
     /// Or a signal would leave a container, or half a file, behind. A second Ctrl-C ends the process at once.
     pub fn catching_signals() -> Result<Self> {
         let screen = Mutex::new(Screen { ticker: Ticker::new(), said: HashSet::new(), told: Instant::now() });
         let mut console = Self { screen, interrupted: Arc::default(), handlers: Vec::new(), claim: None };
         console.handlers.push(signal_hook::flag::register_conditional_default(SIGINT, console.interrupted.clone())?);
-        // Under `nohup` it must stay ignored.
-        let ignored = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let ignored = ignored
-            .lines()
-            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok())
-            .unwrap_or(0);
-        for signal in [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|signal| *signal != SIGHUP || ignored & 1 == 0) {
+        for signal in stop_signals() {
             console.handlers.push(signal_hook::flag::register(signal, console.interrupted.clone())?);
         }
         Ok(console)

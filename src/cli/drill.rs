@@ -9,7 +9,6 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use jiff::Timestamp;
 use serde::Serialize;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::checkpoints::{self, Access};
 use super::output::{self, Format, Ticker};
@@ -73,7 +72,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
         bail!(Refusal::WrongState("a scratch run is active; end it first with `trainctl kill --scratch`".to_owned()));
     }
     // Or a Ctrl-C would leave the job on the GPUs.
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
+    for signal in super::console::stop_signals() {
         signal_hook::flag::register_conditional_default(signal, drill.interrupted.clone())?;
         signal_hook::flag::register(signal, drill.interrupted.clone())?;
     }

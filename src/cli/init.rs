@@ -9,6 +9,7 @@ use super::output;
 use super::project::{self, Selection};
 use crate::config::{self, FrameworkName};
 use crate::error::Refusal;
+use crate::framework::{self, Sample};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,39 +51,9 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 
 fn template(name: &str, args: &Args) -> Result<String> {
     let quoted = |text: &str| toml::Value::from(text).to_string();
-    let (framework, job_args, rest) = match args.framework {
-        FrameworkName::MegatronBridge => (
-            "megatron-bridge",
-            r#""checkpoint.save={{checkpoints.dir}}", "checkpoint.load={{checkpoints.dir}}",
-  "train.exit_signal_handler=true", "train.exit_signal=2",   # SIGINT"#,
-            "",
-        ),
-        FrameworkName::MegatronLm => (
-            "megatron-lm",
-            r#""--save", "{{checkpoints.dir}}", "--load", "{{checkpoints.dir}}",
-  "--exit-signal-handler", "--exit-signal", "SIGINT","#,
-            "",
-        ),
-        FrameworkName::Torchtitan => (
-            "torchtitan",
-            r#""--checkpoint.enable", "--checkpoint.folder", "{{checkpoints.dir}}", "--checkpoint.keep_latest_k", "0","#,
-            "save_on_signal = true   # or a stop waits for the next checkpoint\n",
-        ),
-        FrameworkName::Verl => {
-            bail!(Refusal::Usage("VeRL runs on Ray; begin with a copy of configs/verl-ray-mthreads.toml".to_owned()))
-        }
-        FrameworkName::Generic => (
-            "generic",
-            r#""--checkpoints", "{{checkpoints.dir}}","#,
-            r#"
-[job.patterns]
-step = 'step (\d+)/(\d+)'       # the step, and the last step if the log has it
-loss = 'loss ([0-9.eE+-]+)'
-checkpoint = 'step-(\d+)'       # a checkpoint's name
-# checkpoint_files = ["done"]   # files that a complete checkpoint has
-"#,
-        ),
-    };
+    let framework = toml::Value::try_from(args.framework)?;
+    let Sample { args: job_args, rest } =
+        framework::named(args.framework)?.sample().map_err(|instead| Refusal::Usage(instead.to_owned()))?;
     let docker = match &args.image {
         Some(image) => format!(
             "[docker]\nimage = {}\nmounts = []   # workdir and the checkpoints are mounted anyway\n",
@@ -94,7 +65,7 @@ checkpoint = 'step-(\d+)'       # a checkpoint's name
         r#"name = {name}
 
 [job]
-framework = "{framework}"
+framework = {framework}
 script = {script}
 args = [
   {job_args}

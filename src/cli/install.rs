@@ -12,6 +12,7 @@ use crate::config::{self, Config};
 use crate::error::Refusal;
 use crate::store::Snapshot;
 use crate::supervisor::client;
+use crate::sys::paths;
 use crate::sys::{files, user};
 use crate::text;
 
@@ -47,7 +48,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
         ));
     }
     let project = Project::find(selection)?;
-    let source = super::project::resolve(&project.config_path);
+    let source = in_its_real_folder(&project.config_path);
     let snapshot = project.snapshot(&source, Vec::new(), Vec::new())?;
     let run = instances_path(&source);
     let (instance, binary) = (escape(run), client::executable()?);
@@ -117,6 +118,11 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     ))
 }
 
+/// The file itself may be a link, and its paths are relative to where that lies.
+fn in_its_real_folder(config: &Path) -> PathBuf {
+    paths::resolve(super::project::folder_of(config)).join(config.file_name().unwrap_or_default())
+}
+
 /// The run's folder, or its config if that has a name of its own.
 fn instances_path(source: &Path) -> &Path {
     source.parent().filter(|_| source.ends_with(config::FILE_NAME)).unwrap_or(source)
@@ -124,7 +130,7 @@ fn instances_path(source: &Path) -> &Path {
 
 /// A supervisor that a command starts is outside the run's unit, where a shutdown does not wait for it.
 pub fn note_an_idle_unit(config_path: &Path) {
-    let unit = format!("trainctl@{}.service", escape(instances_path(&super::project::resolve(config_path))));
+    let unit = format!("trainctl@{}.service", escape(instances_path(&in_its_real_folder(config_path))));
     if Path::new("/").join(UNITS).join(format!("{unit}.d")).exists() {
         output::note(format_args!(
             "note: so that a shutdown waits for the save and a boot resumes, let its unit take over: sudo systemctl start {}",

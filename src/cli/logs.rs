@@ -14,7 +14,7 @@ use crate::run::{Attempt, Run};
 use crate::shim::log;
 use crate::store::{self, Snapshot, Store};
 use crate::supervisor::View;
-use crate::sys::disk;
+use crate::sys::process;
 use crate::text;
 
 const PIECE: usize = 1 << 20;
@@ -112,9 +112,12 @@ fn attempts(store: &Store) -> Result<Vec<Attempt>> {
     let (mut run, mut attempts) = (Run::default(), Vec::<Attempt>::new());
     store::read_journal(store, 0, |entry| {
         run.apply(&entry);
-        if let Some(attempt) =
-            run.attempt.as_ref().filter(|attempt| attempts.last().is_none_or(|last| last.id() != attempt.id()))
-        {
+        let is_news = |attempt: &&Attempt| {
+            attempts.last().is_none_or(|last| {
+                (last.id(), &last.exit, last.closed) != (attempt.id(), &attempt.exit, attempt.closed)
+            })
+        };
+        if let Some(attempt) = run.attempt.as_ref().filter(is_news) {
             attempts.retain(|earlier| earlier.number < attempt.number);
             attempts.push(attempt.clone());
         }
@@ -150,7 +153,7 @@ fn open_logs(store: &Store, attempt: &Attempt, last_lines: Option<usize>, only: 
         file.seek(SeekFrom::Start(last_lines.map_or(Ok(0), |count| log::start_of_last_lines(&file, count))?))?;
         Ok(Log { file, node: are_several.then_some(name), pending: Vec::new() })
     };
-    disk::with_many_open_files(|| files.map(position).collect())
+    process::with_many_open_files(|| files.map(position).collect())
 }
 
 /// A pipe gets the bytes as they are. A terminal gets text that cannot act on it.

@@ -71,8 +71,10 @@ pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
     let mut config = project.map(|project| project::load(&project.config_path, &selection.overrides)).transpose()?;
     config.iter_mut().try_for_each(project::read_hostfile)?;
     let question = layout::question(&args.plan, config.as_ref(), &args.parameters).map_err(Refusal::Usage)?;
-    let given = args.plan.layout.as_deref().map(str::parse::<Layout>).transpose().map_err(Refusal::Usage)?;
-    let of_the_run = config.and_then(|config| config.plan?.tokens.or(config.data?.train_tokens));
+    let given = args.plan.layout.as_deref().or_else(|| config.as_ref()?.plan.as_ref()?.layout.as_deref());
+    let given = given.map(str::parse::<Layout>).transpose().map_err(Refusal::Usage)?;
+    let of_the_run = config
+        .and_then(|config| config.plan.and_then(|plan| plan.tokens).or(config.data.and_then(|data| data.train_tokens)));
     let answer =
         Answer::of(question, given, args.plan.tokens.or(of_the_run).map(|count| count.0 as f64), args.top.into());
     args.format.print(&answer)?;

@@ -1,6 +1,6 @@
 //! Finds the run that a command is about, and reads its config.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
@@ -10,6 +10,7 @@ use crate::error::Refusal;
 use crate::runtime::docker;
 use crate::store::{Snapshot, Store};
 use crate::supervisor::View;
+use crate::sys::paths::resolve;
 use crate::sys::text_file;
 
 #[derive(clap::Args, Clone, Default)]
@@ -176,17 +177,4 @@ fn read(path: &Path) -> Result<String, String> {
 
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new("/"))
-}
-
-/// Follows links as far as the path exists, so that two names for one folder are one.
-pub fn resolve(path: &Path) -> PathBuf {
-    let mut resolved = PathBuf::new();
-    for part in path.components() {
-        match part {
-            Component::ParentDir => drop(resolved.pop()),
-            part => resolved.push(part),
-        }
-        resolved = resolved.canonicalize().unwrap_or(resolved);
-    }
-    resolved
 }

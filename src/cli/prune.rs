@@ -9,7 +9,8 @@ use serde::Serialize;
 use super::checkpoints::{self, Access, Opened};
 use super::output::{self, Format};
 use super::project::Selection;
-use crate::checkpoint::prune::{self, Kept};
+use crate::checkpoint::prune;
+use crate::checkpoint::reclaim::{self, Kept};
 use crate::retention::{Health, Reason};
 use crate::supervisor::client;
 use crate::sys::user;
@@ -108,7 +109,7 @@ fn apply_policy(opened: &Opened, args: &Args) -> Result<()> {
 fn reclaim(opened: &Opened, args: &Args) -> Result<()> {
     let keeper = &opened.keeper;
     let reclaimed = checkpoints::with_progress(true, args.quiet, |effort| {
-        prune::reclaim(&keeper.folder, &keeper.activity, (!args.dry_run).then_some(effort))
+        reclaim::reclaim(&keeper.folder, &keeper.activity, (!args.dry_run).then_some(effort))
     })?;
     let rows = reclaimed.iter().map(|one| {
         let reason = match one.kept {

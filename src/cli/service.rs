@@ -51,7 +51,8 @@ pub fn run(selection: &Selection, command: &Command) -> Result<()> {
     }
     if view.phase().is_active() || !by_hand && (view.run.wanted.is_some() || view.unsettled) {
         // One that a command started is outside the unit, where a shutdown would not wait for it. The job is not touched.
-        if let Some(other) = store.supervisor_pid().and_then(ProcessId::of) {
+        // The lock shows that the pid is of this boot.
+        if let Some(other) = store.supervisor_pid().filter(|_| store.is_supervised()).and_then(ProcessId::of) {
             raw::send_signal(other, raw::SIGKILL)?;
         }
         let reply = supervise::in_foreground(&store, Request::Adopt)?;

@@ -105,7 +105,8 @@ pub fn submit(selection: &Selection, args: &Args) -> Result<(Store, Option<Reply
         if args.ignore_other_jobs { Vec::new() } else { preflight::find_other_jobs(&project.real, &snapshot.config) };
     let (other_store, other_name) =
         if project.scratch { (project.real.clone(), "real") } else { (project.real.scratch(), "scratch") };
-    if View::of(&other_store)?.phase().is_active() {
+    let other = View::of(&other_store)?.phase();
+    if other.is_active() || other == Phase::Preparing {
         bail!(Refusal::WrongState(format!(
             "the {other_name} run is active; stop it first with `trainctl graceful-stop`"
         )));

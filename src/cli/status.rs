@@ -17,6 +17,7 @@ use crate::run::{Failure, Phase, Receipt, Restart};
 use crate::store::Store;
 use crate::supervisor::{FOLDER_ANSWERS_WITHIN, View, metrics};
 use crate::sys::parallel;
+use crate::sys::procfs::Process;
 use crate::text;
 
 #[derive(Serialize)]
@@ -133,6 +134,11 @@ impl Status {
         if open.is_some() && !view.supervised && view.other_host.is_none() {
             warnings.push("no supervisor is watching the job; `trainctl start` adopts it".to_owned());
         }
+        let supervisor_pid = view.supervised.then(|| store.supervisor_pid()).flatten();
+        let is_old = |pid: &u32| Process::read(*pid).is_some_and(|process| process.runs_a_replaced_program());
+        warnings.extend(supervisor_pid.filter(is_old).map(|pid| {
+            format!("the supervisor runs a binary that has been replaced; `kill -HUP {pid}` starts the new one, and leaves the job alone")
+        }));
         let saved = view.run.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
         let after = |seconds| Timestamp::now().checked_add(Duration::try_from_secs_f64(seconds).ok()?).ok();
         Self {
@@ -152,7 +158,7 @@ impl Status {
             loss: view.progress.loss.filter(|_| !view.run.rolled_back),
             checkpoint_step: view.run.checkpoint.as_ref().map(|checkpoint| checkpoint.step),
             checkpoint: view.run.checkpoint.as_ref().map(|checkpoint| checkpoint.path.clone()),
-            supervisor_pid: view.supervised.then(|| store.supervisor_pid()).flatten(),
+            supervisor_pid,
             ranks: view
                 .ranks
                 .iter()

@@ -135,6 +135,10 @@ impl Config {
         Some(above.unwrap_or(dir))
     }
 
+    pub fn master_port(&self) -> u16 {
+        self.job.env.get("MASTER_PORT").and_then(|port| port.0.parse().ok()).unwrap_or(self.job.master_port)
+    }
+
     pub fn execs_in(&self) -> Option<&str> {
         self.docker.as_ref()?.container.as_deref()
     }

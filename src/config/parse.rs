@@ -31,7 +31,7 @@ impl FromStr for Override {
 }
 
 impl Override {
-    /// The value is TOML where that reads as a list, a table, a whole number or a boolean, and otherwise text.
+    /// The value is TOML where that reads as a list, a table, a whole number, a weight or a boolean, and otherwise text.
     fn apply(&self, root: &mut Table) -> Result<(), String> {
         let is_text = self.key == "name" || (self.key.starts_with("job.env.") && !self.value.starts_with(['"', '\'']));
         let value = match self.value.parse::<Value>() {
@@ -39,6 +39,7 @@ impl Override {
             Ok(value @ (Value::Array(_) | Value::Table(_) | Value::Integer(_) | Value::Boolean(_))) if !is_text => {
                 value
             }
+            Ok(value @ Value::Float(_)) if self.key.starts_with("data.mix.") => value,
             _ => Value::String(self.value.clone()),
         };
         let (tables, last) = self.key.rsplit_once('.').unwrap_or(("", &self.key));
@@ -72,6 +73,12 @@ pub fn with_overrides<T: Serialize + DeserializeOwned>(
     section: &T,
     overrides: &[Override],
 ) -> Result<T, String> {
+    let keys = super::schema();
+    let is_known =
+        |key: &str| key.split('.').next().is_some_and(|top| keys.as_value()["properties"].get(top).is_some());
+    if let Some(Override { key, .. }) = overrides.iter().find(|change| !is_known(&change.key)) {
+        return Err(format!("--set {key}: there is no such key; this command takes those of [{name}]"));
+    }
     let mut root = Table::from_iter([(name.to_owned(), Value::try_from(section).map_err(|error| error.to_string())?)]);
     overrides.iter().try_for_each(|change| change.apply(&mut root))?;
     T::deserialize(root[name].clone()).map_err(|error| format!("after --set: {}", explain(&error)))
@@ -162,6 +169,15 @@ mod tests {
     fn a_broken_line_with_a_secret_is_named_but_not_shown() {
         let error = parse(&format!("{MINIMAL}[job.env]\nHF_TOKEN = hunter2\n"), &[]).unwrap_err();
         assert!(error.contains("line 6") && !error.contains("hunter2"), "{error}");
+    }
+
+    #[test]
+    fn a_weight_may_be_a_fraction_and_one_sections_overrides_hide_no_typo() {
+        let config = parse(&format!("{MINIMAL}[data]\nprefixes = ['a']"), &set(&["data.mix.web=0.5"])).unwrap();
+        assert_eq!(config.data.unwrap().mix["web"], 0.5);
+        let apply = |change| with_overrides("checkpoints", &config.checkpoints, &set(&[change]));
+        assert!(apply("checkpoint.keep_last=100").unwrap_err().contains("no such key"));
+        assert_eq!(apply("stop.timeout=1h").unwrap(), config.checkpoints);
     }
 
     #[test]

@@ -56,7 +56,7 @@ impl Tokenizer {
     pub fn load(path: &Path) -> Result<Self> {
         let file = Self::locate(path)?;
         // Each document is one worker's, so the library's own pool would only spin beside them.
-        sys::heap::with_variable("FASTOKENS_BPE_THREADS", "1", fastokens::fanout::threads);
+        sys::process::with_variable("FASTOKENS_BPE_THREADS", "1", fastokens::fanout::threads);
         let engine = match fastokens::Tokenizer::from_file(&file) {
             Ok(mut fast) => {
                 fast.set_truncation(None);

@@ -92,7 +92,7 @@ impl Signature {
             retry: self.retry.unwrap_or(usual.retry),
             depends: self.depends.or(usual.depends.filter(|_| self.retry.is_none())),
             remedy: self.remedy.clone().unwrap_or(usual.remedy),
-            is_specific: self.weight == Weight::Specific,
+            is_specific: self.weight <= Weight::Specific,
             ..usual
         }
     }

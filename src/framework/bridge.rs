@@ -1,6 +1,6 @@
 //! Megatron-Bridge.
 
-use super::{Declared, Framework, Layout, Progress, Promise, megatron, words};
+use super::{Declared, Framework, Layout, Progress, Promise, Sample, megatron, words};
 
 /// Bridge prints no version. Up to 0.5.1 it has neither of these settings, and installs no handler. The second was
 /// added after the handler was mended, so a job that lists both has the mend.
@@ -8,10 +8,6 @@ const VERSION_MARKS: [&str; 2] = ["also_save_hf_checkpoint", "use_tokenizer_voca
 const ALL_MARKS: u8 = 0b11;
 
 pub struct Bridge;
-
-pub fn is_its_own(line: &str) -> bool {
-    line.contains("Starting training loop at iteration") || line.contains("megatron.bridge.training")
-}
 
 /// Bridge 0.2 opens its loop with no step, and says nothing when it loads no checkpoint. A wrong step here would have
 /// a healthy job killed, so silence means step 0 only between the two lines that the same rank prints around a load.
@@ -90,6 +86,18 @@ impl Framework for Bridge {
             settings: Some("run_config.yaml"),
             ..Layout::default()
         }
+    }
+
+    fn is_its_own(&self, line: &str) -> bool {
+        line.contains("Starting training loop at iteration") || line.contains("megatron.bridge.training")
+    }
+
+    fn sample(&self) -> Result<Sample, &'static str> {
+        Ok(Sample {
+            args: r#""checkpoint.save={{checkpoints.dir}}", "checkpoint.load={{checkpoints.dir}}",
+  "train.exit_signal_handler=true", "train.exit_signal=2",   # SIGINT"#,
+            rest: "",
+        })
     }
 }
 

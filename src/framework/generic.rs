@@ -2,7 +2,7 @@
 
 use regex::Regex;
 
-use super::{Declared, Framework, Layout, Progress, Promise};
+use super::{Declared, Framework, Layout, Progress, Promise, Sample};
 use crate::config::Patterns;
 
 /// `step-100`, `checkpoint_100`, `ckpt100.pt` and their kin.
@@ -63,6 +63,19 @@ impl Framework for Generic {
 
     fn layout(&self) -> Layout {
         Layout { files: self.checkpoint_files.clone(), ..Layout::default() }
+    }
+
+    fn sample(&self) -> Result<Sample, &'static str> {
+        Ok(Sample {
+            args: r#""--checkpoints", "{{checkpoints.dir}}","#,
+            rest: r#"
+[job.patterns]
+step = 'step (\d+)/(\d+)'       # the step, and the last step if the log has it
+loss = 'loss ([0-9.eE+-]+)'
+checkpoint = 'step-(\d+)'       # a checkpoint's name
+# checkpoint_files = ["done"]   # files that a complete checkpoint has
+"#,
+        })
     }
 }
 

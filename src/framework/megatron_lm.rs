@@ -1,12 +1,8 @@
 //! Megatron-LM.
 
-use super::{Declared, Framework, Layout, Progress, Promise, megatron};
+use super::{Declared, Framework, Layout, Progress, Promise, Sample, megatron};
 
 pub struct MegatronLm;
-
-pub fn is_its_own(line: &str) -> bool {
-    line.contains("[before the start of training step]") || line.contains("---- end of arguments ----")
-}
 
 impl Framework for MegatronLm {
     fn read_line(&self, line: &str, progress: &mut Progress) {
@@ -46,6 +42,18 @@ impl Framework for MegatronLm {
 
     fn layout(&self) -> Layout {
         Layout { megatron: true, tracked: true, ..Layout::default() }
+    }
+
+    fn is_its_own(&self, line: &str) -> bool {
+        line.contains("[before the start of training step]") || line.contains("---- end of arguments ----")
+    }
+
+    fn sample(&self) -> Result<Sample, &'static str> {
+        Ok(Sample {
+            args: r#""--save", "{{checkpoints.dir}}", "--load", "{{checkpoints.dir}}",
+  "--exit-signal-handler", "--exit-signal", "SIGINT","#,
+            rest: "",
+        })
     }
 }
 

@@ -9,8 +9,9 @@ mod torchtitan;
 mod verl;
 mod words;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 pub use words::setting;
@@ -38,6 +39,22 @@ pub trait Framework: Send + Sync {
     fn advise(&self, _: &Config, _: ReadFile<'_>) -> Vec<String> {
         Vec::new()
     }
+
+    /// Whether no other framework prints such a line.
+    fn is_its_own(&self, _line: &str) -> bool {
+        false
+    }
+
+    /// What `init` writes, or what to do instead.
+    fn sample(&self) -> Result<Sample, &'static str>;
+}
+
+/// Pieces of a first config, as TOML.
+pub struct Sample {
+    /// The items of `job.args`.
+    pub args: &'static str,
+    /// Follows the other keys of `[job]`.
+    pub rest: &'static str,
 }
 
 /// The text of a file that the job's line names.
@@ -51,6 +68,11 @@ pub fn of(job: &Job) -> Result<Arc<dyn Framework>, regex::Error> {
         FrameworkName::Verl => Arc::new(verl::Verl),
         FrameworkName::Generic => Arc::new(generic::Generic::new(&job.patterns)?),
     })
+}
+
+/// With no patterns.
+pub fn named(framework: FrameworkName) -> Result<Arc<dyn Framework>, regex::Error> {
+    of(&Job { framework, ..Job::default() })
 }
 
 /// Takes in one line of a job's log.
@@ -81,13 +103,10 @@ pub fn settings_among<'a>(arguments: impl Iterator<Item = &'a str>) -> Declared 
 
 /// The framework that alone prints such a line.
 pub fn recognise(line: &str) -> Option<FrameworkName> {
-    if bridge::is_its_own(line) {
-        Some(FrameworkName::MegatronBridge)
-    } else if torchtitan::is_its_own(line) {
-        Some(FrameworkName::Torchtitan)
-    } else {
-        megatron_lm::is_its_own(line).then_some(FrameworkName::MegatronLm)
-    }
+    static ALL: LazyLock<Vec<(FrameworkName, Arc<dyn Framework>)>> = LazyLock::new(|| {
+        FrameworkName::value_variants().iter().filter_map(|name| Some((*name, named(*name).ok()?))).collect()
+    });
+    ALL.iter().find_map(|(name, framework)| framework.is_its_own(line).then_some(*name))
 }
 
 /// What a complete checkpoint consists of.

@@ -3,7 +3,7 @@
 //! Its save lines name no step, and a save may run in the background, so only the folder shows a checkpoint.
 
 use super::words::{self, finite, number_after};
-use super::{Declared, Framework, Layout, Progress, Promise, ReadFile};
+use super::{Declared, Framework, Layout, Progress, Promise, ReadFile, Sample};
 use crate::config::Config;
 
 /// What a pipeline's stages log that do not have the loss.
@@ -11,10 +11,6 @@ const NOT_THE_LAST_STAGE: f64 = -1.0;
 const DEFAULT_KEEP_LATEST: &str = "10";
 
 pub struct Torchtitan;
-
-pub fn is_its_own(line: &str) -> bool {
-    line.contains("[titan] ")
-}
 
 impl Framework for Torchtitan {
     fn read_line(&self, line: &str, progress: &mut Progress) {
@@ -79,6 +75,17 @@ impl Framework for Torchtitan {
             )),
         }
         advice
+    }
+
+    fn is_its_own(&self, line: &str) -> bool {
+        line.contains("[titan] ")
+    }
+
+    fn sample(&self) -> Result<Sample, &'static str> {
+        Ok(Sample {
+            args: r#""--checkpoint.enable", "--checkpoint.folder", "{{checkpoints.dir}}", "--checkpoint.keep_latest_k", "0","#,
+            rest: "save_on_signal = true   # or a stop waits for the next checkpoint\n",
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! VeRL. Its loop runs in a Ray actor, whose output reaches the driver's log, and no signal makes it save.
 
 use super::words::{self, finite, number_after};
-use super::{Declared, Framework, Layout, Progress, Promise, ReadFile};
+use super::{Declared, Framework, Layout, Progress, Promise, ReadFile, Sample};
 use crate::config::Config;
 
 const SAVE_ANNOUNCEMENTS: [&str; 2] = ["local_global_step_folder: ", "Saving checkpoint to "];
@@ -81,6 +81,10 @@ impl Framework for Verl {
         ];
         let others = others.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.to_owned());
         never_saves.map(|why| format!("{why}; {}", self.how_to_save())).into_iter().chain(husks).chain(others).collect()
+    }
+
+    fn sample(&self) -> Result<Sample, &'static str> {
+        Err("VeRL runs on Ray; begin with a copy of configs/verl-ray-mthreads.toml")
     }
 }
 

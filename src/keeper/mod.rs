@@ -120,8 +120,22 @@ fn is_under_way(facts: &Facts) -> bool {
 /// `checkpoint.pretrained_checkpoint={{checkpoints.dir}}/iter_0001000` and the like.
 fn named_in(config: &Config, dir: &Path) -> Vec<String> {
     let Ok(Launch { argv, env }) = Launch::of(config) else { return Vec::new() };
-    let paths =
-        argv.iter().chain(env.values()).map(|word| word.rsplit('=').next().unwrap_or(word).trim_matches(['\'', '"']));
+    // The path itself may hold an equals sign.
+    let starts = |word: &str| [0].into_iter().chain(word.match_indices('=').map(|(at, _)| at + 1)).collect::<Vec<_>>();
+    let paths = argv.iter().chain(env.values()).flat_map(|word| starts(word).into_iter().map(|start| &word[start..]));
+    let paths = paths.map(|path| path.trim_matches(['\'', '"']));
     let first_name = |path: PathBuf| Some(path.strip_prefix(dir).ok()?.iter().next()?.to_string_lossy().into_owned());
     paths.filter_map(|path| first_name(config.workdir.join(path))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_that_the_job_names_is_found_below_a_folder_with_an_equals_sign() {
+        let job = "job = { script = 'a', args = ['a.b=/lr=3/ckpt/iter_1', '/lr=3/ckpt/iter_2/x', 'c=/ckpt/iter_3'] }";
+        let config = crate::config::parse(&format!("name = 'n'\n{job}"), &[]).unwrap();
+        assert_eq!(named_in(&config, Path::new("/lr=3/ckpt")), ["iter_1", "iter_2"]);
+    }
 }

@@ -114,9 +114,7 @@ impl Row {
             |micro_batch| choices("vpp", given.vpp, 32).map(move |vpp| Layout { vpp, micro_batch, ..given });
         let layouts = choices("micro_batch", given.micro_batch, 8).flat_map(with_chunks).filter(|it| job.divides(it));
         let fitting = layouts.map(|layout| job.estimate(&layout)).filter(|it| it.fits);
-        Ok(fitting
-            .min_by(|a, b| a.step_seconds.total.total_cmp(&b.step_seconds.total))
-            .map_or(given, |best| best.layout))
+        Ok(fitting.min_by(super::search::quickest).map_or(given, |best| best.layout))
     }
 
     pub fn predict(&self) -> Result<f64, String> {

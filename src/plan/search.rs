@@ -11,7 +11,7 @@ fn divisors(number: u64, most: u64) -> impl Iterator<Item = u64> + Clone {
     (1..=most.min(number)).filter(move |divisor| number.is_multiple_of(*divisor))
 }
 
-fn quickest(a: &Estimate, b: &Estimate) -> std::cmp::Ordering {
+pub(super) fn quickest(a: &Estimate, b: &Estimate) -> std::cmp::Ordering {
     a.step_seconds.total.total_cmp(&b.step_seconds.total)
 }
 

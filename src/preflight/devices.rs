@@ -2,9 +2,9 @@
 
 use super::Findings;
 use crate::accelerator::{self, Device, Silence, Terms};
-use crate::config::{Accelerator, Config, Gpus, Span, Word};
+use crate::config::{Config, Gpus, Span, Word};
 use crate::observer::Observer;
-use crate::runtime::Task;
+use crate::runtime::{self, Task};
 use crate::store::{Snapshot, Store};
 use crate::sys::holders;
 use crate::text;
@@ -27,17 +27,19 @@ pub struct Node<'a> {
 
 fn visible(config: &Config) -> Option<Vec<String>> {
     let name = accelerator::of(config).terms().visible_variable;
-    let visible = config.job.env.get(name).map(|word| word.0.clone());
-    let visible = visible.or_else(|| std::env::var(name).ok().filter(|_| config.docker.is_none()));
+    let own = || std::env::var(name).ok();
+    let is_inherited = config.docker.is_none() && !config.is_remote();
+    let passed = own().filter(|_| config.job.pass_env.iter().any(|passed| passed == name));
+    let visible = passed
+        .or_else(|| config.job.env.get(name).map(|word| word.0.clone()))
+        .or_else(|| own().filter(|_| is_inherited));
     visible.map(|list| {
         list.split(',').map(|id| id.trim().to_owned()).filter(|id| !["", "-1"].contains(&id.as_str())).collect()
     })
 }
 
-/// A scheduler hands out its devices, and minds their health, itself. Ray does so for NVIDIA's alone.
 fn has_none_to_check(config: &Config) -> bool {
-    config.slurm.is_some()
-        || config.ray.is_some() && config.job.accelerator == Accelerator::Nvidia
+    runtime::cluster(config).is_some_and(|cluster| cluster.minds(config.job.accelerator))
         || config.docker.as_ref().is_some_and(|docker| docker.gpus == Gpus::None)
         || visible(config).is_some_and(|ids| ids.is_empty())
 }

@@ -10,7 +10,7 @@ use super::Findings;
 use crate::config::{Config, FrameworkName, Launch, Mount, NO_SOURCE, Span, Word};
 use crate::data::indexed;
 use crate::observer::Observer;
-use crate::runtime::{NotStarted, Task, Variables, docker, ray};
+use crate::runtime::{self, NotStarted, Task, Variables, docker};
 use crate::store::{Snapshot, Store};
 use crate::sys;
 
@@ -88,9 +88,12 @@ pub fn check(
             checkpoints.display()
         )
     }));
+    // Otherwise the check of the job's program has found it.
+    let sources_first =
+        Launch::of(config).is_ok_and(|launch| launch.argv.first().is_some_and(|it| it != config.job.python()));
     findings.problems.extend(
         said("no_python")
-            .filter(|_| config.docker.is_some() || config.is_remote())
+            .filter(|_| config.docker.is_some() || config.is_remote() || sources_first)
             .map(|_| format!("the job has no `{}`; set job.python", config.job.python())),
     );
     let shared =
@@ -119,9 +122,8 @@ pub fn check(
     let inherited = std::env::vars_os().filter(|_| config.docker.is_none() && !config.is_remote());
     let mut env: Variables =
         inherited.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect();
-    env.extend(
-        ray::variables(config).into_iter().chain(Launch::of(config).map(|launch| launch.env).unwrap_or_default()),
-    );
+    env.extend(runtime::cluster(config).map(|cluster| cluster.variables(config)).unwrap_or_default());
+    env.extend(Launch::of(config).map(|launch| launch.env).unwrap_or_default());
     findings.problems.extend(super::interfaces::missing(
         &env,
         &said("interfaces").flat_map(str::split_whitespace).collect::<Vec<_>>(),
@@ -140,7 +142,7 @@ fn paths(config: &Config) -> (Vec<PathBuf>, Vec<PathBuf>) {
         .flat_map(|data| &data.tokenizer)
         .map(|path| crate::data::Tokenizer::locate(path).unwrap_or_else(|_| path.clone()));
     let script = config.job.script.iter().map(|script| config.workdir.join(script));
-    let needed = data.chain(tokenizer).chain(script).filter(|path| path.exists());
+    let needed = script.chain(tokenizer).chain(data).filter(|path| path.exists());
 
     let words = config.job.args.iter().chain(config.job.env.values());
     let named = words
@@ -157,10 +159,7 @@ fn passing_hf_cache(snapshot: &Snapshot) -> Option<String> {
         .docker
         .as_ref()
         .filter(|_| config.prewarm.iter().any(|prewarm| prewarm.kind == crate::config::PrewarmKind::HfDatasets))?;
-    let env = Launch::defaults(config)
-        .into_iter()
-        .chain(Launch::of(config).ok()?.env)
-        .collect::<std::collections::BTreeMap<_, _>>();
+    let env = runtime::environment(config, &Launch::of(config).ok()?);
     let (name, place) =
         ["HF_DATASETS_CACHE", "HF_HOME", "XDG_CACHE_HOME"].into_iter().find_map(|name| env.get_key_value(name))?;
     let is_mounted = Mount::host_path(&docker::mounts(snapshot, docker), &config.workdir.join(place)).is_some();

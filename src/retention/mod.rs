@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 pub use forecast::{Forecast, Outlook, Pace, Room, forecast};
-pub use losses::{BadLoss, LossWatch};
+pub use losses::{BadLoss, LossWatch, median};
 pub use plan::{Decision, Reason, anchor, plan};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]

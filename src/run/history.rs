@@ -9,6 +9,9 @@ use super::{
 };
 use crate::config;
 
+/// Begins a warning that holds until another supervisor takes over.
+pub const SUPERVISOR_STAYS: &str = "this supervisor stays";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     /// Of attempts.
@@ -170,6 +173,10 @@ impl Attempt {
     /// The latest operator's request has the last word.
     pub fn policy(&self) -> &config::Stop {
         self.stop.as_ref().and_then(Stop::last_operators).map_or(&self.plan.stop, |request| &request.policy)
+    }
+
+    pub fn resumes_by_itself(&self) -> bool {
+        self.end.as_ref().and_then(|end| self.successor(end)).is_some_and(|wanted| wanted.request.is_none())
     }
 
     /// The launch that follows its end.
@@ -355,6 +362,7 @@ impl Run {
             Record::LossRecovered => attempt.bad_loss = None,
             Record::HandlerArmed => attempt.no_handler = None,
             Record::Warning { message } => attempt.warnings.push(message.clone()),
+            Record::Adopted { .. } => attempt.warnings.retain(|it| !it.starts_with(SUPERVISOR_STAYS)),
             Record::StopRequested(request) => {
                 let stop = attempt.stop.get_or_insert_with(|| Stop {
                     began: entry.at,

@@ -108,6 +108,12 @@ impl State {
         self.watch.job.latest.as_ref()
     }
 
+    pub fn is_armed(&self) -> bool {
+        self.job()
+            .zip(self.run.open_attempt())
+            .is_some_and(|(job, attempt)| assess(job, attempt.policy()) == Handler::Armed)
+    }
+
     pub fn checkpoints(&self) -> Option<&CheckpointReport> {
         self.watch.checkpoints.latest.as_ref()
     }

@@ -2,8 +2,8 @@
 //!
 //! [`step`] takes an [`Event`] and returns [`Action`]s. What must survive a crash is a [`Record`]: it is applied to
 //! the [`Run`] at once, and comes before any action that depends on it. After a crash the journal is folded back into
-//! a `Run`, and the machine looks at the job afresh. So every action can be repeated safely, and no intent but an
-//! operator's `kill` is replayed without new evidence.
+//! a `Run`, and the machine looks at the job afresh. So every action can be repeated safely, and no intent but a
+//! forced ending is replayed without new evidence.
 
 mod arming;
 mod deadline;
@@ -22,8 +22,8 @@ mod upkeep;
 mod verdict;
 mod watchdog;
 
-pub use arming::{Handler, assess};
-pub use history::{Attempt, Heritage, Phase, Run};
+use arming::{Handler, assess};
+pub use history::{Attempt, Heritage, Phase, Run, SUPERVISOR_STAYS};
 pub use incident::Incident;
 pub use machine::{Now, SAVES_ELSEWHERE, State, step};
 pub use messages::*;

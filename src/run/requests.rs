@@ -190,7 +190,13 @@ impl Turn<'_> {
                 let receipt =
                     Receipt::new(StopOutcome::NothingToSave, run.checkpoint.as_ref(), self.now.wall, self.now.wall);
                 let died_at = attempt.and_then(|attempt| attempt.end.as_ref()?.step).filter(|_| !run.rolled_back);
-                Receipt { steps_lost: Some(died_at.unwrap_or(0).saturating_sub(receipt.step.unwrap_or(0))), ..receipt }
+                let lost = died_at.unwrap_or(0).saturating_sub(receipt.step.unwrap_or(0));
+                let receipt = Receipt { steps_lost: Some(lost), ..receipt };
+                let detail = Some("the job had died already, and its restart is called off".to_owned());
+                match lost > 0 && kind == StopKind::Graceful {
+                    true => Receipt { outcome: StopOutcome::Lost, detail, ..receipt },
+                    false => receipt,
+                }
             }
             (Some(_), Some(receipt)) => receipt,
             (None, Some(receipt)) if run.open_attempt().is_some() => receipt,

@@ -1,31 +1,34 @@
 //! Where a job runs. A runtime acts and reports; it never decides.
 
+mod absence;
 pub mod docker;
 mod errand;
 pub mod foreign;
 mod process;
-pub mod ray;
+mod ray;
 mod remote;
 mod scheduled;
-pub mod slurm;
+mod slurm;
 mod task;
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::checkpoint::owner::Owner;
 use crate::config::{Config, FrameworkName, Launch, Place, StopRanks};
 use crate::run::{Exit, LaunchError};
 use crate::shim::NodeFolder;
 use crate::shim::protocol::{self, SignalRequest, Spec};
-use crate::store::{Snapshot, Store};
-use crate::sys::procfs::{self, Process, ProcessId, Table};
+use crate::store::Snapshot;
+use crate::sys::procfs::{self, Process, ProcessId};
 use crate::text;
 
+pub use absence::is_absent;
+pub use scheduled::Cluster;
 pub use task::{NotStarted, Ran, Task, end_abandoned_tasks};
 
 pub type Variables = BTreeMap<String, String>;
@@ -111,6 +114,15 @@ impl Placement {
     }
 }
 
+/// The scheduler that the job is handed to, if any.
+pub fn cluster(config: &Config) -> Option<&dyn Cluster> {
+    match config.place() {
+        Place::Slurm(settings) => Some(settings),
+        Place::Ray(settings) => Some(settings),
+        Place::Here | Place::Hosts(_) => None,
+    }
+}
+
 /// One for each folder.
 pub fn for_nodes(
     snapshot: &Arc<Snapshot>,
@@ -121,10 +133,9 @@ pub fn for_nodes(
     let (runtime_dir, attempt_id) = (runtime_dir.to_owned(), attempt_id.to_owned());
     let first = Placement { snapshot: snapshot.clone(), runtime_dir, attempt_id, folders: folders.into(), node: 0 };
     let all: Vec<Placement> = (0..folders.len()).map(|node| Placement { node, ..first.clone() }).collect();
-    match (&snapshot.foreign, snapshot.config.place()) {
+    match (&snapshot.foreign, cluster(&snapshot.config)) {
         (Some(job), _) => vec![Box::new(foreign::Attached::new(first, job.clone()))],
-        (_, Place::Slurm(settings)) => scheduled::nodes(Box::new(slurm::Batch::new(first, settings.clone())), all),
-        (_, Place::Ray(settings)) => scheduled::nodes(Box::new(ray::Submission::new(first, settings.clone())), all),
+        (_, Some(cluster)) => scheduled::nodes(cluster.job(first), all),
         _ if snapshot.config.docker.is_some() => all.into_iter().map(docker::at).collect(),
         _ => vec![Box::new(process::Processes::new(first))],
     }
@@ -135,9 +146,8 @@ pub fn describe(snapshot: &Snapshot) -> Result<String, String> {
     let (config, launch) = (&snapshot.config, Launch::of(&snapshot.config)?);
     let mut env = environment(config, &launch);
     hide_secrets(&mut env);
-    Ok(match (config.place(), &config.docker) {
-        (Place::Slurm(settings), _) => slurm::describe(config, settings, &launch.argv, &env),
-        (Place::Ray(settings), _) => ray::describe(config, settings, &launch.argv, env),
+    Ok(match (cluster(config), &config.docker) {
+        (Some(cluster), _) => cluster.describe(config, &launch.argv, env),
         (_, Some(settings)) => docker::describe(snapshot, settings, &launch.argv, env),
         (_, None) => process::describe(config, &launch.argv, &env),
     })
@@ -148,53 +158,10 @@ fn hide_secrets(env: &mut Variables) {
     secrets.for_each(|(_, value)| text::HIDDEN.clone_into(value));
 }
 
-/// Whether no process of an attempt that once owned a checkpoint folder is left, and none can still start.
-pub fn is_absent(owner: &Owner, asking: &Store, is_attaching: bool) -> Result<bool> {
-    if let Some((boot_id, pid, start)) = &owner.attached {
-        // The run that attached it may claim it anew.
-        let lives = *boot_id == procfs::boot_id() && ProcessId { pid: *pid, start: *start }.is_alive();
-        return Ok(!lives || is_attaching && owner.runtime_dir == asking.runtime_dir());
-    }
-    let store = Store::new(owner.runtime_dir.clone());
-    store.check_access()?;
-    let folder = store.node_folder(&owner.attempt, 0);
-    if owner.runtime_dir != asking.runtime_dir() && store.is_supervised() {
-        return Ok(false);
-    }
-    let snapshot = owner.attempt.split_once('-').and_then(|(_, name)| Snapshot::load(&store, name).ok());
-    if let Some(snapshot) = snapshot.filter(|it| it.config.is_remote() || it.config.execs_in().is_some()) {
-        return is_gone_from_every_node(&store, &Arc::new(snapshot), &owner.attempt);
-    }
-    if folder.path().exists() && !folder.is_claimed() {
-        folder.revoke()?;
-    }
-    if folder.shim_lives() || !Table::read().with_variable(protocol::ATTEMPT_VARIABLE, &owner.attempt).is_empty() {
-        return Ok(false);
-    }
-    match &owner.docker_host {
-        Some(host) if folder.report().exit.is_none() => Ok(!docker::runs_attempt(host, &owner.attempt)?),
-        _ => Ok(true),
-    }
-}
-
-fn is_gone_from_every_node(store: &Store, snapshot: &Arc<Snapshot>, attempt_id: &str) -> Result<bool> {
-    let folders: Vec<NodeFolder> =
-        (0..snapshot.config.node_count()).map(|node| store.node_folder(attempt_id, node)).collect();
-    for (folder, mut runtime) in folders.iter().zip(for_nodes(snapshot, store.runtime_dir(), attempt_id, &folders)) {
-        folder.revoke()?;
-        match folder.assumed_dead_by().map_or_else(|| runtime.liveness(), |_| Liveness::Absent) {
-            Liveness::Running => return Ok(false),
-            Liveness::Unreachable(why) => anyhow::bail!(why),
-            Liveness::Exited(_) | Liveness::Absent => {}
-        }
-    }
-    Ok(true)
-}
-
-fn environment(config: &Config, launch: &Launch) -> Variables {
+pub fn environment(config: &Config, launch: &Launch) -> Variables {
     let mut env: Variables = Launch::defaults(config).into_iter().chain(launch.env.clone()).collect();
     if config.node_count() > 1 {
-        let port = env.get("MASTER_PORT").cloned().unwrap_or_else(|| config.job.master_port.to_string());
+        let port = config.master_port().to_string();
         env.extend(
             [
                 protocol::rendezvous("NNODES", config.node_count().to_string()),
@@ -230,7 +197,13 @@ fn spec(config: &Config, argv: Vec<String>) -> Spec {
 
 /// What the shim's files say, if they settle it. The lock is read first: an exit record is written before it is freed.
 fn by_shim(folder: &NodeFolder) -> Option<Liveness> {
-    by_files(folder, folder.shim_lives())
+    by_files(folder, folder.shim_lives()).or_else(|| {
+        // A lock that cannot be looked at may well be held.
+        let error = std::fs::File::open(folder.file(protocol::LOCK)).err()?;
+        (![ErrorKind::NotFound, ErrorKind::PermissionDenied].contains(&error.kind())).then(|| {
+            Liveness::Unreachable(format!("cannot read {}: {error}; check its mount", folder.path().display()))
+        })
+    })
 }
 
 fn by_files(folder: &NodeFolder, lives: bool) -> Option<Liveness> {

@@ -9,9 +9,11 @@ use anyhow::Result;
 use super::remote::{Beat, Recent};
 use super::{Liveness, Placement, Runtime, ShimsTurn, Variables};
 use crate::config::Launch;
+use crate::config::{Accelerator, Config};
 use crate::run::{Exit, LaunchError};
 use crate::shim::protocol::{self, SignalRequest};
 use crate::shim::{Access, NodeFolder};
+use crate::store::Snapshot;
 use crate::sys::procfs::ProcessId;
 
 /// In the first node's folder, so that trainctl's own cancelling is not taken for an operator's.
@@ -22,6 +24,32 @@ const RAREST_QUESTION: Duration = Duration::from_secs(30);
 const VERDICT_WITHIN: Duration = Duration::from_secs(120);
 /// For a job whose shims are done to end by itself.
 const WINDS_UP_WITHIN: Duration = Duration::from_secs(10);
+
+/// A scheduler as a whole, by its table of the config.
+pub trait Cluster {
+    fn job(&self, first: Placement) -> Box<dyn Scheduler>;
+
+    /// The submission, as a line for a shell.
+    fn describe(&self, config: &Config, argv: &[String], env: Variables) -> String;
+
+    /// That it would take the job now.
+    fn check(&self, snapshot: &Snapshot) -> Result<()>;
+
+    fn warning(&self) -> Option<String> {
+        None
+    }
+
+    /// Jobs wait their turn. So nothing is checked on its nodes, and no launch is held back for them.
+    fn has_a_queue(&self) -> bool;
+
+    /// It hands out these devices, and minds their health, itself.
+    fn minds(&self, accelerator: Accelerator) -> bool;
+
+    /// What it adds to the job's environment.
+    fn variables(&self, _: &Config) -> Variables {
+        Variables::new()
+    }
+}
 
 pub trait Scheduler: Send {
     /// Safe to call again after an error.

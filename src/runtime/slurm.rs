@@ -1,17 +1,18 @@
 //! One batch job for each attempt, by Slurm's own commands. It is known by its name, so no id can get lost.
 
-use std::io::{Read, Seek, Write};
+use std::io::{Seek, Write};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::scheduled::{JobState, Scheduler};
+use super::scheduled::{Cluster, JobState, Scheduler};
 use super::{Placement, Variables};
-use crate::config::{self, Config};
+use crate::config::{self, Accelerator, Config};
 use crate::run::LaunchError;
 use crate::shim::{log, protocol};
+use crate::store::Snapshot;
 use crate::sys::{child, raw, text_file};
 use crate::text;
 
@@ -130,29 +131,45 @@ impl Scheduler for Batch {
 }
 
 /// Has Slurm judge the request, and submits nothing.
-pub fn check(config: &Config, settings: &config::Slurm) -> Result<()> {
-    run(sbatch(config, settings).arg("--test-only"), "#!/bin/sh\n").map(drop)
-}
+impl Cluster for config::Slurm {
+    fn job(&self, first: Placement) -> Box<dyn Scheduler> {
+        Box::new(Batch::new(first, self.clone()))
+    }
 
-/// With this setting Slurm signals every process in the job's cgroup, and so gets past the tether.
-pub fn warning() -> Option<String> {
-    let main = std::env::var_os("SLURM_CONF").unwrap_or_else(|| "/etc/slurm/slurm.conf".into());
-    let file = Path::new(&main).with_file_name("cgroup.conf");
-    let is_on = |line: &str| line.replace([' ', '\t'], "").to_lowercase().starts_with("signalchildrenprocesses=yes");
-    text_file::read(&file).ok()?.lines().any(is_on).then(|| {
+    fn check(&self, snapshot: &Snapshot) -> Result<()> {
+        let tried = run(sbatch(&snapshot.config, self).arg("--test-only"), "#!/bin/sh\n");
+        tried.map(drop).map_err(|error| anyhow!("{error:#}; correct [slurm]"))
+    }
+
+    /// With this setting Slurm signals every process in the job's cgroup, and so gets past the tether.
+    fn warning(&self) -> Option<String> {
+        let main = std::env::var_os("SLURM_CONF").unwrap_or_else(|| "/etc/slurm/slurm.conf".into());
+        let file = Path::new(&main).with_file_name("cgroup.conf");
+        let is_on =
+            |line: &str| line.replace([' ', '\t'], "").to_lowercase().starts_with("signalchildrenprocesses=yes");
+        text_file::read(&file).ok()?.lines().any(is_on).then(|| {
         format!(
             "{} has SignalChildrenProcesses=yes, so Slurm's signals end the job unsaved; set slurm.save_before = \"0s\", \
              and stop it in time with stop.after",
             file.display()
         )
     })
-}
+    }
 
-pub fn describe(config: &Config, settings: &config::Slurm, argv: &[String], env: &Variables) -> String {
-    let variables: Vec<String> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let task = text::shell_line(srun_line(settings).iter().chain(argv));
-    let (variables, options) = (text::shell_line(&variables), text::shell_line(&sbatch_options(config, settings)));
-    format!("env {variables} \\\n  sbatch {options} \\\n  --wrap {}", text::shell_word(&task))
+    fn describe(&self, config: &Config, argv: &[String], env: Variables) -> String {
+        let variables: Vec<String> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let task = text::shell_line(srun_line(self).iter().chain(argv));
+        let (variables, options) = (text::shell_line(&variables), text::shell_line(&sbatch_options(config, self)));
+        format!("env {variables} \\\n  sbatch {options} \\\n  --wrap {}", text::shell_word(&task))
+    }
+
+    fn has_a_queue(&self) -> bool {
+        true
+    }
+
+    fn minds(&self, _: Accelerator) -> bool {
+        true
+    }
 }
 
 fn sbatch(config: &Config, settings: &config::Slurm) -> Command {
@@ -209,14 +226,8 @@ fn run(command: &mut Command, input: &str) -> Result<String> {
         command.spawn().with_context(|| format!("cannot run {program}; use a login node that has Slurm's commands"))?;
     let status = child::wait_within(child, ANSWERS_WITHIN)?
         .ok_or_else(|| anyhow!("{program} has not answered; check the controller"))?;
-    let read = |mut file: std::fs::File| {
-        let mut bytes = Vec::new();
-        file.rewind()
-            .and_then(|()| file.take(1 << 20).read_to_end(&mut bytes))
-            .map(|_| String::from_utf8_lossy(&bytes).into_owned())
-    };
     if !status.success() {
-        bail!("{program} fails: {}", read(stderr)?.lines().collect::<Vec<_>>().join("; "));
+        bail!("{program} fails: {}", child::said_in(stderr)?.lines().collect::<Vec<_>>().join("; "));
     }
-    Ok(read(stdout)?)
+    Ok(child::said_in(stdout)?)
 }

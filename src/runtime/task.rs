@@ -145,11 +145,18 @@ impl Task {
             }
             let failure = match liveness {
                 Liveness::Exited(Exit { code: Some(0), .. }) => return Ok(Ran { reports, log }),
-                Liveness::Exited(Exit { not_started: Some(why), .. }) => bail!("{} could not start: {why}", self.name),
+                Liveness::Exited(Exit { not_started: Some(why), .. }) if !why.contains(protocol::CHECK_THE_PROGRAM) => {
+                    bail!(NotStarted(format!("{} could not start: {why}", self.name)))
+                }
+                Liveness::Exited(Exit { not_started: Some(why), .. }) => {
+                    let fix = "correct its name, or install it where the job runs";
+                    bail!("{} could not start: {}", self.name, why.replace(protocol::CHECK_THE_PROGRAM, fix))
+                }
                 Liveness::Exited(exit) => exit.to_string(),
                 Liveness::Absent => "vanished".to_owned(),
                 Liveness::Running if runtime.patience_with_its_queue().is_some() && !folder.is_claimed() => {
-                    observer.progress(&format!("{} waits in the queue", self.name));
+                    let held = runtime.held_back().map(|why| format!(": {why}")).unwrap_or_default();
+                    observer.progress(&format!("{} waits in the queue{held}", self.name));
                     std::thread::sleep(Duration::from_millis(100));
                     began = Instant::now();
                     continue;

@@ -1,6 +1,6 @@
 //! Every check in one pass.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::Setup;
 use crate::config::{Blend, Config};
@@ -51,15 +51,12 @@ impl Setup<'_> {
             .map(|wanted| &wanted.output);
         let mut to_come: Vec<_> = downloads.collect();
         for step in &config.prepare {
-            let is_to_come = |path: &Path| to_come.iter().any(|output| path.starts_with(output));
-            findings.problems.extend(super::steps::missing_inputs(step, &is_to_come));
+            findings.problems.extend(super::steps::missing_inputs(step, &|path| is_to_come(&to_come, path)));
             findings.problems.extend(super::steps::out_of_reach(snapshot, step));
             to_come.extend(self.is_due(config, step).then_some(&step.outputs).into_iter().flatten());
         }
         if let Some(data) = &config.data {
-            let plan = Plan::of(config, data, &|path| {
-                to_come.iter().any(|output| path.starts_with(output) || output.starts_with(path))
-            });
+            let plan = Plan::of(config, data, &|path| is_to_come(&to_come, path));
             let (prefixes, manifest) = datasets::check(config, &plan, to_come.is_empty(), findings);
             let blend = manifest.map_or_else(|| so_far(config, &prefixes), |manifest| manifest.blend(&data.output));
             snapshot.config.blend = Some(super::with_its_folders(blend, config));
@@ -70,6 +67,10 @@ impl Setup<'_> {
         self.store.open_for_writing().map_err(|error| findings.problems.push(format!("{error:#}"))).ok()?;
         self.check_nodes(snapshot, ignore_other_jobs, findings)
     }
+}
+
+fn is_to_come(outputs: &[&PathBuf], path: &Path) -> bool {
+    outputs.iter().any(|output| path.starts_with(output) || output.starts_with(path))
 }
 
 /// Stands in for a blend that is yet to be prepared.

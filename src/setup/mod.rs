@@ -141,13 +141,7 @@ fn with_its_folders(blend: Blend, config: &Config) -> Blend {
 
 /// As the config gives it, or as the job's arguments do.
 fn train_tokens(config: &Config) -> Option<u64> {
-    let words: Vec<&str> = config.job.args.iter().flat_map(|word| word.0.splitn(2, '=')).collect();
-    let setting = |name: &str| {
-        let is_it = |pair: &&[&str]| {
-            pair[0].rsplit('.').next().is_some_and(|key| key.trim_start_matches('-').replace('-', "_") == name)
-        };
-        words.windows(2).rfind(is_it)?[1].parse::<u64>().ok()
-    };
+    let setting = |name: &str| crate::framework::setting(config, name)?.parse::<u64>().ok();
     let samples =
         setting("train_samples").or_else(|| setting("train_iters")?.checked_mul(setting("global_batch_size")?));
     let given = config.data.as_ref()?.train_tokens.map(|count| count.0);

@@ -6,7 +6,7 @@ use super::Setup;
 use crate::config::{Host, Place};
 use crate::preflight::devices::{self, Busy};
 use crate::preflight::{self, Findings, hosts, inside};
-use crate::runtime::{ray, slurm};
+use crate::runtime;
 use crate::store::Snapshot;
 
 impl Setup<'_> {
@@ -26,22 +26,16 @@ impl Setup<'_> {
         ignore_other_jobs: bool,
         findings: &mut Findings,
     ) -> Option<String> {
-        let settings = match snapshot.config.place() {
-            Place::Hosts(settings) => settings,
-            Place::Slurm(settings) => {
-                // A check on its nodes would wait in the queue.
-                findings.problems.extend(
-                    slurm::check(&snapshot.config, settings).err().map(|error| format!("{error:#}; correct [slurm]")),
-                );
-                findings.warnings.extend(slurm::warning());
+        if let Some(cluster) = runtime::cluster(&snapshot.config) {
+            findings.warnings.extend(cluster.warning());
+            cluster.check(snapshot).map_err(|error| findings.problems.push(format!("{error:#}"))).ok()?;
+            if cluster.has_a_queue() {
                 return None;
             }
-            Place::Ray(settings) => {
-                ray::check(snapshot, settings).map_err(|error| findings.problems.push(format!("{error:#}"))).ok()?;
-                self.check_devices(snapshot, ignore_other_jobs, findings);
-                return inside::check(self.store, snapshot, None, findings, self.observer);
-            }
-            Place::Here => return inside::check(self.store, snapshot, None, findings, self.observer),
+            self.check_devices(snapshot, ignore_other_jobs, findings);
+        }
+        let Place::Hosts(settings) = snapshot.config.place() else {
+            return inside::check(self.store, snapshot, None, findings, self.observer);
         };
         let version = OnceLock::new();
         let examine = |host: &Host| {
@@ -49,7 +43,7 @@ impl Setup<'_> {
             preflight::check_docker(&alone, &mut findings, self.observer);
             if findings.problems.is_empty() {
                 let listens = settings.hosts.len() > 1 && *host == settings.hosts[0] && self.live.is_none();
-                let port = listens.then_some(snapshot.config.job.master_port);
+                let port = listens.then_some(snapshot.config.master_port());
                 inside::check(self.store, &alone, port, &mut findings, self.observer)
                     .inspect(|found| _ = version.set(found.clone()));
             }

@@ -113,7 +113,8 @@ def build_index(cache: str | None, samples: Any, build: Callable[[str], object])
         fail("the recipe has no folder for its index cache; pass the data.cache placeholder as dataset.path_to_cache")
     folder = Path(cache).absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    drop_what_was_cut_short(folder)
+    if "TRAINCTL_JOB_LIVES" not in os.environ:  # its first rank may be writing one
+        drop_what_was_cut_short(folder)
     # Each sample takes at least this much, over the files that index it.
     needed, free = 12 * sum(samples), shutil.disk_usage(folder).free
     if needed > free and (MODE == "rebuild" or not any(folder.glob("*.npy"))):

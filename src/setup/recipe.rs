@@ -47,7 +47,8 @@ impl Setup<'_> {
         let line =
             [job.python(), "-c", include_str!("recipe.py"), mode, &ranks, script].map(|word| Word(word.to_owned()));
         let framework = if job.framework == FrameworkName::MegatronBridge { "bridge" } else { "lm" };
-        let env = vec![("TRAINCTL_FRAMEWORK", framework.to_owned()), ("WANDB_MODE", "disabled".to_owned())];
+        let mut env = vec![("TRAINCTL_FRAMEWORK", framework.to_owned()), ("WANDB_MODE", "disabled".to_owned())];
+        env.extend(self.live.is_some().then(|| ("TRAINCTL_JOB_LIVES", "1".to_owned())));
         let mut snapshot = snapshot.clone();
         // Whatever the script does before pretrain(), a container cannot do it to the checkpoints.
         let is_only_a_look = mode == "report" || self.live.is_some();

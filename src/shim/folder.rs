@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -186,14 +187,11 @@ impl NodeFolder {
 
     /// Speaks for a shim that is not there.
     pub fn append(&self, event: &ShimEvent) -> io::Result<()> {
-        OpenOptions::new()
-            .append(true)
-            .open(self.file(protocol::SHIM_EVENTS))?
-            .write_all(format!("{event}\n").as_bytes())
+        appending().open(self.file(protocol::SHIM_EVENTS))?.write_all(format!("{event}\n").as_bytes())
     }
 
     pub fn warn(&self, message: &str) -> io::Result<()> {
-        writeln!(OpenOptions::new().create(true).append(true).open(self.file(WARNINGS))?, "{message}")
+        writeln!(appending().create(true).open(self.file(WARNINGS))?, "{message}")
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -210,10 +208,17 @@ impl NodeFolder {
 
     /// For the requests that are only a name.
     pub fn request(&self, name: &str) -> io::Result<()> {
-        File::create(self.file(name)).map(drop)
+        appending().create(true).open(self.file(name)).map(drop)
     }
 
     pub fn read(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.file(name)).unwrap_or_default()).into_owned()
     }
+}
+
+/// The job may write to this folder, and so could leave a link in a file's place.
+fn appending() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.append(true).custom_flags(nix::libc::O_NOFOLLOW);
+    options
 }

@@ -18,6 +18,7 @@ pub const LOCK: &str = "shim.lock";
 /// Created exclusively: as a file by the one shim that may start the job, or as a folder to forbid that for good.
 pub const CLAIM: &str = "claim";
 pub const CLAIMED_BEFORE: &str = "this attempt was started before, or called off; use `trainctl start`";
+pub const CHECK_THE_PROGRAM: &str = "check job.command or job.python";
 pub const SHIM_EVENTS: &str = "shim.events";
 pub const PROBE_EVENTS: &str = "probe.events";
 pub const PROBE_DIR: &str = "probe";

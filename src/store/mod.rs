@@ -116,7 +116,7 @@ impl Store {
         let lock = lock::acquire(&path, files::PRIVATE, Duration::from_millis(500))
             .with_context(|| format!("cannot lock {}; set runtime_dir to a folder on a local disk", path.display()))?;
         if let Some(me) = lock.as_ref().and(ProcessId::of(std::process::id())) {
-            // Only for show, so a full disk need not keep a stop from happening.
+            // A full disk must not keep a stop from happening.
             let _ = files::replace(&self.file(SUPERVISOR_ID), me.to_string().as_bytes(), files::PRIVATE);
         }
         Ok(lock.map(SupervisorLock))

@@ -48,7 +48,8 @@ impl Preparing {
     }
 
     pub fn claim(store: &Store, run: &Run) -> Result<Claim> {
-        let _lock = lock::acquire(&store.file(LOCK), files::PRIVATE, Duration::from_secs(10))?;
+        let _lock = lock::acquire(&store.file(LOCK), files::PRIVATE, Duration::from_secs(10))?
+            .context("another `start` is stuck; see `trainctl status`")?;
         if let Some(other) = Self::of(store, run) {
             bail!(Refusal::WrongState(format!(
                 "pid {} is already preparing the run; see `trainctl status`",

@@ -57,8 +57,10 @@ struct Supervisor {
     job: Lane<(JobOperation, Variables)>,
     /// For a launch that is under way.
     stop_is_wanted: Arc<AtomicBool>,
-    /// From callers, for the launches that follow.
+    /// From the callers whose requests have led to a launch, for the launches that follow.
     variables: Variables,
+    /// By request, until its launch.
+    offered: HashMap<String, Variables>,
     checkpoints: Lane<ScanRequest>,
     upkeep: Upkeep,
     /// It has seen an attempt to its close.
@@ -109,6 +111,7 @@ pub fn supervise(
         inbox,
         callers: HashMap::new(),
         variables: Variables::new(),
+        offered: HashMap::new(),
         began: Instant::now(),
         journal_failing: false,
         slim_down_at: Duration::from_secs(5),
@@ -203,7 +206,7 @@ impl Supervisor {
             Message::WrappedUp => Event::Tick,
             Message::Caller(request, stream) => {
                 self.callers.insert(request.id.clone(), stream);
-                self.variables.extend(request.variables.clone());
+                self.offered.insert(request.id.clone(), request.variables.clone());
                 Event::Request(request)
             }
             Message::Opened(whereabouts) => {
@@ -219,7 +222,8 @@ impl Supervisor {
                 let _ = handled_signals().thread_block();
                 let error = replace_me();
                 let _ = handled_signals().thread_unblock();
-                Event::Trouble(format!("this supervisor stays, since the installed binary cannot take over: {error:#}"))
+                let stays = run::SUPERVISOR_STAYS;
+                Event::Trouble(format!("{stays}, since the installed binary cannot take over: {error:#}"))
             }
             Message::Signal(SIGINT) => stop_by("SIGINT to the supervisor", StopKind::Shutdown),
             Message::Signal(_) => stop_by("SIGTERM to the supervisor", StopKind::Shutdown),
@@ -261,6 +265,8 @@ impl Supervisor {
                     let _ = self.inbox.send(Message::Event(Event::Launched(Err(why.into()))));
                 }
                 (Action::OnJob(attempt, operation), _) => {
+                    let asked_by = attempt.request.as_ref().filter(|_| matches!(operation, JobOperation::Launch));
+                    self.variables.extend(asked_by.and_then(|id| self.offered.remove(id)).unwrap_or_default());
                     drop(self.job.send((attempt, (operation, self.variables.clone()))))
                 }
                 (Action::Scan(attempt, request), _) => drop(self.checkpoints.send((attempt, request))),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::lanes::Whereabouts;
-use crate::run::{self, Handler, State};
+use crate::run::State;
 use crate::store::{Bookmark, Cache, Store, active_file};
 use crate::sys::systemd;
 
@@ -54,10 +54,7 @@ impl Publisher {
 
     fn publish_cache(&mut self, state: &State, journal_length: u64) {
         let bytes_arrived = state.checkpoints().map_or(0, |report| report.bytes);
-        let armed = state
-            .job()
-            .zip(state.run.open_attempt())
-            .is_some_and(|(job, attempt)| run::assess(job, attempt.policy()) == Handler::Armed);
+        let armed = state.is_armed();
         let (old, read) = (&self.cache, |bookmark: &Bookmark| bookmark.offsets.iter().sum::<u64>());
         let unchanged = (old.journal_length, old.bytes_arrived, old.armed) == (journal_length, bytes_arrived, armed)
             && old.forecast.as_ref() == state.forecast()

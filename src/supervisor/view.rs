@@ -12,7 +12,7 @@ use crate::error::Refusal;
 use crate::framework::Progress;
 use crate::retention::Forecast;
 use crate::review::pace::{self, Pace};
-use crate::run::{self, Action, Event, Handler, JobOperation, Now, Phase, Presence, Rank, Run, State};
+use crate::run::{self, Action, Event, JobOperation, Now, Phase, Presence, Rank, Run, State};
 use crate::shim::NodeFolder;
 use crate::store::preparing::Preparing;
 use crate::store::timeline::Timeline;
@@ -22,6 +22,7 @@ use crate::sys::{parallel, user};
 
 /// A mount that hangs must not keep a look from answering.
 pub const FOLDER_ANSWERS_WITHIN: Duration = Duration::from_millis(500);
+const SCAN_ENDS_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct View {
@@ -96,7 +97,6 @@ impl View {
 
     /// Runs the machine on what a supervisor would see, keeping its conclusions and doing none of its actions.
     fn preview(&mut self, job: &mut Job) {
-        let mut scanner = job.scanner();
         let mut state = State::recover(std::mem::take(&mut self.run));
         let mut events = VecDeque::from([Event::Tick]);
         // Time stands still, so no poll comes due twice.
@@ -105,15 +105,15 @@ impl View {
             events.extend(run::step(&mut state, now, event).into_iter().filter_map(|action| match action {
                 Action::OnJob(_, JobOperation::Observe { .. }) => Some(Event::Job(Box::new(job.glance()))),
                 Action::OnJob(_, JobOperation::CleanUp) => Some(Event::CleanedUp(Ok(()))),
-                Action::Scan(_, request) => Some(Event::Checkpoints(scanner.scan(&request))),
+                Action::Scan(_, request) => {
+                    let mut scanner = job.scanner();
+                    parallel::within(SCAN_ENDS_WITHIN, move || scanner.scan(&request)).map(Event::Checkpoints)
+                }
                 Action::Round(_, round) => Some(Event::Round(round.chore, Box::default())),
                 _ => None,
             }));
         }
-        self.armed = state
-            .job()
-            .zip(state.run.open_attempt())
-            .is_some_and(|(job, attempt)| run::assess(job, attempt.policy()) == Handler::Armed);
+        self.armed = state.is_armed();
         if let Some(Presence::Unreachable(why)) = state.job().map(|job| &job.presence) {
             self.unreachable = Some(why.clone());
         }

@@ -1,6 +1,7 @@
 //! Waiting for a program that may never end.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read, Seek};
 use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant};
 
@@ -16,4 +17,12 @@ pub fn wait_within(mut child: Child, patience: Duration) -> io::Result<Option<Ex
     let _ = child.kill();
     std::thread::spawn(move || child.wait());
     Ok(None)
+}
+
+/// The first MiB of a file that it had as its output. With a pipe, a reader would hang along with it.
+pub fn said_in(mut output: File) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    output.rewind()?;
+    output.take(1 << 20).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

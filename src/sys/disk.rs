@@ -40,12 +40,3 @@ pub fn write_behind(file: &std::fs::File, start: u64, length: u64) {
         unsafe { libc::sync_file_range(file.as_raw_fd(), start, length, libc::SYNC_FILE_RANGE_WRITE) };
     }
 }
-
-/// Runs `work` with as many open files as the system allows. A job gets the limit that its user set.
-pub fn with_many_open_files<T>(work: impl FnOnce() -> T) -> T {
-    use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
-    let before = getrlimit(RLIMIT_NOFILE).ok().filter(|(_, hard)| setrlimit(RLIMIT_NOFILE, *hard, *hard).is_ok());
-    let done = work();
-    before.into_iter().for_each(|(soft, hard)| _ = setrlimit(RLIMIT_NOFILE, soft, hard));
-    done
-}

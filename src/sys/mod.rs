@@ -11,6 +11,8 @@ pub mod kernel;
 pub mod lock;
 pub mod pages;
 pub mod parallel;
+pub mod paths;
+pub mod process;
 pub mod procfs;
 #[expect(dead_code, reason = "shared with the shim, which uses the rest")]
 pub mod raw;

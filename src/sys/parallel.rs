@@ -32,6 +32,11 @@ pub fn map<T: Sync, S, R: Send>(
     done.into_iter().map(|(_, result)| result).collect()
 }
 
+/// Waits for it, and for its thread's locals to be dropped.
+pub fn on_a_new_thread<R: Send>(work: impl Fn() -> R + Sync) -> R {
+    map(&[()], 1, || (), |(), ()| work()).remove(0)
+}
+
 /// `None` if it takes longer, and is left to itself.
 pub fn within<R: Send + 'static>(patience: Duration, work: impl FnOnce() -> R + Send + 'static) -> Option<R> {
     let (answer, answered) = mpsc::channel();

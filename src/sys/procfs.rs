@@ -88,6 +88,10 @@ impl Process {
         self.environment().iter().find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
     }
 
+    pub fn runs_a_replaced_program(&self) -> bool {
+        self.link("exe").is_some_and(|program| program.to_string_lossy().ends_with(" (deleted)"))
+    }
+
     /// Where `exe`, `cwd` or `fd/N` points.
     pub fn link(&self, name: &str) -> Option<PathBuf> {
         fs::read_link(file(self.id.pid, name)).ok()

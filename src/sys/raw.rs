@@ -144,7 +144,7 @@ pub fn reap() -> Reaped {
     }
 }
 
-/// Sleeps until a signal arrives or a watched path changes. For a program with one thread.
+/// Sleeps until a signal arrives or a watched path changes. Create it before any thread, so that each inherits its mask.
 pub struct Waker {
     signals: File,
     changes: Option<File>,

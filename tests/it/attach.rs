@@ -74,6 +74,17 @@ fn an_old_bridge_is_ended_after_its_checkpoint(runtime: Runtime) {
     assert_eq!(project.read("signals"), "");
 }
 
+#[test]
+fn the_rules_of_the_configs_folder_do_not_prune_another() {
+    let project = Project::scripted(Process, &[]);
+    let _job = launch(&project, "theirs --save-interval=5 >train.log");
+    project.set("checkpoints.keep_last = 1").ok("attach").says("but checkpoints.dir is");
+    project.until_event("checkpoint_saved", 3);
+    project.ok("graceful-stop");
+    project.until_at_rest();
+    assert!(project.exists("theirs/iter_0000005"));
+}
+
 fn kill_ends_the_job(runtime: Runtime) {
     let project = Project::scripted(runtime, &[]);
     let mut job = launch(&project, "ckpt; exit");

@@ -134,9 +134,11 @@ fn sighup_runs_the_installed_binary_and_leaves_the_job_alone() {
     send(foreground.pid(), Signal::SIGHUP);
     foreground.until_it_says("this supervisor stays");
     install(env!("CARGO_BIN_EXE_trainctl"));
+    project.ok("status").says(&format!("kill -HUP {}", foreground.pid()));
     send(foreground.pid(), Signal::SIGHUP);
     foreground.until_it_says("adopted attempt 1");
     assert_eq!(fs::read_link(format!("/proc/{}/exe", foreground.pid())).unwrap(), installed.canonicalize().unwrap());
+    project.until("no warning of the old binary", |status| status["warnings"] == serde_json::json!([]));
     assert_eq!(rank_pids(&project.until_step(project.trained() + 1)), ranks);
     send(foreground.pid(), Signal::SIGTERM);
     foreground.finish().exits(0).says("Saved in");

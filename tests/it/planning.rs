@@ -169,6 +169,8 @@ fn check_refuses_a_layout_that_cannot_divide_and_warns_of_one_that_will_not_fit(
     let best = project.ok("plan --json").json()["layouts"][0]["overrides"].clone();
     let overrides: Vec<&str> = best.as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect();
     assert_eq!(project.ok(&format!("check --json -- {}", overrides.join(" "))).json()["warnings"], json!([]));
+    let given = project.ok("plan --json --set plan.tokens=1T --set plan.layout=tp=8,pp=8").json()["given"].clone();
+    assert!(given["layout"]["pp"] == 8 && number(&given["days"]) > 1.0, "{given}");
     assert!(!project.exists("launches"));
 }
 

@@ -1,7 +1,8 @@
 use std::os::unix::fs::symlink;
 
 use super::*;
-use crate::checkpoint::prune::{self, Kept};
+use crate::checkpoint::reclaim::Kept;
+use crate::checkpoint::{prune, reclaim};
 
 fn keep_last(count: usize) -> Checkpoints {
     Checkpoints { keep_last: Some(count), ..Checkpoints::default() }
@@ -92,7 +93,7 @@ fn reclaiming_spares_pins_and_what_may_be_the_last_good_checkpoint() {
     pins::pin(&disk.folder, 30).unwrap();
     rollback::to_step(&disk.folder, 10, Effort::FULL).unwrap();
     let reclaim = || {
-        let reclaimed = prune::reclaim(&disk.folder, &Activity::default(), Some(Effort::FULL)).unwrap();
+        let reclaimed = reclaim::reclaim(&disk.folder, &Activity::default(), Some(Effort::FULL)).unwrap();
         reclaimed.iter().map(|one| one.kept).collect::<Vec<_>>()
     };
     disk.rot(10);
@@ -101,6 +102,17 @@ fn reclaiming_spares_pins_and_what_may_be_the_last_good_checkpoint() {
     disk.save(Format::Bridge, "", 10);
     assert!(reclaim() == [None, Some(Kept::Pinned)]);
     assert_eq!(disk.set_aside(), [30]);
+}
+
+#[test]
+fn reclaiming_spares_a_suspect_that_may_be_the_last_whole_one() {
+    let disk = Disk::with(Format::Legacy, &[10, 20]);
+    let avoid = Some(crate::run::Avoid { from: 20, why: "it failed twice".to_owned() });
+    let heritage = crate::run::Heritage { avoid, ..Default::default() };
+    crate::checkpoint::resume::prepare(&disk.folder, &heritage, false, Effort::FULL, &drop).unwrap();
+    fs::remove_dir_all(disk.path("iter_0000010")).unwrap();
+    reclaim::reclaim(&disk.folder, &Activity::default(), Some(Effort::FULL)).unwrap();
+    assert_eq!(disk.set_aside(), [20]);
 }
 
 #[test]

@@ -86,6 +86,27 @@ fn with_none_good_it_refuses_and_moves_nothing_until_fresh() {
 }
 
 #[test]
+fn an_only_checkpoint_whose_damage_the_launch_finds_is_no_reason_to_start_anew() {
+    let disk = Disk::bridge(&[10]);
+    disk.deep(10);
+    disk.rot(10);
+    [TEXT, STATE].into_iter().for_each(|tracker| disk.change(tracker, None));
+    assert!(prepare(&disk, &Heritage::default()).unwrap_err().contains("--fresh"));
+    assert_eq!(disk.steps(), [10]);
+}
+
+#[test]
+fn putting_back_a_damaged_one_keeps_what_is_known_of_later_steps() {
+    let disk = Disk::bridge(&[10, 20]);
+    disk.change("iter_0000020/__1_0.distcp", Some("short"));
+    assert_eq!(resumed(&disk), Some(10));
+    [20, 30].into_iter().for_each(|step| disk.save(Format::Bridge, "", step));
+    disk.folder.follow(&disk.logging(" validation loss at iteration 30 | lm loss value: 2.5E+00 | ")).unwrap();
+    rollback::undo(&disk.folder, Some(1)).unwrap();
+    assert_eq!(disk.catalog().ledger.notes.validation.get(&30), Some(&2.5));
+}
+
+#[test]
 fn an_empty_folder_is_refused_where_a_tracker_or_the_journal_knows_of_a_checkpoint() {
     let disk = Disk::bridge(&[]);
     let checkpoint = Some(Checkpoint { step: 10, path: disk.path("iter_0000010") });

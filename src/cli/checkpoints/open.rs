@@ -14,6 +14,7 @@ use crate::error::Refusal;
 use crate::keeper::Keeper;
 use crate::store::{Snapshot, Store};
 use crate::supervisor::View;
+use crate::sys::paths;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -103,7 +104,7 @@ fn governing(project: &Project, view: &View, selection: &Selection) -> Result<Sn
     config.checkpoints =
         config::with_overrides("checkpoints", &config.checkpoints, &selection.overrides).map_err(Refusal::Usage)?;
     config::check_checkpoints(&config.checkpoints).map_err(Refusal::Usage)?;
-    config.anchor(&config.workdir.clone(), project::resolve);
+    config.anchor(&config.workdir.clone(), paths::resolve);
     Ok(snapshot)
 }
 

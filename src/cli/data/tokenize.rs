@@ -147,6 +147,9 @@ struct Staging {
 impl Staging {
     fn claim(prefix: &Path) -> Result<Self> {
         let folder = prefix.with_file_name(format!(".{}.part", prefix.file_name().unwrap_or_default().display()));
+        if folder.is_symlink() {
+            bail!("{} is a link, which trainctl does not follow; remove it", folder.display());
+        }
         let lock = fs::create_dir_all(&folder).and_then(|()| File::open(&folder));
         let lock = lock.with_context(|| format!("cannot create {}", folder.display()))?;
         if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {

@@ -19,12 +19,14 @@ use super::Tokenizer;
 use super::indexed::{Dtype, Written};
 use super::rows::{Batch, Reader};
 use crate::observer::{self, Observer};
-use crate::sys::{disk, parallel};
+use crate::sys::{parallel, process};
 pub use sample::check_inputs_and_room;
 use sink::Sink;
 
 /// More readers than this outrun any storage, and each job holds files open.
 const MOST_JOBS_AT_ONCE: usize = 16;
+/// The tokenizer keeps a cache of words for each thread, which only the thread's end frees.
+const BATCHES_IN_A_SHIFT: usize = 64;
 
 /// Files whose documents go, in order, into one dataset for each text column and category.
 pub struct Job {
@@ -77,7 +79,7 @@ pub fn convert(
     let queue = Mutex::new(Queue { free: VecDeque::new(), reading: 0, next_job: 0, unwritten: 0, error: None });
     let (done, began) = (AtomicU64::new(0), Instant::now());
     let pool = Pool { jobs, settings, observer, publish, workers, queue, changed: Condvar::new(), total, done, began };
-    disk::with_many_open_files(|| parallel::map(&vec![(); workers], workers, || (), |(), ()| pool.work()));
+    process::with_many_open_files(|| parallel::map(&vec![(); workers], workers, || (), |(), ()| pool.work()));
     locked(&pool.queue).error.take().map_or(Ok(()), Err)
 }
 
@@ -132,11 +134,16 @@ impl Source {
 
 impl Pool<'_> {
     fn work(&self) {
-        while let Some(source) = self.take_a_source() {
+        while parallel::on_a_new_thread(|| self.one_shift()) {}
+    }
+
+    /// Returns whether there may be more to do.
+    fn one_shift(&self) -> bool {
+        for _ in 0..BATCHES_IN_A_SHIFT {
+            let Some(source) = self.take_a_source() else { return false };
             let written = self.observer.go_on().and_then(|()| {
                 // The other workers would wait for its batch for ever.
-                crate::error::without_panic(|| self.one_batch(source))
-                    .context("the tokenizer broke down on some text")?
+                process::without_panic(|| self.one_batch(source)).context("the tokenizer broke down on some text")?
             });
             let mut queue = locked(&self.queue);
             match written {
@@ -145,6 +152,7 @@ impl Pool<'_> {
             }
             self.changed.notify_all();
         }
+        true
     }
 
     fn take_a_source(&self) -> Option<Source> {

@@ -1,7 +1,7 @@
 //! Which files a download stands for.
 
 use std::collections::HashSet;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use super::transfer::Client;
 use crate::config::{Download, Shards};
+use crate::sys::paths::stays_inside;
 
 const MOST_FILES: usize = 1_000_000;
 
@@ -29,9 +30,7 @@ pub fn of(download: &Download, client: &Client<'_>) -> Result<Vec<Remote>> {
     };
     let mut seen = HashSet::new();
     for Remote { path, .. } in &files {
-        let is_inside =
-            path.components().all(|part| matches!(part, Component::Normal(_))) && path.file_name().is_some();
-        ensure!(is_inside, "`{}` is no name for a file; the address must end in one", path.display());
+        ensure!(stays_inside(path), "`{}` is no name for a file; the address must end in one", path.display());
         ensure!(seen.insert(path), "two files are both named {}; download them to two folders", path.display());
     }
     ensure!(!files.is_empty(), "no file is in that range of shards, which counts from 0");

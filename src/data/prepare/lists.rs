@@ -64,7 +64,8 @@ fn describe(entry: &mut Prefix, listed: &Listed, has_its_category: bool) {
     let largest = listed.parts.iter().max_by_key(|(_, tokens)| tokens).map(|(name, _)| name);
     if let Some(category) = largest.or(listed.category.as_ref()).filter(|_| !has_its_category) {
         entry.category = Some(category.clone());
-        entry.parts = listed.parts.iter().filter(|_| listed.parts.len() > 1).cloned().collect();
+        entry.parts =
+            listed.parts.iter().filter(|(_, tokens)| *tokens > 0 && listed.parts.len() > 1).cloned().collect();
     }
 }
 

@@ -112,6 +112,11 @@ impl<'a> Plan<'a> {
             if prefixes.is_empty() {
                 return Err(error);
             }
+            let is_alone = |file: &&PathBuf| {
+                file.extension().is_some_and(|it| it == "bin") && !file.with_extension("idx").exists()
+            };
+            let warning = |bin: &PathBuf| format!("{} has no .idx, and is left out; convert it again", bin.display());
+            self.warnings.extend(files.iter().find(is_alone).map(warning));
         }
         self.indexed.extend(prefixes.into_iter().map(|prefix| Prefix {
             prefix,

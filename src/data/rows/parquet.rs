@@ -37,7 +37,7 @@ pub struct Column {
 
 /// The library panics on some damaged pages.
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    crate::error::without_panic(work).unwrap_or_else(|| Err(anyhow!("its data makes no sense")))
+    crate::sys::process::without_panic(work).unwrap_or_else(|| Err(anyhow!("its data makes no sense")))
 }
 
 impl Reader {

@@ -157,10 +157,7 @@ impl Turn<'_> {
         else {
             return;
         };
-        if self.state.watch.launching {
-            return;
-        }
-        if attempt.exit.is_none() {
+        if attempt.exit.is_none() && !self.state.watch.launching {
             self.take_baseline();
             self.act_on_job();
         }
@@ -199,10 +196,12 @@ impl Turn<'_> {
         if stop.requests.iter().any(|request| request.kind == StopKind::Kill) {
             return self.end_job(Ending::Killed);
         }
-        if stop.requests.iter().any(|request| request.kind == StopKind::DiskFull { room_to_save: false }) {
+        // Later than that, the job has steps to lose and there may be room, so it is asked to save.
+        let is_fresh = watch.stopping.saw_a_save_just_now(self.now.uptime) || self.is_ending();
+        if is_fresh && stop.requests.iter().any(|request| request.kind == StopKind::DiskFull { room_to_save: false }) {
             return self.end_job(Ending::NoRoom);
         }
-        if let Some(why) = stop.ending.filter(|_| stop.is_forced()) {
+        if let Some(why) = stop.ending.filter(|why| stop.is_forced() && *why != Ending::NoRoom) {
             return self.end_job(why);
         }
         let Some((job, baseline)) = watch.job.fresh().zip(stop.baseline.as_ref()) else { return };

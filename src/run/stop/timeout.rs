@@ -18,7 +18,9 @@ impl Turn<'_> {
     pub(super) fn time_out(&mut self) {
         let Some(stop) = self.stop().cloned() else { return };
         let exited = self.state.run.open_attempt().is_some_and(|attempt| attempt.exit.is_some());
-        let untouched = !exited && !stop.signalling && !stop.is_forced() && !self.is_ending();
+        // A launch that is under way has been told to break off.
+        let is_touched = stop.signalling || stop.is_forced() || self.is_ending() || self.state.watch.launching;
+        let untouched = !exited && !is_touched;
         for request in &stop.requests {
             self.state.watch.stopping.since.entry(request.request.clone()).or_insert(self.now.uptime);
         }
@@ -85,6 +87,9 @@ impl Turn<'_> {
                 .is_some_and(|(job, baseline)| verdict::covers(checkpoint.step, baseline, &job.progress))
         });
         let why = match (job.map(|job| &job.presence), saved, handler) {
+            _ if self.state.watch.launching => {
+                "its launch does not return; check the mounts and the runtime".to_owned()
+            }
             (Some(Presence::Unreachable(why)), ..) => why.clone(),
             (Some(Presence::Exited(_)), ..) => {
                 "the job has ended, but its checkpoint folder does not answer; check the mount".to_owned()

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use crate::retention::median;
+
 /// Each is a tenth of the floor, or one logged step if that is longer.
 const SLOW_WINDOWS: usize = 10;
 const USUAL_WINDOWS: std::ops::RangeInclusive<usize> = 5..=100;
@@ -37,7 +39,7 @@ impl Slowdown {
         }
         let (steps, time) = std::mem::take(&mut self.window);
         let pace = time.as_secs_f64() / steps as f64;
-        let usual = Some(median(&self.usual)).filter(|_| self.usual.len() >= *USUAL_WINDOWS.start());
+        let usual = median(self.usual.iter().copied()).filter(|_| self.usual.len() >= *USUAL_WINDOWS.start());
         if usual.is_none_or(|usual| pace <= SLOW * usual) {
             self.usual.push_back(pace);
             self.usual.drain(..self.usual.len().saturating_sub(*USUAL_WINDOWS.end()));
@@ -50,14 +52,8 @@ impl Slowdown {
         }
         self.fast_windows = 0;
         (self.slow.len() < SLOW_WINDOWS).then(|| self.slow.push_back(pace))?;
-        usual.filter(|_| self.slow.len() == SLOW_WINDOWS).map(|usual| (usual, median(&self.slow)))
+        usual.filter(|_| self.slow.len() == SLOW_WINDOWS).zip(median(self.slow.iter().copied()))
     }
-}
-
-fn median(values: &VecDeque<f64>) -> f64 {
-    let mut values = Vec::from(values.clone());
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or_default()
 }
 
 #[cfg(test)]

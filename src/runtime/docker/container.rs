@@ -57,8 +57,7 @@ impl Container {
 
 impl Runtime for Container {
     fn launch(&mut self, passed: &Variables) -> Result<(), LaunchError> {
-        self.start(passed)
-            .map_err(|error| LaunchError { unreachable: is_unreachable(&error), message: format!("{error:#}") })
+        self.start(passed).map_err(super::launch_error)
     }
 
     fn liveness(&mut self) -> Liveness {

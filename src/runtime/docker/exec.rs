@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::recipe::Recipe;
 use super::site::Site;
-use super::{Engine, is_unreachable, mounts};
+use super::{Engine, mounts};
 use crate::config::{self, Launch, Mount};
 use crate::run::{Exit, LaunchError};
 use crate::runtime::errand::Errands;
@@ -100,8 +100,7 @@ fn kill_members(site: &Site) -> Result<bool> {
 
 impl Runtime for Exec {
     fn launch(&mut self, passed: &Variables) -> Result<(), LaunchError> {
-        self.start(passed)
-            .map_err(|error| LaunchError { unreachable: is_unreachable(&error), message: format!("{error:#}") })
+        self.start(passed).map_err(super::launch_error)
     }
 
     fn liveness(&mut self) -> Liveness {

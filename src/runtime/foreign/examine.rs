@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::Candidate;
-use crate::config::{FrameworkName, Job, Signal};
+use crate::config::{FrameworkName, Signal};
 use crate::framework::{self, Progress, Promise};
 use crate::runtime::docker::Engine;
 use crate::shim::protocol::{self, Spec};
@@ -69,7 +69,7 @@ pub fn examine(candidate: &Candidate, log: Option<PathBuf>, scratch: &Path) -> R
     let readable = job.log.clone().unwrap_or(copy);
     let mut name = None;
     log::read_lines(&readable, 0, false, |line| name = name.or_else(|| framework::recognise(line)))?;
-    let framework = framework::of(&Job { framework: name.unwrap_or(FrameworkName::MegatronBridge), ..Job::default() })?;
+    let framework = framework::named(name.unwrap_or(FrameworkName::MegatronBridge))?;
     let mut progress = Progress::default();
     log::read_lines(&readable, 0, false, |line| framework.read_line(line, &mut progress))?;
 
@@ -92,8 +92,7 @@ pub fn log_of_saves_to(candidate: &Candidate, dir: &Path) -> Option<PathBuf> {
     File::open(&log).ok()?.take(SETTINGS_WITHIN).read_to_end(&mut head).ok()?;
     let head = String::from_utf8_lossy(&head);
     let name = head.lines().find_map(framework::recognise).unwrap_or(FrameworkName::MegatronBridge);
-    let (framework, mut progress) =
-        (framework::of(&Job { framework: name, ..Job::default() }).ok()?, Progress::default());
+    let (framework, mut progress) = (framework::named(name).ok()?, Progress::default());
     head.lines().for_each(|line| framework.read_line(line, &mut progress));
 
     let is_dir =

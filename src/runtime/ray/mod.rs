@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::scheduled::{JobState, Scheduler};
+use super::scheduled::{Cluster, JobState, Scheduler};
 use super::{Placement, Variables};
-use crate::config::{self, Config};
+use crate::config::{self, Accelerator, Config};
 use crate::run::LaunchError;
 use crate::shim::protocol;
 use crate::store::Snapshot;
@@ -100,45 +100,58 @@ impl Scheduler for Submission {
     }
 }
 
-/// That the cluster is up, with the nodes that the config expects.
-pub fn check(snapshot: &Snapshot, settings: &config::Ray) -> Result<()> {
-    environment::read(&snapshot.config, settings)?;
-    let nodes = Api::new(snapshot, settings)?.list("/api/v0/nodes?limit=10000")?;
-    let alive: Vec<&Value> = nodes.iter().filter(|node| node["state"] == "ALIVE").collect();
-    let fix = "run `ray start --address` on what is missing";
-    if let Some(file) = &settings.hostfile {
-        let hosts = text_file::read(file).and_then(|text| config::read_hostfile(&text)).map_err(anyhow::Error::msg);
-        let (hosts, _) = hosts.with_context(|| format!("cannot use ray.hostfile {}", file.display()))?;
-        let is_up = |name: &&str| alive.iter().any(|node| node["node_ip"] == *name || node["node_name"] == *name);
-        let missing: Vec<&str> = hosts.iter().map(|host| host.name.as_str()).filter(|name| !is_up(name)).collect();
-        if !missing.is_empty() {
-            bail!(
-                "Ray has no live node {}; {fix}, or write the hostfile with the addresses that Ray shows",
-                missing.join(", ")
-            );
+impl Cluster for config::Ray {
+    fn job(&self, first: Placement) -> Box<dyn Scheduler> {
+        Box::new(Submission::new(first, self.clone()))
+    }
+
+    /// That the cluster is up, with the nodes that the config expects.
+    fn check(&self, snapshot: &Snapshot) -> Result<()> {
+        environment::read(&snapshot.config, self)?;
+        let nodes = Api::new(snapshot, self)?.list("/api/v0/nodes?limit=10000")?;
+        let alive: Vec<&Value> = nodes.iter().filter(|node| node["state"] == "ALIVE").collect();
+        let fix = "run `ray start --address` on what is missing";
+        if let Some(file) = &self.hostfile {
+            let hosts = text_file::read(file).and_then(|text| config::read_hostfile(&text)).map_err(anyhow::Error::msg);
+            let (hosts, _) = hosts.with_context(|| format!("cannot use ray.hostfile {}", file.display()))?;
+            let is_up = |name: &&str| alive.iter().any(|node| node["node_ip"] == *name || node["node_name"] == *name);
+            let missing: Vec<&str> = hosts.iter().map(|host| host.name.as_str()).filter(|name| !is_up(name)).collect();
+            if !missing.is_empty() {
+                bail!(
+                    "Ray has no live node {}; {fix}, or write the hostfile with the addresses that Ray shows",
+                    missing.join(", ")
+                );
+            }
         }
+        let expected = self.nodes.unwrap_or(1);
+        if alive.len() < expected as usize {
+            bail!("Ray has {}, and ray.nodes is {expected}; {fix}", text::count(alive.len() as u64, "live node"));
+        }
+        Ok(())
     }
-    let expected = settings.nodes.unwrap_or(1);
-    if alive.len() < expected as usize {
-        bail!("Ray has {}, and ray.nodes is {expected}; {fix}", text::count(alive.len() as u64, "live node"));
+
+    fn variables(&self, config: &Config) -> Variables {
+        environment::read(config, self).map(|(variables, _)| variables).unwrap_or_default()
     }
-    Ok(())
-}
 
-pub fn variables(config: &Config) -> Variables {
-    let read = config.ray.as_ref().and_then(|settings| environment::read(config, settings).ok());
-    read.map(|(variables, _)| variables).unwrap_or_default()
-}
+    fn describe(&self, config: &Config, argv: &[String], env: Variables) -> String {
+        let (mut variables, mut runtime_env) = environment::read(config, self).unwrap_or_default();
+        super::hide_secrets(&mut variables);
+        variables.extend(environment::unexpanded(env));
+        runtime_env.insert("env_vars".to_owned(), json!(variables));
+        let [address, runtime_env] =
+            [self.address.clone(), Value::from(runtime_env).to_string()].map(|word| text::shell_word(&word));
+        format!(
+            "ray job submit --address {address} --no-wait \\\n  --runtime-env-json {runtime_env} \\\n  -- {}",
+            text::shell_line(argv)
+        )
+    }
 
-pub fn describe(config: &Config, settings: &config::Ray, argv: &[String], env: Variables) -> String {
-    let (mut variables, mut runtime_env) = environment::read(config, settings).unwrap_or_default();
-    super::hide_secrets(&mut variables);
-    variables.extend(environment::unexpanded(env));
-    runtime_env.insert("env_vars".to_owned(), json!(variables));
-    let [address, runtime_env] =
-        [settings.address.clone(), Value::from(runtime_env).to_string()].map(|word| text::shell_word(&word));
-    format!(
-        "ray job submit --address {address} --no-wait \\\n  --runtime-env-json {runtime_env} \\\n  -- {}",
-        text::shell_line(argv)
-    )
+    fn has_a_queue(&self) -> bool {
+        false
+    }
+
+    fn minds(&self, accelerator: Accelerator) -> bool {
+        accelerator == Accelerator::Nvidia
+    }
 }

@@ -37,7 +37,7 @@ pub fn spawn(folder: &Path, spec: &Spec) -> Result<u32, String> {
     let child = raw::start_clean(&mut command).spawn();
     child
         .map(|child| child.id())
-        .map_err(|error| format!("cannot run {program}: {error}; check job.command or job.python"))
+        .map_err(|error| format!("cannot run {program}: {error}; {}", protocol::CHECK_THE_PROGRAM))
 }
 
 /// Sends the stop signal unless `marker` shows that somebody already has.

@@ -131,22 +131,14 @@ impl Job {
     }
 
     pub fn clean_up(&mut self, attempt: &Attempt, tell: &dyn Fn(Record)) -> Result<()> {
-        self.bench_the_node_at_fault(attempt)?;
-        let is_to_resume = attempt.stop.as_ref().map_or_else(
-            || {
-                attempt.exit.as_ref().is_some_and(|exit| exit.retry)
-                    || attempt.end.as_ref().is_some_and(|end| end.restart.is_some())
-            },
-            |stop| {
-                stop.last_operators().is_none()
-                    && !attempt.end.as_ref().is_some_and(|end| end.is_final() || end.halted.is_some())
-            },
-        );
+        // A full disk must not leave the job's remains.
+        self.bench_the_node_at_fault(attempt)
+            .unwrap_or_else(|error| tell(Record::Warning { message: format!("{error:#}") }));
         self.on_every_node(|_, node| match node.runtime.clean_up() {
             Err(_) if node.folder.assumed_dead_by().is_some() => Ok(()),
             cleaned => cleaned.map(|()| node.folder.tidy()),
         })?;
-        is_to_resume.then(|| self.check_that_enough_nodes_answer()).transpose()?;
+        attempt.resumes_by_itself().then(|| self.check_that_enough_nodes_answer()).transpose()?;
         if let Some(batch) = attempt.end.as_ref().and_then(|end| end.put_back) {
             tell(match Keeper::new(&self.snapshot).and_then(|keeper| rollback::undo(&keeper.folder, Some(batch))) {
                 Ok(moved) => Record::PutBack { checkpoint: moved.checkpoint },

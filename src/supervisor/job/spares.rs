@@ -11,7 +11,7 @@ use crate::observer::Unwatched;
 use crate::preflight::devices::{self, Busy};
 use crate::preflight::{hosts, inside};
 use crate::run::{Attempt, LaunchError, Record};
-use crate::runtime::ray;
+use crate::runtime;
 use crate::shim::protocol;
 use crate::sys::files;
 
@@ -44,17 +44,14 @@ impl Job {
 
     /// An error holds back the launch that is due.
     pub(super) fn check_that_enough_nodes_answer(&self) -> Result<()> {
-        match self.snapshot.config.place() {
-            Place::Ray(settings) => ray::check(&self.snapshot, settings),
-            Place::Hosts(settings) => {
-                let snapshot = &self.snapshot;
-                match hosts::choose(settings, &[], |host| hosts::answers(snapshot, host)).hosts {
-                    Ok(_) => Ok(()),
-                    Err(problems) => bail!("the next launch waits, with no spare left: {}", problems.join("; ")),
-                }
-            }
-            Place::Here | Place::Slurm(_) => Ok(()),
+        let snapshot = &self.snapshot;
+        if let Place::Hosts(settings) = snapshot.config.place()
+            && let Err(problems) = hosts::choose(settings, &[], |host| hosts::answers(snapshot, host)).hosts
+        {
+            bail!("the next launch waits, with no spare left: {}", problems.join("; "));
         }
+        let cluster = runtime::cluster(&snapshot.config).filter(|cluster| !cluster.has_a_queue());
+        cluster.map_or(Ok(()), |cluster| cluster.check(snapshot))
     }
 
     pub(super) fn place_on_hosts(

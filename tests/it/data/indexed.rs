@@ -47,6 +47,13 @@ fn the_users_own_lists_are_read_and_left_alone() {
     project.ok("prepare --set data.mix.zh=0").says("no weights meet data.mix");
     let weighed = project.ok("prepare --json --set data.prefixes=['v1']").json();
     assert_eq!(weighed["prefixes"][2]["split"], "valid");
+    project.write("v1/half_text_document.bin", "x");
+    project.ok("prepare --set data.prefixes=['v1']").says("half_text_document.bin has no .idx");
+    project.write(
+        "v1/prefix_category_stats.json",
+        r#"{"a_text_document": {"web": 0, "code": 0}, "b_text_document": {"zh": 2, "web": 1}}"#,
+    );
+    assert!(matches!(project.run("prepare").code, Some(0 | 1)), "counts of zero make it panic");
 
     project.write("v1/prefix_category_stats.json", r#"{"web": 0.4}"#);
     project.run("prepare").exits(1).says("no prefix was found").says(r#""category": "web""#);

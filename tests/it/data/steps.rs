@@ -43,6 +43,8 @@ fn a_step_that_fails_or_hangs_shows_its_log_and_leaves_nothing(runtime: Runtime)
     project.write("convert.sh", "setsid sleep 1000 & sleep 1000");
     project.write("trainctl.toml", project.read("trainctl.toml").replace("[[prepare]]", "[[prepare]]\ntimeout = '1s'"));
     project.run("start").exits(1).says("was killed after 1s");
+    project.set("prepare = [{ name = 'convert', command = ['no-such-program'] }]");
+    project.run("start").exits(1).says("cannot run no-such-program").says("install it where the job runs");
     project.assert_nothing_left();
     assert!(!project.exists("launches"));
 }
@@ -55,6 +57,8 @@ fn a_step_may_make_the_data_and_check_knows_that_it_is_to_come() {
     project.ok("check");
     assert!(!project.exists("made") && !project.exists("prepared"));
     project.ok("start --foreground").says("converted 3 files");
+    project.set("prepare = [{ name = 'a', command = ['true'], outputs = ['raw/c4'] }, { name = 'b', command = ['true'], inputs = ['raw'] }]");
+    project.ok("check");
     project.set("prepare = [{ name = 'make', command = ['true'], inputs = ['typo'] }]");
     project.run("check").exits(1).says("an input of the step `make`");
 }
@@ -72,6 +76,16 @@ fn a_stop_wins_over_a_restart_that_is_still_preparing() {
     restart.finish().exits(3).says("not restarted");
     project.release("save");
     project.run("wait").exits(3);
+}
+
+#[test]
+fn no_scratch_run_starts_while_the_real_one_is_being_prepared() {
+    let project = with_step(Process, "touch began; sleep 1000");
+    let start = project.spawn("start");
+    eventually("the step", || project.exists("began").then_some(()));
+    project.run("start --scratch").exits(3).says("the real run is active");
+    project.ok("kill");
+    start.finish();
 }
 
 #[test]

@@ -50,6 +50,25 @@ fn files_of_every_kind_are_taken_in_order_whatever_their_names() {
 }
 
 #[test]
+fn a_worker_that_moves_to_a_new_thread_loses_no_row() {
+    let project = with_tokenizer();
+    let padding = "x".repeat(1 << 20);
+    let row = |number| format!("{{\"text\": \"{number}\", \"padding\": \"{padding}\"}}\n");
+    project.write("in.jsonl", (0..140).map(row).collect::<String>());
+    tokenize(&project, "in.jsonl --workers 1").exits(0);
+    assert_eq!(project.text_of("out/x_text_document"), (0..140).map(|number| format!("{number}$")).collect::<String>());
+}
+
+#[test]
+fn a_link_in_the_place_of_its_staging_folder_is_not_followed() {
+    let project = with_tokenizer();
+    project.write_rows("out/mine/in.jsonl", &[("a", "web")]);
+    std::os::unix::fs::symlink("mine", project.dir.join("out/.x_text_document.part")).unwrap();
+    tokenize(&project, "out/mine/in.jsonl").exits(1).says("is a link");
+    assert!(project.exists("out/mine/in.jsonl"));
+}
+
+#[test]
 fn each_key_gets_a_dataset_of_its_own() {
     let project = with_tokenizer();
     project.write("in.jsonl", r#"{"meta": {"title": "T", "n": 1}, "body": "b"}"#);

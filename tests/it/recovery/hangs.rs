@@ -43,6 +43,17 @@ fn a_frozen_rank_amid_chatter_is_named_and_replaced(runtime: Runtime) {
 }
 
 #[test]
+fn the_users_own_signature_explains_a_hang() {
+    let project = impatient(Process, &[]);
+    project.configure(toml! { signature = [{ class = "storage", pattern = "Stale file handle", retry = false }] });
+    let status = hold_between_steps(&project);
+    let mut log = fs::File::options().append(true).open(status["log_file"].as_str().unwrap()).unwrap();
+    std::io::Write::write_all(&mut log, b"Stale file handle\n").unwrap();
+    assert_eq!(project.until_event("ended", 1)["end"]["failure"]["class"], "storage");
+    project.run("wait").exits(4);
+}
+
+#[test]
 fn auto_learns_the_pace_and_kills_past_its_floor() {
     let project = unattended(Process, &["--save-interval=0"]);
     project.configure(toml! { watchdog.floor = "2s" }).start_training();

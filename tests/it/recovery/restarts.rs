@@ -47,6 +47,20 @@ fn a_failure_that_no_launch_can_mend_is_not_restarted() {
 }
 
 #[test]
+fn a_stop_gives_up_on_a_launch_that_hangs_and_stays_in_force() {
+    let mut project = unattended(Process, &[]);
+    project.script_a_tool("nvidia-smi", "while [ -e \"$0.hang\" ]; do sleep 0.02; done\ncase $1 in --query-gpu=*) printf '0, GPU-a, 0, 0\\n1, GPU-b, 0, 0\\n';; esac");
+    let ranks = rank_pids(&project.start_training());
+    project.write("bin/nvidia-smi.hang", "");
+    send(ranks[0], Signal::SIGKILL);
+    project.until_event("launching", 2);
+    project.run("graceful-stop --timeout 1s").exits(1).says("its launch does not return").says("stays in force");
+    project.remove("bin/nvidia-smi.hang");
+    project.run("wait").exits(3);
+    project.assert_nothing_left();
+}
+
+#[test]
 fn restarts_that_get_nowhere_back_off_and_end() {
     let project = unattended(Process, &["--fail-at=3"]);
     project.run("start --foreground").exits(4).says("3 restarts in a row brought no new checkpoint");
@@ -107,8 +121,8 @@ fn an_operators_stop_wins_over_a_restart_that_is_due() {
         project.until_event("closed", 2);
         assert_eq!(project.status()["state"], "restarting");
         kills_the_supervisor.then(|| project.kill_supervisor());
-        let receipt = project.ok("graceful-stop --json").json();
-        assert!(receipt["outcome"] == "nothing_to_save" && receipt["steps_lost"] == 2, "{receipt}");
+        let receipt = project.run("graceful-stop --json").exits(1).json();
+        assert!(receipt["outcome"] == "lost" && receipt["steps_lost"] == 2, "{receipt}");
         project.run("wait").exits(3);
         project.assert_nothing_left();
         assert_eq!(project.lines("launches").len(), 2);

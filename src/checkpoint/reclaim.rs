@@ -1,0 +1,73 @@
+//! Deletes the checkpoints that were set aside.
+
+use std::fs;
+
+use anyhow::{Result, bail};
+
+use super::aside::{self, Batch, Cause, Item};
+use super::catalog::{Activity, Catalog};
+use super::folder::{Folder, Kind};
+use super::hash::Effort;
+use super::prune::prove_anchor;
+use super::shards::METADATA;
+use super::{rollback, trash};
+use crate::retention;
+
+/// A checkpoint that was set aside, and why it stays if it does.
+pub struct Reclaimed {
+    pub batch: Batch,
+    pub item: Item,
+    pub kept: Option<Kept>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kept {
+    Pinned,
+    /// The folder has no good checkpoint, so this may be the last.
+    NoOtherGoodOne,
+}
+
+/// With no `effort` it only says what it would do.
+pub fn reclaim(folder: &Folder, activity: &Activity, effort: Option<Effort<'_>>) -> Result<Vec<Reclaimed>> {
+    effort.map(|_| rollback::finish_an_undo(folder)).transpose()?;
+    if aside::as_they_were_made(folder)?.is_empty() && trash::contents(folder)?.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut catalog = Catalog::read(folder, activity)?;
+    catalog.entries.retain(|entry| entry.found.step > 0 && entry.found.kind == Kind::Persistent);
+    let anchor = match effort {
+        Some(effort) => prove_anchor(folder, &mut catalog, effort)?,
+        None => retention::anchor(&catalog.facts()).map(|index| catalog.entries[index].found.path.clone()),
+    };
+    let lock = effort.map(|_| folder.lock()).transpose()?;
+    let mut outcome = Vec::new();
+    for batch in aside::batches(folder)? {
+        lock.iter().try_for_each(|lock| batch.complete(folder, lock))?;
+        for item in &batch.items {
+            // With nothing better, a damaged one may be worth mending.
+            let is_whole = item.problem.is_none() || batch.cause == Cause::Suspect;
+            let has_weights = is_whole || batch.path_of(item).join(METADATA).try_exists().unwrap_or(true);
+            let is_needed = has_weights && anchor.as_ref().is_none_or(|anchor| !anchor.exists());
+            let kept = batch.is_pinned(item).then_some(Kept::Pinned).or(is_needed.then_some(Kept::NoOtherGoodOne));
+            if let Some(lock) = lock.as_ref().filter(|_| kept.is_none()) {
+                trash::throw(folder, lock, &batch.path_of(item), "aside")?;
+            }
+            outcome.push(Reclaimed { batch: batch.clone(), item: item.clone(), kept });
+        }
+    }
+    let Some(lock) = lock else { return Ok(outcome) };
+    // The rest of each goes second, so that a crash leaves none on offer without it.
+    for batch in aside::as_they_were_made(folder)? {
+        let gone = batch.items.iter().filter(|item| fs::symlink_metadata(batch.path_of(item)).is_err());
+        for (_, part) in gone.flat_map(|item| batch.parts(folder, item)) {
+            trash::throw(folder, &lock, &part, "aside")?;
+        }
+        batch.close();
+    }
+    let thrown = trash::gather(folder, &lock)?;
+    drop(lock);
+    match trash::delete(folder, &thrown).as_slice() {
+        [] => Ok(outcome),
+        errors => bail!("{}", errors.join("\n")),
+    }
+}
