@@ -130,12 +130,12 @@ impl Scheduler for Batch {
     }
 }
 
-/// Has Slurm judge the request, and submits nothing.
 impl Cluster for config::Slurm {
     fn job(&self, first: Placement) -> Box<dyn Scheduler> {
         Box::new(Batch::new(first, self.clone()))
     }
 
+    /// Has Slurm judge the request, and submits nothing.
     fn check(&self, snapshot: &Snapshot) -> Result<()> {
         let tried = run(sbatch(&snapshot.config, self).arg("--test-only"), "#!/bin/sh\n");
         tried.map(drop).map_err(|error| anyhow!("{error:#}; correct [slurm]"))
@@ -148,12 +148,12 @@ impl Cluster for config::Slurm {
         let is_on =
             |line: &str| line.replace([' ', '\t'], "").to_lowercase().starts_with("signalchildrenprocesses=yes");
         text_file::read(&file).ok()?.lines().any(is_on).then(|| {
-        format!(
-            "{} has SignalChildrenProcesses=yes, so Slurm's signals end the job unsaved; set slurm.save_before = \"0s\", \
-             and stop it in time with stop.after",
-            file.display()
-        )
-    })
+            format!(
+                "{} has SignalChildrenProcesses=yes, so Slurm's signals end the job unsaved; \
+                 set slurm.save_before = \"0s\", and stop it in time with stop.after",
+                file.display()
+            )
+        })
     }
 
     fn describe(&self, config: &Config, argv: &[String], env: Variables) -> String {

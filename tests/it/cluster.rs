@@ -36,3 +36,16 @@ fn the_login_shell_does_not_change_the_batch_job_and_what_will_never_start_is_to
     project.until("the reason", |status| status.to_string().contains("will not start the job by itself (QOSMinGRES)"));
     project.ok("kill");
 }
+
+#[test]
+fn a_step_that_slurm_holds_shows_why() {
+    let mut project = Project::scripted(Runtime::Process, &[]);
+    project.script_a_tool("sbatch", "true");
+    project.script_a_tool("squeue", &format!("[ -e '{}/gone' ] || echo PENDING JobHeldAdmin", project.dir.display()));
+    project.script_a_tool("scancel", &format!("touch '{}/gone'", project.dir.display()));
+    let prepare = project.set("prepare = [{ name = 'convert', command = ['true'] }]\n[slurm]").spawn("prepare");
+    prepare.until_it_says("by itself (JobHeldAdmin)");
+    send(prepare.pid(), Signal::SIGINT);
+    prepare.finish().exits(1);
+    assert!(project.exists("gone"));
+}

@@ -161,6 +161,33 @@ fn a_job_on_another_host_is_not_taken_for_dead() {
 }
 
 #[test]
+fn a_job_whose_lock_cannot_be_read_is_not_taken_for_dead() {
+    let project = Project::scripted(Process, &[]);
+    let status = project.restart_at_once().start_training();
+    let lock = std::path::Path::new(status["log_file"].as_str().unwrap()).with_file_name("shim.lock");
+    // A link to itself fails as a broken mount does: it is neither missing nor forbidden.
+    let [kept, broken] = ["kept", "broken"].map(|name| lock.with_extension(name));
+    fs::hard_link(&lock, &kept).unwrap();
+    std::os::unix::fs::symlink("shim.lock", &broken).unwrap();
+    fs::rename(broken, &lock).unwrap();
+    project.until("the warning", |status| status.to_string().contains("check its mount"));
+    fs::rename(kept, &lock).unwrap();
+    assert_eq!(saved_step(&project, &project.ok("graceful-stop --json").json()), project.trained());
+    assert_eq!(project.lines("launches"), ["0"]);
+}
+
+#[test]
+fn a_link_that_the_job_leaves_in_its_folder_is_not_written_through() {
+    let project = Project::scripted(Process, &[]);
+    let status = project.start_training();
+    let folder = std::path::Path::new(status["log_file"].as_str().unwrap()).parent().unwrap();
+    std::os::unix::fs::symlink(project.dir.join("not-yet"), folder.join("requests/kill")).unwrap();
+    project.ok("kill");
+    assert!(!project.exists("not-yet"));
+    project.assert_nothing_left();
+}
+
+#[test]
 fn a_launch_is_refused_while_something_writes_in_the_folder() {
     let project = Project::scripted(Process, &[]);
     project.write("ckpt/iter_0000005/shard", "");

@@ -72,3 +72,16 @@ fn as_root_the_owner_and_root_control_the_run_and_nobody_else() {
     assert!(files_below(&project.dir.join(".runtime")).iter().all(|file| fs::metadata(file).unwrap().uid() == 54_321));
     project.ok("start").says("resuming");
 }
+
+#[test]
+fn a_restart_that_is_dropped_leaves_its_variables_out_of_the_next_attempt() {
+    let mut project = Project::scripted(Process, &["--no-handler", "--save-interval=100000"]);
+    project.env.push(("TOKEN".to_owned(), "the launcher's".to_owned()));
+    project.wrap("echo $TOKEN >>seen; $TORCHRUN $JOB \"$@\"").configure(toml! { job.pass_env = ["TOKEN"] });
+    let ranks = rank_pids(&project.restart_at_once().start_training());
+    project.env[0].1 = "a visitor's".to_owned();
+    project.run("restart --timeout 1s").exits(1).says("dropped");
+    send(ranks[0], nix::sys::signal::Signal::SIGKILL);
+    project.until_attempt(2);
+    assert_eq!(project.lines("seen"), ["the launcher's"; 2]);
+}

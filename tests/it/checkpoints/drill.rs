@@ -74,3 +74,16 @@ fn ctrl_c_takes_the_job_with_it() {
     drill.finish().exits(1).says("interrupted");
     project.assert_nothing_left();
 }
+
+#[test]
+fn under_nohup_it_outlives_the_terminal() {
+    let project = Project::scripted(Process, &[]);
+    project.hold("step");
+    let mut nohup = project.shell("nohup");
+    nohup.arg(project.binary()).arg("drill");
+    let drill = Running::spawn(nohup);
+    project.until_held("step");
+    send(drill.pid(), Signal::SIGHUP);
+    project.release("step");
+    drill.finish().exits(0);
+}

@@ -89,3 +89,37 @@ fn a_held_job_raises_an_alert_and_runs_once_it_is_released() {
     project.cluster().slurm("scontrol release $(squeue --noheader --format=%i)");
     project.until_event("moves_again", 1);
 }
+
+#[test]
+fn slow_a_suspended_job_is_no_hang_and_goes_on_once_it_is_resumed() {
+    let project = unattended(Runtime::Slurm);
+    project.configure(toml! {
+        watchdog = { stall_timeout = "20s", floor = "20s" }
+        alert = [{ kind = "command", command = ["sh", "-c", "cat >>told"] }]
+    });
+    let ranks = rank_pids(&project.start_training());
+    // With cgroups Slurm would freeze these too.
+    let job: Vec<u64> = ranks.iter().flat_map(|rank| [*rank, parent_of(*rank), parent_of(parent_of(*rank))]).collect();
+    project.cluster().slurm("scontrol suspend $(squeue --noheader --format=%i)");
+    job.iter().for_each(|pid| send(*pid, Signal::SIGSTOP));
+    eventually("an alert, later than a hang's", || project.read("told").contains("has suspended").then_some(()));
+    job.iter().for_each(|pid| send(*pid, Signal::SIGCONT));
+    project.cluster().slurm("scontrol resume $(squeue --noheader --format=%i)");
+    project.until_step(project.trained() + 3);
+    assert_eq!(saved_step(&project, &project.ok("graceful-stop --json").json()), project.trained());
+    assert_eq!(project.lines("launches"), ["0"]);
+}
+
+#[test]
+fn slow_scancel_during_a_save_that_outlasts_the_grace_leaves_the_run_stopped() {
+    let project = unattended(Runtime::Slurm);
+    project.start_training();
+    project.until_step(12);
+    project.hold("save");
+    project.until_held("save");
+    project.cluster().slurm("scancel --me");
+    let status = project.run("wait --json").json();
+    assert_eq!((&status["attempt"], &status["receipt"]["outcome"]), (&1.into(), &"lost".into()), "{status}");
+    project.until_at_rest();
+    assert_eq!(project.cluster().slurm("squeue --noheader"), "");
+}

@@ -26,6 +26,10 @@ fn gpus_must_be_there_healthy_and_free() {
     with_gpus(HEALTHY, "", "GPU-aa, No, No").ok("check").says("Nothing stands in the way");
     with_gpus("Copyright A, B, C, D\n0, GPU-aa, 4, [N/A]", "", "").run("check").exits(1).says("the job gets 1 GPU");
     with_gpus(HEALTHY, "", "").run("check --set job.env.CUDA_VISIBLE_DEVICES=1,2").exits(1).says("there is no GPU 2");
+    let mut passing = with_gpus(HEALTHY, "", "");
+    passing.env.push(("CUDA_VISIBLE_DEVICES".to_owned(), "1,2".to_owned()));
+    passing.set("job.env.CUDA_VISIBLE_DEVICES = '0,1'").ok("check");
+    passing.set("job.pass_env = ['CUDA_VISIBLE_DEVICES']").run("check").exits(1).says("there is no GPU 2");
     let sick = with_gpus("0, GPU-aa, 4, 3\n1, GPU-bb, 4, 0\n2, GPU-cc, 90000, 9", "", "GPU-bb, Yes, No");
     sick.run("check")
         .exits(1)

@@ -226,3 +226,16 @@ fn install_writes_a_cron_line_that_runs_and_replaces_no_file_of_the_users() {
     project.write("root/etc/systemd/system/trainctl@.service", "[Service]");
     project.run("install --root root").exits(1).says("move it away");
 }
+
+#[test]
+fn install_keeps_a_linked_config_in_the_runs_folder() {
+    let project = Project::scripted(Process, &[]);
+    project.write("../configs/a.toml", project.read("trainctl.toml"));
+    project.remove("trainctl.toml");
+    std::os::unix::fs::symlink("../configs/a.toml", project.dir.join("trainctl.toml")).unwrap();
+    project.ok("install --root root");
+    let drop_in = project.glob("root/**/10-run.conf").pop().unwrap();
+    assert!(drop_in.parent().unwrap().to_str().unwrap().ends_with("-run.service.d"), "{drop_in:?}");
+    let drop_in = fs::read_to_string(drop_in).unwrap();
+    assert!(drop_in.contains("/run/ckpt") && !drop_in.contains("configs"), "{drop_in}");
+}
