@@ -156,7 +156,7 @@ impl Hardware {
     pub fn error(&self, has_experts: bool) -> Option<Error> {
         let (dense, with_experts, memory) = match self.generation? {
             Generation::Ampere => (5.0, None, None),
-            Generation::Hopper => (7.0, Some(17.0), Some(10.0)),
+            Generation::Hopper => (7.0, Some(17.0), Some(5.0)),
             Generation::Blackwell => (13.0, Some(22.0), Some(1.0)),
         };
         Some(Error {

@@ -8,6 +8,8 @@ use super::{Job, Kernels, Layout, Recompute, Sharding};
 pub const GIB: f64 = (1_u64 << 30) as f64;
 /// What PyTorch's allocator reserves beyond what is in use: the median of SimuMax's 43 runs.
 pub const RESERVED: f64 = 1.04;
+/// A fused loss holds only the logits and their gradient, both in bf16.
+pub const FUSED_LOGIT_BYTES: f64 = 4.0;
 /// The CUDA context and NCCL's buffers, which PyTorch does not count.
 const CONTEXT: f64 = 3.0 * GIB;
 
@@ -113,7 +115,8 @@ impl Memory {
             _ => (2.0 * own, 4.0 * own, 12.0 * updated),
         };
 
-        let logits = if is_the_first { 0.0 } else { tokens * model.vocab as f64 / tp * job.stack.bytes_per_logit };
+        let per_logit = if job.stack.compiles_the_loss { FUSED_LOGIT_BYTES } else { job.stack.bytes_per_logit };
+        let logits = if is_the_first { 0.0 } else { tokens * model.vocab as f64 / tp * per_logit };
         // One layer is whole again in the backward pass, with its gradients, once the logits are gone.
         let again = 2.0 * tokens * (job.kept(layout, Recompute::None) - job.kept(layout, layout.recompute));
         // Transformer Engine keeps a stand-in gradient for each shape of matrix.

@@ -43,6 +43,8 @@ pub struct Stack {
     pub all_to_all: bool,
     /// Of the loss, at its peak.
     pub bytes_per_logit: f64,
+    /// That saves the fp32 copies of the logits. The time that it saves is not counted.
+    pub compiles_the_loss: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,6 +75,7 @@ impl Default for Stack {
             overlaps_tp: true,
             all_to_all: false,
             bytes_per_logit: 8.0,
+            compiles_the_loss: false,
         }
     }
 }

@@ -2,8 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::memory::RESERVED;
+use super::memory::{FUSED_LOGIT_BYTES, RESERVED};
 use super::{GIB, Hardware, Job, Kernels, Layout, Model, Recompute, Stack};
+
+/// Since this month torchtitan compiles the loss with the model.
+const TORCHTITAN_COMPILES_ITS_LOSS: u32 = 202_504;
 
 pub struct Row(HashMap<String, String>);
 
@@ -27,6 +30,12 @@ impl Row {
         self.optional(column)?.ok_or_else(|| format!("{column} is missing"))
     }
 
+    /// As `YYYYMM`, which is how torchtitan dates the file of each benchmark.
+    fn month(&self) -> Option<u32> {
+        let file = self.text("source_url").rsplit('/').next()?;
+        file.split(['_', '.']).find(|word| word.len() == 6 && word.starts_with("20"))?.parse().ok()
+    }
+
     /// Of the note, only the words that say how the software was set up are read.
     fn stack(&self) -> Stack {
         let (framework, note) = (self.text("framework").to_lowercase(), self.text("note").to_lowercase());
@@ -34,19 +43,24 @@ impl Row {
         let usual =
             Stack { all_to_all: note.contains("all-to-all"), overlaps, overlaps_tp: overlaps, ..Stack::default() };
         if framework.contains("titan") {
-            // The logits, and in fp32 their copy, their log-softmax and its gradient.
             let kernels = if note.contains("eager") { Kernels::Eager } else { Kernels::Compiled };
             Stack {
                 kernels,
                 overlaps_tp: note.contains("async tp"),
+                // The logits, and in fp32 their copy, their log-softmax and its gradient.
                 bytes_per_logit: if kernels == Kernels::Eager { 16.0 } else { 14.0 },
+                compiles_the_loss: kernels == Kernels::Compiled && self.month() >= Some(TORCHTITAN_COMPILES_ITS_LOSS),
                 ..usual
             }
         } else if ["2019", "2020", "2021", "2022"].iter().any(|year| framework.contains(year)) {
             Stack { kernels: Kernels::Classic, overlaps: false, overlaps_tp: false, ..usual }
         } else {
             Stack {
-                bytes_per_logit: if note.contains("fused cross entropy") { 4.0 } else { usual.bytes_per_logit },
+                bytes_per_logit: if note.contains("fused cross entropy") {
+                    FUSED_LOGIT_BYTES
+                } else {
+                    usual.bytes_per_logit
+                },
                 ..usual
             }
         }
