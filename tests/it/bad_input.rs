@@ -52,14 +52,25 @@ fn all_that_is_missing_is_named_in_one_report() {
 #[test]
 fn a_log_with_a_100_mb_line_of_invalid_utf8_is_read_and_kept() {
     let project = Project::scripted(Process, &["--garbage=100000000"]);
-    let supervisor = project.start_training()["supervisor_pid"].clone();
+    project.hold("step");
+    project.ok("start");
     project.until_event("training_began", 1);
+    // Its RSS would not do: most of that is code, of which the kernel maps more or less.
+    let supervisor = project.status()["supervisor_pid"].clone();
+    let limit_its_data = |bytes: &str| {
+        let limit = [format!("--pid={supervisor}"), format!("--data={bytes}:")];
+        assert!(project.shell("prlimit").args(limit).status().unwrap().success(), "the supervisor has died");
+    };
+    let status = std::fs::read_to_string(format!("/proc/{supervisor}/status")).unwrap();
+    let data_kb: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    limit_its_data(&((data_kb + 16_000) * 1024).to_string());
+    project.release("step");
+    project.until_step(3);
     project.hold("save");
     let stop = project.spawn("graceful-stop --json");
     project.until_event("signalled", 1);
-    let status = std::fs::read_to_string(format!("/proc/{supervisor}/status")).unwrap();
-    let peak_kb: u64 = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    assert!(peak_kb < 50_000, "the supervisor grew to {peak_kb} kB");
+    assert_eq!(project.status()["supervisor_pid"], supervisor, "it ran out of memory");
+    limit_its_data("unlimited");
     project.release("save");
     assert_eq!(saved_step(&project, &stop.finish().exits(0).json()), project.trained());
     let log = project.command("logs").output().unwrap().stdout;
