@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anstyle::{AnsiColor, Style};
@@ -96,7 +97,12 @@ pub fn tabulate<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = 
 }
 
 pub fn local_time(at: Timestamp) -> String {
-    at.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string()
+    // `TimeZone::system` lists every zone on the disk, which `status` is too quick to afford.
+    static ZONE: LazyLock<TimeZone> = LazyLock::new(|| {
+        let own = std::env::var_os("TZ").is_none().then(|| std::fs::read("/etc/localtime").ok()).flatten();
+        own.and_then(|rules| TimeZone::tzif("Local", &rules).ok()).unwrap_or_else(TimeZone::system)
+    });
+    at.to_zoned_datetime(ZONE.clone()).strftime("%F %T").to_string()
 }
 
 pub fn log_to_stderr(with_time: bool) {
