@@ -1,6 +1,6 @@
 //! trainctl supervises long training runs. The `trainctl` command is the interface; this library only holds it.
 //!
-//! `docs/architecture.md` is the map. Modules import only from those listed after them here, which a test checks.
+//! `docs/contributing/architecture.md` is the map. Modules import only from those listed after them here, which a test checks.
 
 #![deny(unsafe_code)]
 

@@ -1,6 +1,6 @@
 """Tries on this machine's NVIDIA GPUs what trainctl assumes of the driver, nvidia-smi, PyTorch and NCCL.
 
-Exits 0 if all that it could try held, 1 if something failed, and 2 if it could not begin. See docs/gpu-check.md.
+Exits 0 if all that it could try held, 1 if something failed, and 2 if it could not begin. See docs/guides/gpu-check.md.
 """
 
 from __future__ import annotations

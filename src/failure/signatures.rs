@@ -1,4 +1,4 @@
-//! What a dying job prints. `docs/failures.md` says how a winner is chosen.
+//! What a dying job prints. `docs/guides/recovery.md` says how a winner is chosen.
 //!
 //! The files in `signatures/` list those that ship. Of those that fit one line, the first counts.
 

@@ -1,4 +1,4 @@
-//! Devices by their makers' figures, and how much of those a training run gets. `docs/planning.md` has the sources.
+//! Devices by their makers' figures, and how much of those a training run gets. `docs/guides/planning.md` has the sources.
 
 use serde::{Deserialize, Serialize};
 

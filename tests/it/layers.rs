@@ -1,4 +1,4 @@
-//! The source keeps the shape that `docs/architecture.md` describes.
+//! The source keeps the shape that `docs/contributing/architecture.md` describes.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -42,7 +42,7 @@ fn slow_qwen3_moe_and_deepseek_v3_start_on_bridge_0_8() {
     their_index_is_built_and_they_are_launched("none");
 }
 
-/// None may need a GPU or its other ranks, and as many must reach `pretrain()` as docs/testing.md says.
+/// None may need a GPU or its other ranks, and as many must reach `pretrain()` as docs/contributing/testing.md says.
 fn every_recipe_is_tried(release: &str, version: &str) {
     let project = with_recipes(release, "--all");
     let mut check = project.spawn("check --recipe");
@@ -60,7 +60,7 @@ fn every_recipe_is_tried(release: &str, version: &str) {
     };
     assert!(with("cannot_run").is_empty(), "{:#?}", with("cannot_run"));
     let row = format!("| {version} | {} | {} |", outputs.len(), with("settings").len());
-    let docs = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/testing.md")).unwrap();
+    let docs = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/contributing/testing.md")).unwrap();
     assert!(docs.contains(&row), "{row}");
 }
 
