@@ -132,7 +132,7 @@ fn the_constants_and_the_stated_errors_are_those_of_the_calibration() {
             .filter(|((of, _), _)| of == "all")
             .map(|((_, kind), errors)| format!("| {kind} | {} | {:.1}% |", errors.len(), mean(errors))),
     );
-    stale.extend(table.into_iter().filter(|line| !include_str!("../../docs/guides/planning.md").contains(line)));
+    stale.extend(table.into_iter().filter(|line| !include_str!("../../docs/contributing/measurements.md").contains(line)));
 
     for Run { job, .. } in &runs {
         let measured =

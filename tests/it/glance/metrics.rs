@@ -33,7 +33,7 @@ fn promtool_accepts_what_is_served_and_written_and_the_rules_use_only_that() {
 
     let root = env!("CARGO_MANIFEST_DIR");
     let rules = std::fs::read_to_string(format!("{root}/monitoring/alerts.yml")).unwrap();
-    let docs = std::fs::read_to_string(format!("{root}/docs/guides/watching.md")).unwrap();
+    let docs = std::fs::read_to_string(format!("{root}/docs/reference/metrics.md")).unwrap();
     let name = regex::Regex::new(r"trainctl_(\w+)").unwrap();
     name.find_iter(&rules).for_each(|used| assert!(served.contains(&format!("\n{}{{", used.as_str())), "{used:?}"));
     name.captures_iter(&served).for_each(|metric| assert!(docs.contains(&format!("`{}`", &metric[1])), "{metric:?}"));
