@@ -1,6 +1,7 @@
 //! trainctl supervises long training runs. The `trainctl` command is the interface; this library only holds it.
 //!
-//! `docs/contributing/architecture.md` is the map. Modules import only from those listed after them here, which a test checks.
+//! `docs/contributing/architecture.md` is the map. A module imports only from the modules listed after it here, and a
+//! test checks that.
 
 #![deny(unsafe_code)]
 
@@ -11,35 +12,28 @@ mod cli;
 
 mod supervisor;
 
-mod review;
-mod setup;
+mod job;
+mod report;
 
-mod keeper;
+mod prelaunch;
 
-mod preflight;
+mod checkpoint;
 
 mod runtime;
 
-mod accelerator;
 mod alert;
-mod checkpoint;
 mod data;
+mod planner;
 mod store;
 
 mod shim;
 
-mod run;
-
-mod failure;
-
-mod framework;
-mod plan;
-mod retention;
+mod domain;
 
 mod config;
 
 mod error;
-mod observer;
+mod progress_sink;
 mod sys;
 
 mod pickle;

@@ -13,8 +13,8 @@ use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::{StatusCode, Url, header, redirect};
 use serde_json::Value;
 
-use crate::config::{Alert, AlertKind, Heartbeat};
-use crate::run::Incident;
+use crate::config::{AlertConfig, AlertKind, HeartbeatConfig};
+use crate::domain::run::Incident;
 use crate::sys::{child, http, text_file};
 use crate::text;
 
@@ -28,7 +28,7 @@ const PAUSES: [u64; 7] = [1, 5, 30, 60, 300, 600, 1800];
 #[error("{0}")]
 struct Passing(String);
 
-pub fn deliver(alert: &Alert, incident: &Incident, workdir: &Path) -> Result<()> {
+pub fn deliver(alert: &AlertConfig, incident: &Incident, workdir: &Path) -> Result<()> {
     let mut pauses = PAUSES.into_iter();
     loop {
         match (try_once(alert, incident, workdir), pauses.next()) {
@@ -38,7 +38,7 @@ pub fn deliver(alert: &Alert, incident: &Incident, workdir: &Path) -> Result<()>
     }
 }
 
-pub fn try_once(alert: &Alert, incident: &Incident, workdir: &Path) -> Result<()> {
+pub fn try_once(alert: &AlertConfig, incident: &Incident, workdir: &Path) -> Result<()> {
     let mut json = serde_json::to_value(incident)?;
     let text = text::printable(&incident.to_string()).into_owned();
     json["text"] = text.clone().into();
@@ -50,7 +50,7 @@ pub fn try_once(alert: &Alert, incident: &Incident, workdir: &Path) -> Result<()
     send(client()?.post(url).header(header::CONTENT_TYPE, "application/json").body(body.to_string()), alert.kind)
 }
 
-pub fn beat(heartbeat: &Heartbeat) -> Result<()> {
+pub fn beat(heartbeat: &HeartbeatConfig) -> Result<()> {
     send(client()?.get(url(heartbeat.url.as_deref(), heartbeat.url_file.as_deref())?), AlertKind::Webhook)
 }
 
@@ -85,7 +85,7 @@ fn send(request: RequestBuilder, kind: AlertKind) -> Result<()> {
     }
 }
 
-fn run_command(alert: &Alert, json: &Value, text: &str, workdir: &Path) -> Result<()> {
+fn run_command(alert: &AlertConfig, json: &Value, text: &str, workdir: &Path) -> Result<()> {
     let (program, arguments) = alert.command.split_first().context("its command is empty")?;
     let mut command = Command::new(&program.0);
     command.args(arguments.iter().map(|word| &word.0)).current_dir(workdir).env("TRAINCTL_ALERT_TEXT", text);

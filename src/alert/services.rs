@@ -6,7 +6,7 @@ use reqwest::Url;
 use ring::hmac;
 use serde_json::{Value, json};
 
-use crate::config::{Alert, AlertKind};
+use crate::config::{AlertConfig, AlertKind};
 
 /// In bytes. It is WeCom's limit, and the lowest.
 const LONGEST_TEXT: usize = 2048;
@@ -14,7 +14,7 @@ const LONGEST_TEXT: usize = 2048;
 const TRY_LATER: [i64; 6] = [-1, 11232, 130_101, 410_100, 660_026, 45009];
 
 /// `None` for what is no chat. DingTalk's signature goes into `url`.
-pub fn body(alert: &Alert, text: &str, url: &mut Url, now: Timestamp) -> Option<Value> {
+pub fn body(alert: &AlertConfig, text: &str, url: &mut Url, now: Timestamp) -> Option<Value> {
     let cut = |text: &str| text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned();
     // These read `<at user_id="all">` and `<@name>` even in plain text, and have no way to escape them.
     let plain = cut(&text.replace('<', "‹").replace('>', "›"));

@@ -8,13 +8,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Catalog;
-use super::folder::{self, Folder, Lock};
-use super::ledger::{Ledger, Notes};
-use super::{checksums, doubt, moves, pins};
-use crate::retention::health::{Entry, Kind};
-use crate::sys::files;
+use super::folder::{self, CheckpointFolder, Lock};
+use super::loss_history::{LossHistory, Notes};
+use super::{checksums, moves, pins};
+use crate::domain::health::{CatalogEntry, CheckpointKind};
 use crate::sys::paths::stays_inside;
 use crate::sys::reading::{self, Unknown};
+use crate::sys::{files, network_fs};
 
 const FOLDER: &str = "set-aside";
 const MANIFEST: &str = "batch.json";
@@ -53,7 +53,7 @@ pub struct Batch {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Item {
     pub step: u64,
-    pub kind: Kind,
+    pub kind: CheckpointKind,
     pub bytes: u64,
     pub problem: Option<String>,
     key: String,
@@ -85,7 +85,7 @@ impl Batch {
 
     /// Where each part of an item belongs, and where the batch keeps it. The checkpoint itself comes first, so that a
     /// crash never leaves one in sight without the rest.
-    pub(super) fn parts(&self, folder: &Folder, item: &Item) -> Vec<(PathBuf, PathBuf)> {
+    pub(super) fn parts(&self, folder: &CheckpointFolder, item: &Item) -> Vec<(PathBuf, PathBuf)> {
         let kept = |ending: &str| self.path.join(format!("{}{ending}", item.key));
         let places = item.places.iter().enumerate().map(|(index, place)| {
             (folder.dir.join(place), kept(&if index == 0 { String::new() } else { format!(".loader{index}") }))
@@ -95,7 +95,7 @@ impl Batch {
     }
 
     /// Finishes the moves that a crash cut short, and leaves alone whatever has been saved under those names since.
-    pub(super) fn complete(&self, folder: &Folder, _: &Lock) -> Result<()> {
+    pub(super) fn complete(&self, folder: &CheckpointFolder, _: &Lock) -> Result<()> {
         for parts in self.items.iter().map(|item| self.parts(folder, item)) {
             if parts.first().map(|(place, _)| is_there(place)).transpose()? == Some(false) {
                 for (place, kept) in keep_if(&parts, |(_, kept)| Ok(!is_there(kept)?))? {
@@ -107,17 +107,17 @@ impl Batch {
     }
 
     /// Its places must be free. It can be repeated until the batch is closed.
-    pub(super) fn put_back(&self, folder: &Folder, lock: &Lock, ledger: &mut Ledger) -> Result<()> {
+    pub(super) fn put_back(&self, folder: &CheckpointFolder, lock: &Lock, ledger: &mut LossHistory) -> Result<()> {
         // An empty file fits on a full disk.
         let marked = fs::File::create(self.path.join(PUTTING_BACK));
-        marked.map_err(|error| doubt::of_a_write(&self.path, error)).with_context(|| folder.unwritable())?;
+        marked.map_err(|error| network_fs::of_a_write(&self.path, error)).with_context(|| folder.unwritable())?;
         for item in &self.items {
             for (place, kept) in self.parts(folder, item).into_iter().rev() {
                 if !is_there(&kept)? {
                     continue;
                 }
                 if place.starts_with(&folder.state_dir) {
-                    doubt::remove_file(&place).with_context(|| folder.unwritable())?;
+                    network_fs::remove_file(&place).with_context(|| folder.unwritable())?;
                 }
                 if let Some(parent) = place.parent() {
                     files::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;
@@ -137,10 +137,10 @@ impl Batch {
         let mark = self.path.join(PUTTING_BACK);
         // A mark that stayed would have every later launch point the trackers anew.
         if is_there(&mark)? {
-            doubt::remove_file(&mark).with_context(|| format!("cannot remove {}", mark.display()))?;
+            network_fs::remove_file(&mark).with_context(|| format!("cannot remove {}", mark.display()))?;
         }
         let is_empty = || self.items.iter().all(|item| self.holds(item) == Ok(false));
-        if folder::names_in(&self.path).is_ok_and(|names| names == [MANIFEST]) && is_empty() {
+        if crate::store::state_dir::names_in(&self.path).is_ok_and(|names| names == [MANIFEST]) && is_empty() {
             let _ = fs::remove_file(self.path.join(MANIFEST)).and_then(|()| fs::remove_dir(&self.path));
         }
         Ok(())
@@ -163,16 +163,18 @@ pub fn home(state_dir: &Path) -> PathBuf {
     state_dir.join(FOLDER)
 }
 
-fn numbered(folder: &Folder) -> Result<Vec<(u64, PathBuf)>> {
+fn numbered(folder: &CheckpointFolder) -> Result<Vec<(u64, PathBuf)>> {
     let home = home(&folder.state_dir);
-    let names = folder::names_in(&home)?.into_iter().filter_map(|name| Some((name.parse().ok()?, home.join(name))));
+    let names = crate::store::state_dir::names_in(&home)?
+        .into_iter()
+        .filter_map(|name| Some((name.parse().ok()?, home.join(name))));
     let mut numbered: Vec<(u64, PathBuf)> = names.collect();
     numbered.sort();
     Ok(numbered)
 }
 
 /// Oldest first, each with the checkpoints that it still holds.
-pub fn batches(folder: &Folder) -> Result<Vec<Batch>> {
+pub fn batches(folder: &CheckpointFolder) -> Result<Vec<Batch>> {
     let mut batches = as_they_were_made(folder)?;
     for Batch { path, items, .. } in &mut batches {
         *items = keep_if(std::mem::take(items), |item| is_there(&path.join(&item.key)))?;
@@ -181,13 +183,13 @@ pub fn batches(folder: &Folder) -> Result<Vec<Batch>> {
     Ok(batches)
 }
 
-pub(super) fn half_put_back(folder: &Folder) -> Result<Option<Batch>> {
+pub(super) fn half_put_back(folder: &CheckpointFolder) -> Result<Option<Batch>> {
     Ok(keep_if(as_they_were_made(folder)?, |batch| is_there(&batch.path.join(PUTTING_BACK)))?.pop())
 }
 
-pub(super) fn as_they_were_made(folder: &Folder) -> Result<Vec<Batch>> {
+pub(super) fn as_they_were_made(folder: &CheckpointFolder) -> Result<Vec<Batch>> {
     let mut batches = Vec::new();
-    for (number, path) in keep_if(numbered(folder)?, |(_, path)| Ok(!folder::is_a_link(path)?))? {
+    for (number, path) in keep_if(numbered(folder)?, |(_, path)| Ok(!crate::store::state_dir::is_a_link(path)?))? {
         let Some(batch) = folder::load::<Batch>(&path.join(MANIFEST))? else { continue };
         let mut batch = Batch { number, path, ..batch };
         batch
@@ -200,13 +202,13 @@ pub(super) fn as_they_were_made(folder: &Folder) -> Result<Vec<Batch>> {
 
 /// Moves `entries` into a new batch, with what the log said of the steps after `base`.
 pub(super) fn set_aside(
-    folder: &Folder,
+    folder: &CheckpointFolder,
     lock: &Lock,
     catalog: &Catalog,
-    entries: &[&Entry],
+    entries: &[&CatalogEntry],
     cause: Cause,
     base: Option<u64>,
-) -> Result<(Option<Batch>, Ledger)> {
+) -> Result<(Option<Batch>, LossHistory)> {
     batches(folder)?.last().map_or(Ok(()), |batch| batch.complete(folder, lock))?;
     let mut ledger = catalog.ledger.clone();
     if entries.is_empty() {
@@ -220,8 +222,8 @@ pub(super) fn set_aside(
     folder.make(&home)?;
     let number = numbered(folder)?.last().map_or(1, |(last, _)| last.saturating_add(1));
     // A batch that the listing hid would lose its manifest.
-    doubt::confirm_unlisted(&home.join(number.to_string()))?;
-    let item = |entry: &&Entry| {
+    network_fs::confirm_unlisted(&home.join(number.to_string()))?;
+    let item = |entry: &&CatalogEntry| {
         let places = std::iter::once(&entry.found.path).chain(&entry.found.loader_state);
         Item {
             step: entry.found.step,

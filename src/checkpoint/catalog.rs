@@ -8,24 +8,26 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::folder::{Folder, Listing};
-use super::ledger::{Ledger, Notes};
+use super::folder::{CheckpointFolder, Listing};
+use super::loss_history::{LossHistory, Notes};
 use super::shards::METADATA;
 use super::trackers::Trackers;
-use super::{doubt, examination, pins};
-use crate::framework::Declared;
-use crate::retention::health::{self, Entry, Flaw, Found, Kind, Surroundings, Tracked};
-use crate::retention::{Apart, BadLoss, Facts};
-use crate::sys::parallel;
+use super::{examination, pins};
+use crate::domain::framework::DeclaredSettings;
+use crate::domain::health::{
+    self, CatalogEntry, CheckpointDir, CheckpointFacts, CheckpointKind, Exclusion, Flaw, HealthContext, TrackerState,
+};
+use crate::domain::loss_watch::BadLoss;
 use crate::sys::procfs::Table;
 use crate::sys::reading::{self, Reading, Unknown};
+use crate::sys::{network_fs, parallel};
 
 /// For the latency of a network file system. More would hold more `.metadata` in memory at once.
 const THREADS: usize = 4;
 
 /// What is known of the job, from outside the folder.
 #[derive(Clone, Debug, Default)]
-pub struct Activity {
+pub struct JobActivity {
     /// A job may be saving here.
     pub live: bool,
     /// One for each node.
@@ -42,25 +44,26 @@ pub struct Activity {
 
 pub struct Catalog {
     /// By step.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<CatalogEntry>,
     /// The persistent ones, as they were read.
     pub(super) trackers: Trackers,
-    pub(super) persistent: Tracked,
-    pub(super) non_persistent: Tracked,
-    pub(super) ledger: Ledger,
+    pub(super) persistent: TrackerState,
+    pub(super) non_persistent: TrackerState,
+    pub(super) ledger: LossHistory,
     /// What would keep the job from resuming, or send it to the wrong step.
     pub tracker_problem: Option<String>,
     /// Why it is not known which checkpoints the trackers name.
     pub(super) unknown: Option<Unknown>,
     /// Those of the newest good checkpoint.
-    settings: Option<Declared>,
+    settings: Option<DeclaredSettings>,
 }
 
 impl Catalog {
     /// Writes nothing.
-    pub fn read(folder: &Folder, activity: &Activity) -> Result<Self> {
+    pub fn read(folder: &CheckpointFolder, activity: &JobActivity) -> Result<Self> {
         // Trackers first: they are written last, so whatever they name is in the listing.
-        let [trackers, others] = [Kind::Persistent, Kind::NonPersistent].map(|kind| read_trackers(folder, kind));
+        let [trackers, others] =
+            [CheckpointKind::Persistent, CheckpointKind::NonPersistent].map(|kind| read_trackers(folder, kind));
         let listing = folder.list_all()?;
         let (trackers, others) = (trackers?, others?);
         listing.check_against(folder, &trackers)?;
@@ -68,15 +71,15 @@ impl Catalog {
         let examined = parallel::map(&listing.found, THREADS, || (), |(), found| examine(folder, found));
         // Not what a prune or the trainer has removed meanwhile.
         let is_gone =
-            |entry: &Entry| entry.flaw.is_some() && matches!(reading::entry(&entry.found.path), Reading::Absent);
-        let (mut entries, settings): (Vec<Entry>, Vec<Declared>) =
+            |entry: &CatalogEntry| entry.flaw.is_some() && matches!(reading::entry(&entry.found.path), Reading::Absent);
+        let (mut entries, settings): (Vec<CatalogEntry>, Vec<DeclaredSettings>) =
             examined.into_iter().filter(|(entry, _)| !is_gone(entry)).unzip();
-        let (ledger, pinned) = (Ledger::read(folder, activity)?, pins::keys(folder)?);
+        let (ledger, pinned) = (LossHistory::read(folder, activity)?, pins::keys(folder)?);
 
         let mut unknown = None;
-        let persistent = tracked(folder, &entries, &trackers, Kind::Persistent, &mut unknown);
-        let non_persistent = tracked(folder, &entries, &others, Kind::NonPersistent, &mut unknown);
-        let around = Surroundings {
+        let persistent = tracked(folder, &entries, &trackers, CheckpointKind::Persistent, &mut unknown);
+        let non_persistent = tracked(folder, &entries, &others, CheckpointKind::NonPersistent, &mut unknown);
+        let around = HealthContext {
             is_megatron: folder.layout.megatron,
             has_trackers: folder.layout.tracked,
             persistent: &persistent,
@@ -90,7 +93,7 @@ impl Catalog {
         health::place(&mut entries, &around);
         for (entry, settings) in entries.iter_mut().zip(&settings) {
             add_notes(entry, settings, &ledger.notes);
-            let Entry { found, facts, .. } = entry;
+            let CatalogEntry { found, facts, .. } = entry;
             facts.pinned = pinned.contains(&found.key());
             facts.referred_to = referred_to.contains(&found.path);
             facts.in_use = open.at_all.contains(&found.path) || activity.loading == Some(found.step);
@@ -101,12 +104,12 @@ impl Catalog {
     }
 
     /// For a command that moves checkpoints by what it sees. On a network file system, two looks must agree.
-    pub(super) fn read_twice(folder: &Folder, activity: &Activity) -> Result<Self> {
+    pub(super) fn read_twice(folder: &CheckpointFolder, activity: &JobActivity) -> Result<Self> {
         let first = Self::read(folder, activity)?;
         if !folder.is_on_a_network() {
             return Ok(first);
         }
-        std::thread::sleep(doubt::PAUSE);
+        std::thread::sleep(network_fs::PAUSE);
         let second = Self::read(folder, activity)?;
         let seen =
             |catalog: &Self| Vec::from_iter(catalog.entries.iter().map(|it| (it.found.clone(), it.flaw.clone())));
@@ -124,10 +127,12 @@ impl Catalog {
 
     /// A failed read that leaves this view with a gap, which a later one may close.
     pub fn gap(&self) -> Option<Unknown> {
-        self.unknown.clone().or_else(|| self.entries.iter().rev().find_map(|entry| doubt::behind(entry.flaw.as_ref()?)))
+        self.unknown.clone().or_else(|| {
+            self.entries.iter().rev().find_map(|entry| crate::checkpoint::flaw::failed_read(entry.flaw.as_ref()?))
+        })
     }
 
-    pub fn facts(&self) -> Vec<Facts> {
+    pub fn facts(&self) -> Vec<CheckpointFacts> {
         self.entries.iter().map(|entry| entry.facts.clone()).collect()
     }
 
@@ -136,7 +141,7 @@ impl Catalog {
     }
 
     /// The job's settings: from its log, and from its newest checkpoint.
-    pub fn settings(&self) -> impl Iterator<Item = &Declared> {
+    pub fn settings(&self) -> impl Iterator<Item = &DeclaredSettings> {
         let logged = Some(&self.ledger.progress.declared).filter(|declared| declared.initialized);
         logged.into_iter().chain(&self.settings)
     }
@@ -152,29 +157,33 @@ impl Catalog {
 }
 
 /// What a checkpoint's own files show, and the settings that it was saved with.
-fn examine(folder: &Folder, found: &Found) -> (Entry, Declared) {
+fn examine(folder: &CheckpointFolder, found: &CheckpointDir) -> (CatalogEntry, DeclaredSettings) {
     let examination = examination::examine(folder, found, None);
     let (flaw, sealed, inventory) = (examination.flaw(), examination.is_sealed(), examination.inventory);
     let contents = examination.contents.unwrap_or_default();
     // At step 0 it is the seed from which training begins.
-    let (health, apart) = health::by_its_files(flaw.as_ref(), found.step > 0 && contents.is_the_model_alone);
+    let (health, exclusion) = health::by_its_files(flaw.as_ref(), found.step > 0 && contents.is_the_model_alone);
     let age = inventory.last_write.and_then(|time| time.elapsed().ok()).unwrap_or_default();
     let (bytes, room) = (inventory.bytes(), inventory.room);
-    let entry = Entry {
+    let entry = CatalogEntry {
         found: found.clone(),
-        facts: Facts { step: found.step, health, apart, age, bytes, room, ..Facts::default() },
+        facts: CheckpointFacts { step: found.step, health, exclusion, age, bytes, room, ..CheckpointFacts::default() },
         flaw,
         has_checksums: examination.record.is_some(),
         suspect: false,
         saved_at: inventory.last_write.and_then(|time| Timestamp::try_from(time).ok()),
         sealed,
-        lacks_metadata: apart != Some(Apart::Unreadable) && inventory.get(METADATA).is_none(),
+        lacks_metadata: exclusion != Some(Exclusion::Unreadable) && inventory.get(METADATA).is_none(),
         weights: if contents.sealed { BTreeSet::new() } else { contents.weights },
     };
     (entry, contents.settings)
 }
 
-fn add_notes(Entry { found, facts, suspect, .. }: &mut Entry, settings: &Declared, notes: &Notes) {
+fn add_notes(
+    CatalogEntry { found, facts, suspect, .. }: &mut CatalogEntry,
+    settings: &DeclaredSettings,
+    notes: &Notes,
+) {
     facts.validation_loss = notes.validation.get(&found.step).copied();
     facts.from_a_stop = match settings.save_interval {
         Some(interval) => !found.step.is_multiple_of(interval),
@@ -186,26 +195,28 @@ fn add_notes(Entry { found, facts, suspect, .. }: &mut Entry, settings: &Declare
 
 /// Finds the checkpoints that one kind's trackers name. A read that fails on the way is left in `unknown`.
 fn tracked(
-    folder: &Folder,
-    entries: &[Entry],
+    folder: &CheckpointFolder,
+    entries: &[CatalogEntry],
     trackers: &Trackers,
-    kind: Kind,
+    kind: CheckpointKind,
     unknown: &mut Option<Unknown>,
-) -> Tracked {
-    let of_kind = |entry: &Entry| (entry.found.kind == Kind::NonPersistent) == (kind == Kind::NonPersistent);
+) -> TrackerState {
+    let of_kind = |entry: &CatalogEntry| {
+        (entry.found.kind == CheckpointKind::NonPersistent) == (kind == CheckpointKind::NonPersistent)
+    };
     let own = entries.iter().filter(|entry| of_kind(entry)).map(|entry| &entry.found);
     let by_text = match trackers.overshot(&folder.layout, own).map_err(|failed| *unknown = Some(failed)) {
         Ok(Some(saved)) => entries.iter().position(|entry| entry.found.path == saved.path),
         _ => entries.iter().rposition(|entry| of_kind(entry) && trackers.text_names(&entry.found)),
     };
-    let mut state_names = |entry: &Entry| {
+    let mut state_names = |entry: &CatalogEntry| {
         // Zeros that last are that checkpoint's flaw, and must not hold up the choice of another.
         !matches!(entry.flaw, Some(Flaw::Zeros(_)))
             && trackers.state_names(&entry.found).map_err(|failed| *unknown = Some(failed)) == Ok(true)
     };
     let by_state = by_text.filter(|index| state_names(&entries[*index]));
     let by_state = by_state.or_else(|| entries.iter().rposition(|entry| of_kind(entry) && state_names(entry)));
-    Tracked {
+    TrackerState {
         has_text: trackers.text.is_some(),
         text_step: trackers.text_step(),
         state_bytes: trackers.state.as_ref().map(Vec::len),
@@ -215,8 +226,14 @@ fn tracked(
     }
 }
 
-fn tracker_problem(folder: &Folder, entries: &[Entry], trackers: &Trackers, tracked: &Tracked) -> Option<String> {
-    let has_saved = entries.iter().any(|entry| entry.found.kind != Kind::NonPersistent && entry.flaw.is_none());
+fn tracker_problem(
+    folder: &CheckpointFolder,
+    entries: &[CatalogEntry],
+    trackers: &Trackers,
+    tracked: &TrackerState,
+) -> Option<String> {
+    let has_saved =
+        entries.iter().any(|entry| entry.found.kind != CheckpointKind::NonPersistent && entry.flaw.is_none());
     match tracked.by_text {
         _ if !folder.layout.tracked => None,
         Some(index) => {
@@ -226,9 +243,9 @@ fn tracker_problem(folder: &Folder, entries: &[Entry], trackers: &Trackers, trac
     }
 }
 
-fn read_trackers(folder: &Folder, kind: Kind) -> Result<Trackers, Unknown> {
+fn read_trackers(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Trackers, Unknown> {
     let home = folder.home_of(kind);
-    if !folder.layout.tracked || kind == Kind::NonPersistent && !folder.has_non_persistent()? {
+    if !folder.layout.tracked || kind == CheckpointKind::NonPersistent && !folder.has_non_persistent()? {
         return Ok(Trackers::default());
     }
     match Trackers::read(&home)? {
@@ -245,7 +262,11 @@ fn with_parents<'a>(dir: &'a Path, path: &'a Path) -> impl Iterator<Item = PathB
     path.ancestors().take_while(move |path| path.starts_with(dir)).map(Path::to_owned)
 }
 
-fn referred_to(folder: &Folder, listing: &Listing, activity: &Activity) -> Result<HashSet<PathBuf>, Unknown> {
+fn referred_to(
+    folder: &CheckpointFolder,
+    listing: &Listing,
+    activity: &JobActivity,
+) -> Result<HashSet<PathBuf>, Unknown> {
     let links = listing.others.iter().filter(|(_, file_type)| file_type.is_symlink()).map(|(path, _)| path);
     let links = links.chain(listing.found.iter().filter(|found| found.is_link).map(|found| &found.path));
     let mut targets = Vec::new();

@@ -8,12 +8,12 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::contents::{self, Contents};
-use super::doubt;
 use super::examination::{self, Examination};
-use super::folder::{self, Folder};
-use super::hash::{self, Effort, Hashed};
+use super::folder::{self, CheckpointFolder};
+use super::hash::{self, HashOptions, Hashed};
 use super::inventory::{File, Inventory};
-use crate::retention::health::{Flaw, Found};
+use crate::domain::health::{CheckpointDir, Flaw};
+use crate::sys::network_fs;
 use crate::sys::reading::Unknown;
 
 const FOLDER: &str = "checksums";
@@ -53,17 +53,17 @@ pub enum Pass {
     RecordAnew,
 }
 
-pub(super) fn path(folder: &Folder, key: &str) -> PathBuf {
+pub(super) fn path(folder: &CheckpointFolder, key: &str) -> PathBuf {
     folder.state_dir.join(FOLDER).join(format!("{key}.json"))
 }
 
 /// Those of the checkpoints that have a record.
-pub(super) fn keys(folder: &Folder) -> Result<Vec<String>> {
-    let names = folder::names_in(&folder.state_dir.join(FOLDER))?;
+pub(super) fn keys(folder: &CheckpointFolder) -> Result<Vec<String>> {
+    let names = crate::store::state_dir::names_in(&folder.state_dir.join(FOLDER))?;
     Ok(names.iter().filter_map(|name| name.strip_suffix(".json")).map(str::to_owned).collect())
 }
 
-pub(super) fn load(folder: &Folder, found: &Found) -> Result<Option<Record>> {
+pub(super) fn load(folder: &CheckpointFolder, found: &CheckpointDir) -> Result<Option<Record>> {
     folder::load(&path(folder, &found.key()))
 }
 
@@ -100,12 +100,17 @@ impl Record {
 }
 
 /// Reads every byte. Call it only for a save that has finished.
-pub fn deep_pass(folder: &Folder, found: &Found, pass: Pass, effort: Effort<'_>) -> Result<Verdict> {
+pub fn deep_pass(
+    folder: &CheckpointFolder,
+    found: &CheckpointDir,
+    pass: Pass,
+    hash_options: HashOptions<'_>,
+) -> Result<Verdict> {
     let Examination { inventory, contents, record } = examination::examine(folder, found, None);
     let record = record.filter(|_| pass == Pass::Compare);
     let contents = match contents {
         Ok(contents) => contents,
-        Err(_) if !doubt::exists(&found.path)? => return Ok(Verdict::Changing),
+        Err(_) if !network_fs::exists(&found.path)? => return Ok(Verdict::Changing),
         Err(Flaw::Unknown { path, why }) => bail!(Unknown { path, why, is_transient: true }),
         Err(Flaw::Unreadable(why)) => bail!("{}: {why}", found.path.display()),
         Err(flaw) => return Ok(Verdict::Damaged(flaw.to_string())),
@@ -119,15 +124,15 @@ pub fn deep_pass(folder: &Folder, found: &Found, pass: Pass, effort: Effort<'_>)
         Some(record) => record.files.iter().filter_map(|sum| inventory.get(&sum.name)).collect(),
         None => inventory.files.iter().filter(is_covered).collect(),
     };
-    let hashed = hash_all(found, &files, effort);
+    let hashed = hash_all(found, &files, hash_options);
     let is_as_it_was = || match Inventory::of(found) {
         Ok(now) => Ok(now.files.iter().filter(is_covered).eq(inventory.files.iter().filter(is_covered))),
-        Err(_) if !doubt::exists(&found.path)? => Ok(false),
-        Err(flaw) => doubt::behind(&flaw).map_or(Ok(false), Err),
+        Err(_) if !network_fs::exists(&found.path)? => Ok(false),
+        Err(flaw) => crate::checkpoint::flaw::failed_read(&flaw).map_or(Ok(false), Err),
     };
     // A size of 0 may be a wrong answer too, and would be recorded for good.
     if record.is_none() && folder.is_on_a_network() && files.iter().any(|file| file.size == 0) {
-        effort.pause(hash::ZEROS_ARE_READ_AGAIN_AFTER)?;
+        hash_options.pause(hash::ZEROS_ARE_READ_AGAIN_AFTER)?;
     }
     if !is_as_it_was()? {
         return Ok(Verdict::Changing);
@@ -156,7 +161,7 @@ pub fn deep_pass(folder: &Folder, found: &Found, pass: Pass, effort: Effort<'_>)
         .map(|((file, then), now)| Changed { file, then, now })
         .collect();
     if !changed.is_empty() && folder.is_on_a_network() {
-        changed = read_again(found, changed, effort)?;
+        changed = read_again(found, changed, hash_options)?;
     }
     let damage = match changed.as_slice() {
         [] => None,
@@ -182,10 +187,14 @@ struct Changed<'a> {
 }
 
 /// Keeps those that a second read finds changed in the same way.
-fn read_again<'a>(found: &Found, changed: Vec<Changed<'a>>, effort: Effort<'_>) -> Result<Vec<Changed<'a>>> {
-    effort.pause(doubt::PAUSE)?;
-    changed.iter().for_each(|one| doubt::forget_path(&one.file.path));
-    let again = hash_all(found, &changed.iter().map(|one| one.file).collect::<Vec<_>>(), effort)?;
+fn read_again<'a>(
+    found: &CheckpointDir,
+    changed: Vec<Changed<'a>>,
+    hash_options: HashOptions<'_>,
+) -> Result<Vec<Changed<'a>>> {
+    hash_options.pause(network_fs::PAUSE)?;
+    changed.iter().for_each(|one| network_fs::forget_path(&one.file.path));
+    let again = hash_all(found, &changed.iter().map(|one| one.file).collect::<Vec<_>>(), hash_options)?;
     let confirm = |(one, again): (Changed<'a>, Hashed)| match again.blake3 {
         sum if sum == one.then.blake3 => None,
         sum if sum == one.now.blake3 => Some(Ok(one)),
@@ -194,13 +203,13 @@ fn read_again<'a>(found: &Found, changed: Vec<Changed<'a>>, effort: Effort<'_>) 
     changed.into_iter().zip(again).filter_map(confirm).collect()
 }
 
-fn hash_all(found: &Found, files: &[&File], effort: Effort<'_>) -> Result<Vec<Hashed>> {
+fn hash_all(found: &CheckpointDir, files: &[&File], hash_options: HashOptions<'_>) -> Result<Vec<Hashed>> {
     let lengths: Vec<_> = files.iter().map(|file| (file.path.clone(), file.size)).collect();
-    let hashed = hash::files(found.step, &lengths, effort);
-    effort.go_on()?;
+    let hashed = hash::files(found.step, &lengths, hash_options);
+    hash_options.go_on()?;
     let explain = |file: &File, error: io::Error| match error.downcast::<Unknown>() {
         Ok(unknown) => unknown,
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => doubt::ends_early(&file.path),
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => network_fs::ends_early(&file.path),
         Err(error) => Unknown::new(&file.path, &error),
     };
     files.iter().zip(hashed).map(|(file, hashed)| Ok(hashed.map_err(|error| explain(file, error))?)).collect()

@@ -1,18 +1,16 @@
 //! Whether one checkpoint has all its files, each as long as it should be.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::{fs, io};
 
-use super::doubt;
 use super::inventory::{File, Inventory};
 use super::shards::{self, METADATA};
 use super::trackers::OWN_STATE;
-use crate::framework::{self, Declared, Layout};
-use crate::retention::health::{Flaw, Found, Kind};
-use crate::sys::mounts;
+use crate::domain::framework::{self, CheckpointLayout, DeclaredSettings};
+use crate::domain::health::{CheckpointDir, CheckpointKind, Flaw};
+use crate::sys::{mounts, network_fs};
 
 const BACKEND: &str = "metadata.json";
 const SETTINGS: &str = "run_config.yaml";
@@ -30,11 +28,11 @@ pub struct Contents {
     pub weights: BTreeSet<String>,
     pub is_the_model_alone: bool,
     pub save_id: Option<String>,
-    pub settings: Declared,
+    pub settings: DeclaredSettings,
 }
 
 /// Whether the trainer wrote this file, and not its user or an export.
-pub fn is_the_trainers(name: &str, layout: &Layout) -> bool {
+pub fn is_the_trainers(name: &str, layout: &CheckpointLayout) -> bool {
     match name.split_once('/') {
         _ if !layout.megatron => true,
         Some((top, _)) => top.starts_with(LEGACY_RANK) || ["..", "tokenizer", "modelopt_state"].contains(&top),
@@ -57,7 +55,12 @@ fn is_an_archive(name: &str) -> bool {
 }
 
 /// `format` is Megatron's `ckpt_format`, where the job's log has shown it.
-pub fn verify(found: &Found, inventory: &Inventory, layout: &Layout, format: Option<&str>) -> Result<Contents, Flaw> {
+pub fn verify(
+    found: &CheckpointDir,
+    inventory: &Inventory,
+    layout: &CheckpointLayout,
+    format: Option<&str>,
+) -> Result<Contents, Flaw> {
     let own = || inventory.files.iter().filter(|file| is_the_trainers(&file.name, layout));
     let has_others = own().count() < inventory.files.len();
     if inventory.has_a_mount || layout.megatron && (has_others && own().count() == 0 || !inventory.is_a_folder) {
@@ -68,7 +71,7 @@ pub fn verify(found: &Found, inventory: &Inventory, layout: &Layout, format: Opt
     let is_legacy = layout.megatron && !is_distributed && own().any(|file| file.name.starts_with(LEGACY_RANK));
     let settings = inventory.get(SETTINGS).filter(|_| layout.megatron).map(read_settings).transpose()?;
     let format = settings.as_ref().map_or(format, |settings| settings.format.as_deref().or(Some("torch_dist")));
-    let last_files = layout.files.iter().map(String::as_str).filter(|_| found.kind != Kind::Release);
+    let last_files = layout.files.iter().map(String::as_str).filter(|_| found.kind != CheckpointKind::Release);
 
     let is_another_mark = |name: &&str| {
         layout.training_state.is_some() && inventory.get(METADATA).is_none() && inventory.get(name).is_some()
@@ -106,7 +109,7 @@ pub fn verify(found: &Found, inventory: &Inventory, layout: &Layout, format: Opt
     } else {
         // The user's own marks of completion may be folders.
         for name in last_files.clone() {
-            if !doubt::exists(&found.path.join(name))? {
+            if !network_fs::exists(&found.path.join(name))? {
                 return Err(Flaw::Unfinished(format!("{name} is missing")));
             }
         }
@@ -133,7 +136,7 @@ pub fn verify(found: &Found, inventory: &Inventory, layout: &Layout, format: Opt
 }
 
 /// `names` are in the order in which a save writes them, so a gap before a later one is damage.
-fn require(names: &[&str], inventory: &Inventory, layout: &Layout) -> Result<(), Flaw> {
+fn require(names: &[&str], inventory: &Inventory, layout: &CheckpointLayout) -> Result<(), Flaw> {
     // The user's own marks of completion are often empty.
     let is_there = |name: &&str| inventory.get(name).is_some_and(|file| file.size > 0 || !layout.megatron);
     let Some(gap) = names.iter().position(|name| !is_there(name)) else { return Ok(()) };
@@ -148,9 +151,9 @@ fn legacy_weights(inventory: &Inventory) -> BTreeSet<String> {
     ranks.map(|rank| format!("{rank}/model_optim_rng.pt")).collect()
 }
 
-fn read_settings(file: &File) -> Result<Declared, Flaw> {
-    let bytes = doubt::of_listed(&file.path, |path| doubt::read_up_to(path, LARGEST_SETTINGS))?;
-    if doubt::are_doubtful_zeros(&file.path, &bytes) {
+fn read_settings(file: &File) -> Result<DeclaredSettings, Flaw> {
+    let bytes = network_fs::of_listed(&file.path, |path| network_fs::read_up_to(path, LARGEST_SETTINGS))?;
+    if network_fs::are_doubtful_zeros(&file.path, &bytes) {
         return Err(Flaw::Zeros(file.path.clone()));
     }
     if bytes.last().is_some_and(|last| *last != b'\n') && file.size < LARGEST_SETTINGS {
@@ -160,7 +163,7 @@ fn read_settings(file: &File) -> Result<Declared, Flaw> {
 }
 
 /// `torch.save` writes a zip, whose directory comes last.
-fn is_a_cut_archive(file: &File, layout: &Layout) -> Result<bool, Flaw> {
+fn is_a_cut_archive(file: &File, layout: &CheckpointLayout) -> Result<bool, Flaw> {
     const MAGIC: &[u8] = b"PK\x03\x04";
     // The bytes that decide, and whether they are the end of a zip.
     let read = |path: &Path| -> io::Result<(Vec<u8>, bool)> {
@@ -171,21 +174,21 @@ fn is_a_cut_archive(file: &File, layout: &Layout) -> Result<bool, Flaw> {
             filled = opened.read_at(&mut bytes, file.size.saturating_sub(1024))?;
         }
         bytes.truncate(filled);
-        if doubt::are_doubtful_zeros(path, &bytes) {
-            doubt::forget(&opened);
+        if network_fs::are_doubtful_zeros(path, &bytes) {
+            network_fs::forget(&opened);
         }
         Ok((bytes, is_a_zip))
     };
-    let (bytes, is_a_zip) = match doubt::of_listed(&file.path, read) {
+    let (bytes, is_a_zip) = match network_fs::of_listed(&file.path, read) {
         // A file that only the job's user may read is taken by its size.
         Err(unknown) if !unknown.is_transient => return Ok(false),
         read => read?,
     };
     if bytes.is_empty() && file.size > 0 && !mounts::is_local(&file.path) {
-        return Err(doubt::ends_early(&file.path).into());
+        return Err(network_fs::ends_early(&file.path).into());
     }
     let must_hold_something = is_a_zip || layout.megatron && file.name == OWN_STATE;
-    if must_hold_something && doubt::are_doubtful_zeros(&file.path, &bytes) {
+    if must_hold_something && network_fs::are_doubtful_zeros(&file.path, &bytes) {
         return Err(Flaw::Zeros(file.path.clone()));
     }
     Ok(is_a_zip && memchr::memmem::rfind(&bytes, b"PK\x05\x06").is_none_or(|end| bytes.len() - end < 22))

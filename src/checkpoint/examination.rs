@@ -2,9 +2,9 @@
 
 use super::checksums::{self, Record};
 use super::contents::{self, Contents};
-use super::folder::Folder;
+use super::folder::CheckpointFolder;
 use super::inventory::Inventory;
-use crate::retention::health::{Flaw, Found};
+use crate::domain::health::{CheckpointDir, Flaw};
 use crate::sys::reading::Unknown;
 
 /// A save under way adds files between the listing and the questions by name, so a listing may be made this often.
@@ -18,7 +18,7 @@ pub struct Examination {
 }
 
 /// It reads no shard, so it knows of changed bytes only once a deep pass has found them.
-pub fn examine(folder: &Folder, found: &Found, format: Option<&str>) -> Examination {
+pub fn examine(folder: &CheckpointFolder, found: &CheckpointDir, format: Option<&str>) -> Examination {
     let mut last = look(folder, found, format);
     for _ in 1..MOST_LISTINGS {
         if !matches!(last.contents, Err(Flaw::Unknown { .. })) || !folder.is_on_a_network() {
@@ -32,7 +32,7 @@ pub fn examine(folder: &Folder, found: &Found, format: Option<&str>) -> Examinat
     last
 }
 
-fn look(folder: &Folder, found: &Found, format: Option<&str>) -> Examination {
+fn look(folder: &CheckpointFolder, found: &CheckpointDir, format: Option<&str>) -> Examination {
     let unread = |flaw: Flaw| Examination { inventory: Inventory::default(), contents: Err(flaw), record: None };
     let inventory = match Inventory::of(found) {
         Ok(inventory) => inventory,

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,12 +11,13 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::doubt;
 use super::trackers::{self, Trackers};
-use crate::framework::{Framework, Layout};
-use crate::retention::health::{Found, Kind};
+use crate::domain::framework::{CheckpointLayout, Framework};
+use crate::domain::health::{CheckpointDir, CheckpointKind};
+use crate::runtime::docker::ChownScope;
+use crate::store::state_dir;
 use crate::sys::reading::{self, Unknown};
-use crate::sys::{files, format, lock, mounts, user};
+use crate::sys::{files, format, lock, mounts, network_fs};
 
 pub const NON_PERSISTENT: &str = "non_persistent";
 pub const RELEASE: &str = "release";
@@ -27,38 +27,32 @@ const FORMAT: u32 = 1;
 const LOCK_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Gives the caller a folder that a container wrote.
-pub type TakeOver = Arc<dyn Fn(&Path, Reach) -> Result<()> + Send + Sync>;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reach {
-    Itself,
-    AllBelow,
-}
+pub type TakeOver = Arc<dyn Fn(&Path, ChownScope) -> Result<()> + Send + Sync>;
 
 #[derive(Clone)]
-pub struct Folder {
+pub struct CheckpointFolder {
     pub dir: PathBuf,
     pub state_dir: PathBuf,
     pub(super) framework: Arc<dyn Framework>,
-    pub(super) layout: Layout,
+    pub(super) layout: CheckpointLayout,
     pub take_over: Option<TakeOver>,
 }
 
-impl Found {
+impl CheckpointDir {
     pub fn name(&self) -> String {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// Its name in the state folder. It never begins with `iter_`, which old Bridge deletes at any depth.
     pub fn key(&self) -> String {
-        format!("{}-{}", if self.kind == Kind::NonPersistent { NON_PERSISTENT } else { "ckpt" }, self.name())
+        format!("{}-{}", if self.kind == CheckpointKind::NonPersistent { NON_PERSISTENT } else { "ckpt" }, self.name())
     }
 }
 
 #[derive(Default)]
 pub(super) struct Listing {
     /// By step.
-    pub found: Vec<Found>,
+    pub found: Vec<CheckpointDir>,
     pub others: Vec<(PathBuf, fs::FileType)>,
 }
 
@@ -72,14 +66,14 @@ struct Versioned<'a, T> {
     content: &'a T,
 }
 
-impl Folder {
+impl CheckpointFolder {
     pub fn new(framework: Arc<dyn Framework>, dir: PathBuf, state_dir: PathBuf) -> Self {
         Self { dir, state_dir, layout: framework.layout(), framework, take_over: None }
     }
 
     /// Where checkpoints of this kind and their trackers lie.
-    pub(super) fn home_of(&self, kind: Kind) -> PathBuf {
-        if kind == Kind::NonPersistent { self.dir.join(NON_PERSISTENT) } else { self.dir.clone() }
+    pub(super) fn home_of(&self, kind: CheckpointKind) -> PathBuf {
+        if kind == CheckpointKind::NonPersistent { self.dir.join(NON_PERSISTENT) } else { self.dir.clone() }
     }
 
     /// Whether its answers can be wrong for a while.
@@ -89,35 +83,42 @@ impl Folder {
 
     /// Never through a link, since what is found there may get moved.
     pub(super) fn has_non_persistent(&self) -> Result<bool, Unknown> {
-        let entry = || reading::entry(&self.home_of(Kind::NonPersistent)).unless_transient();
+        let entry = || reading::entry(&self.home_of(CheckpointKind::NonPersistent)).unless_transient();
         Ok(self.layout.megatron && entry()?.is_some_and(|entry| entry.is_dir()))
     }
 
-    /// The step of the checkpoint that has this [`Found::key`].
+    /// The step of the checkpoint that has this [`CheckpointDir::key`].
     pub(super) fn step_of_key(&self, key: &str) -> Option<u64> {
         let (_, name) = key.split_once('-')?;
         self.framework.checkpoint_step(name).or((name == RELEASE).then_some(0))
     }
 
-    /// Where the checkpoint with this [`Found::key`] lies.
+    /// Where the checkpoint with this [`CheckpointDir::key`] lies.
     pub(super) fn place_of_key(&self, key: &str) -> Option<PathBuf> {
         let (kind, name) = key.split_once('-')?;
-        Some(self.home_of(if kind == NON_PERSISTENT { Kind::NonPersistent } else { Kind::Persistent }).join(name))
+        Some(
+            self.home_of(if kind == NON_PERSISTENT {
+                CheckpointKind::NonPersistent
+            } else {
+                CheckpointKind::Persistent
+            })
+            .join(name),
+        )
     }
 
     /// Names alone, from one `readdir`.
-    pub(super) fn list(&self, kind: Kind) -> Result<Listing, Unknown> {
+    pub(super) fn list(&self, kind: CheckpointKind) -> Result<Listing, Unknown> {
         let mut listing = Listing::default();
         for entry in reading::listing(&self.home_of(kind)).known()?.into_iter().flatten() {
             let (name, path) = (entry.file_name(), entry.path());
             let Some(file_type) = reading::of(&path, |_| entry.file_type()).known()? else { continue };
-            let release = (self.layout.megatron && kind == Kind::Persistent && name == RELEASE).then_some(0);
-            let kind = if release.is_some() { Kind::Release } else { kind };
+            let release = (self.layout.megatron && kind == CheckpointKind::Persistent && name == RELEASE).then_some(0);
+            let kind = if release.is_some() { CheckpointKind::Release } else { kind };
             match release.or_else(|| self.framework.checkpoint_step(name.to_str()?)).filter(|_| path != self.state_dir)
             {
                 Some(step) => {
                     let is_link = file_type.is_symlink();
-                    listing.found.push(Found { step, kind, path, is_link, loader_state: Vec::new() });
+                    listing.found.push(CheckpointDir { step, kind, path, is_link, loader_state: Vec::new() });
                 }
                 None => listing.others.push((path, file_type)),
             }
@@ -128,15 +129,15 @@ impl Folder {
 
     /// Every kind of checkpoint, each with its loader state.
     pub(super) fn list_all(&self) -> Result<Listing> {
-        let mut listing = self.list(Kind::Persistent)?;
+        let mut listing = self.list(CheckpointKind::Persistent)?;
         if !self.layout.megatron {
             return Ok(listing);
         }
         let mut loader_state = self.loader_state_among(&listing)?;
         if self.has_non_persistent()? {
-            let transient = self.list(Kind::NonPersistent)?.found;
+            let transient = self.list(CheckpointKind::NonPersistent)?.found;
             // Where loader state is saved to the checkpoint folder itself, theirs looks like a checkpoint.
-            let names: HashSet<String> = transient.iter().map(Found::name).collect();
+            let names: HashSet<String> = transient.iter().map(CheckpointDir::name).collect();
             for found in std::mem::take(&mut listing.found) {
                 match names.contains(&found.name()) && is_loader_state(&found.path)? {
                     true => loader_state.entry(found.name()).or_default().push(found.path),
@@ -172,92 +173,57 @@ impl Folder {
     pub fn lock(&self) -> Result<Lock> {
         let state_dir = &self.state_dir;
         // Not beside a folder that is gone: somebody may be deleting the run.
-        let is_due = doubt::exists(&self.dir)? && !doubt::exists(state_dir)?;
-        let made = if is_due { create_for_the_owner(state_dir) } else { Ok(()) };
+        let is_due = network_fs::exists(&self.dir)? && !network_fs::exists(state_dir)?;
+        let made = if is_due { state_dir::create_for_the_owner(state_dir) } else { Ok(()) };
         match made.and_then(|()| lock::acquire_in_shared_folder(&state_dir.join("checkpoints.lock"), LOCK_PATIENCE)) {
             // A disk too full for the lock file is one that needs pruning.
             Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Ok(Lock(None)),
             Ok(None) => bail!("another trainctl has held {} for ten minutes; check the mount", state_dir.display()),
-            locked => locked.map(Lock).map_err(|error| doubt::of_a_write(state_dir, error)).context(self.unwritable()),
+            locked => {
+                locked.map(Lock).map_err(|error| network_fs::of_a_write(state_dir, error)).context(self.unwritable())
+            }
         }
     }
 
     pub(super) fn unwritable(&self) -> String {
-        unwritable(&self.state_dir)
+        state_dir::unwritable(&self.state_dir)
     }
 
     /// Makes a folder of the state folder's, and never the state folder itself.
     pub(super) fn make(&self, path: &Path) -> Result<()> {
         // Never through a link: what lies in these gets deleted.
-        let may_be_made = !is_a_link(path)? && path.parent().map_or(Ok(false), doubt::exists)?;
-        let made = if may_be_made { create_for_the_owner(path) } else { fs::create_dir(path) };
+        let may_be_made = !state_dir::is_a_link(path)? && path.parent().map_or(Ok(false), network_fs::exists)?;
+        let made = if may_be_made { state_dir::create_for_the_owner(path) } else { fs::create_dir(path) };
         made.with_context(|| self.unwritable())
     }
 
     pub(super) fn store<T: Serialize>(&self, _: &Lock, path: &Path, content: &T) -> Result<()> {
         let parent = path.parent().unwrap_or(path);
-        if !doubt::exists(parent)? {
+        if !network_fs::exists(parent)? {
             self.make(parent)?;
         }
         let bytes = serde_json::to_vec(&Versioned { format: FORMAT, content })?;
         let stored = files::replace_durably(path, &bytes, files::READABLE);
-        stored.map_err(|error| doubt::of_a_write(parent, error)).with_context(|| self.unwritable())
+        stored.map_err(|error| network_fs::of_a_write(parent, error)).with_context(|| self.unwritable())
     }
 }
 
 impl Listing {
     /// The trackers were read by name before it was made, so a listing without them is wrong.
-    pub fn check_against(&self, folder: &Folder, trackers: &Trackers) -> Result<(), Unknown> {
+    pub fn check_against(&self, folder: &CheckpointFolder, trackers: &Trackers) -> Result<(), Unknown> {
         let read = [(trackers::TEXT, trackers.text.is_some()), (trackers::STATE, trackers.state.is_some())];
         let is_unlisted = |name: &str| !self.others.iter().any(|(path, _)| path.ends_with(name));
         read.into_iter()
             .filter(|(name, was_read)| *was_read && is_unlisted(name))
-            .try_for_each(|(name, _)| doubt::confirm_unlisted(&folder.dir.join(name)))
+            .try_for_each(|(name, _)| network_fs::confirm_unlisted(&folder.dir.join(name)))
     }
-}
-
-pub(super) fn unwritable(state_dir: &Path) -> String {
-    format!("cannot write to {}; make it writable, or move it with checkpoints.state_dir", state_dir.display())
-}
-
-/// Root's cron must not shut out whoever owns the folder above.
-pub(super) fn create_for_the_owner(path: &Path) -> std::io::Result<()> {
-    let is_new = !doubt::exists(path)?;
-    files::create_dir_all(path).map_err(|error| doubt::of_a_write(path.parent().unwrap_or(path), error))?;
-    if let Some(above) = path.parent().filter(|_| is_new && user::uid() == 0).and_then(|up| up.metadata().ok()) {
-        let _ = std::os::unix::fs::lchown(path, Some(above.uid()), Some(above.gid()));
-    }
-    Ok(())
 }
 
 /// `None` for a file that is missing or damaged.
 pub(super) fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let Some(bytes) = read_json(path)? else { return Ok(None) };
+    let Some(bytes) = state_dir::read_json(path)? else { return Ok(None) };
     format::refuse_newer(path, &bytes, FORMAT)?;
     Ok(serde_json::from_slice(&bytes).ok())
-}
-
-/// These files are replaced whole, so on a network file system one that is no JSON at all has been read wrongly.
-pub(super) fn read_json(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
-    let bytes = reading::of(path, |path| doubt::read_up_to(path, u64::MAX)).known()?;
-    let is_garbled = |bytes: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_err();
-    if !mounts::is_local(path) && bytes.as_deref().is_some_and(is_garbled) {
-        return Err(Unknown::implausible(path, "it is not what trainctl wrote; if it stays so, delete it"));
-    }
-    Ok(bytes)
-}
-
-/// The names in one of the state folder's own folders.
-pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
-    if is_a_link(folder)? {
-        bail!("{} is a link, which trainctl does not follow; remove it", folder.display());
-    }
-    let entries = reading::listing(folder).known()?.into_iter().flatten();
-    Ok(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
-}
-
-pub(super) fn is_a_link(path: &Path) -> Result<bool, Unknown> {
-    Ok(reading::entry(path).unless_transient()?.is_some_and(|entry| entry.is_symlink()))
 }
 
 fn is_loader_state(path: &Path) -> Result<bool, Unknown> {
@@ -271,5 +237,5 @@ fn is_loader_state(path: &Path) -> Result<bool, Unknown> {
             return Ok(false);
         }
     }
-    Ok(!parts.is_empty() && !is_a_link(path)?)
+    Ok(!parts.is_empty() && !state_dir::is_a_link(path)?)
 }

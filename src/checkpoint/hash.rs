@@ -11,9 +11,8 @@ use std::time::{Duration, Instant};
 
 use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
 
-use super::doubt;
 use crate::sys::reading::Unknown;
-use crate::sys::{disk, mounts, parallel};
+use crate::sys::{disk, mounts, network_fs, parallel};
 
 /// A power of two, so that each is a whole subtree of its file's hash.
 const SEGMENT: u64 = 8 << 20;
@@ -23,22 +22,22 @@ const BUFFER: usize = 128 << 10;
 pub const ZEROS_ARE_READ_AGAIN_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
-pub struct Effort<'a> {
+pub struct HashOptions<'a> {
     /// Gives way to the job, at the disk and at the cores.
     pub in_background: bool,
     /// Gets a step, the bytes of it that are hashed, and their total.
     pub progress: &'a (dyn Fn(u64, u64, u64) + Sync),
     /// Once it holds, the work ends in an error.
-    pub is_called_off: &'a (dyn Fn() -> bool + Sync),
+    pub is_cancelled: &'a (dyn Fn() -> bool + Sync),
 }
 
-impl Effort<'_> {
-    pub const BACKGROUND: Effort<'static> =
-        Effort { in_background: true, progress: &|_, _, _| (), is_called_off: &|| false };
-    pub const FULL: Effort<'static> = Effort { in_background: false, ..Self::BACKGROUND };
+impl HashOptions<'_> {
+    pub const BACKGROUND: HashOptions<'static> =
+        HashOptions { in_background: true, progress: &|_, _, _| (), is_cancelled: &|| false };
+    pub const FULL: HashOptions<'static> = HashOptions { in_background: false, ..Self::BACKGROUND };
 
     pub fn go_on(&self) -> io::Result<()> {
-        if (self.is_called_off)() { Err(io::Error::other("it was called off")) } else { Ok(()) }
+        if (self.is_cancelled)() { Err(io::Error::other("it was called off")) } else { Ok(()) }
     }
 
     /// Sleeps, unless it is called off meanwhile.
@@ -73,22 +72,22 @@ type Place<'a> = (&'a (PathBuf, u64), u64);
 /// Hashes the given length of each file of a step's checkpoint.
 ///
 /// A network file system may give zeros for what it cannot reach, so a segment with a run of them is read twice.
-pub fn files(step: u64, files: &[(PathBuf, u64)], effort: Effort<'_>) -> Vec<io::Result<Hashed>> {
+pub fn files(step: u64, files: &[(PathBuf, u64)], hash_options: HashOptions<'_>) -> Vec<io::Result<Hashed>> {
     let count = |length: u64| length.div_ceil(SEGMENT).max(1);
     let places: Vec<Place> =
         files.iter().flat_map(|file| (0..count(file.1)).map(move |index| (file, index * SEGMENT))).collect();
     let (done, total) = (AtomicU64::new(0), files.iter().map(|(_, length)| length).sum());
-    let count_in = |bytes| (effort.progress)(step, done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
-    let mut segments = read_all(&places, effort, &count_in);
+    let count_in = |bytes| (hash_options.progress)(step, done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+    let mut segments = read_all(&places, hash_options, &count_in);
 
     let has_zeros = |index: &usize| segments[*index].as_ref().is_ok_and(|segment| segment.has_a_buffer_of_zeros);
     let doubtful: Vec<usize> = (0..places.len()).filter(has_zeros).collect();
     if !doubtful.is_empty() {
         let again: Vec<Place> = doubtful.iter().map(|index| places[*index]).collect();
         // If it is called off, so are the reads.
-        let _ = effort.pause(ZEROS_ARE_READ_AGAIN_AFTER);
-        again.chunk_by(|a, b| a.0 == b.0).for_each(|own| doubt::forget_path(&own[0].0.0));
-        for (index, second) in doubtful.into_iter().zip(read_all(&again, effort, &|_| ())) {
+        let _ = hash_options.pause(ZEROS_ARE_READ_AGAIN_AFTER);
+        again.chunk_by(|a, b| a.0 == b.0).for_each(|own| network_fs::forget_path(&own[0].0.0));
+        for (index, second) in doubtful.into_iter().zip(read_all(&again, hash_options, &|_| ())) {
             match second {
                 Ok(second) if segments[index].as_ref().is_ok_and(|first| *first == second) => {}
                 Ok(_) => {
@@ -109,14 +108,18 @@ pub fn files(step: u64, files: &[(PathBuf, u64)], effort: Effort<'_>) -> Vec<io:
     files.iter().map(sum).collect()
 }
 
-fn read_all(places: &[Place<'_>], effort: Effort<'_>, count_in: &(dyn Fn(u64) + Sync)) -> Vec<io::Result<Segment>> {
+fn read_all(
+    places: &[Place<'_>],
+    hash_options: HashOptions<'_>,
+    count_in: &(dyn Fn(u64) + Sync),
+) -> Vec<io::Result<Segment>> {
     let prepare = || {
-        effort.in_background.then(disk::give_way);
+        hash_options.in_background.then(disk::give_way);
         vec![0; BUFFER]
     };
-    let threads = parallel::cores().min(if effort.in_background { 4 } else { 32 });
+    let threads = parallel::cores().min(if hash_options.in_background { 4 } else { 32 });
     parallel::map(places, threads, prepare, |buffer, place @ ((_, length), offset)| {
-        effort.go_on()?;
+        hash_options.go_on()?;
         read(*place, buffer).inspect(|_| count_in(SEGMENT.min(length - offset)))
     })
 }
@@ -129,7 +132,7 @@ fn read(((path, length), start): Place<'_>, buffer: &mut [u8]) -> io::Result<Seg
         let piece = &mut buffer[..usize::try_from(end - offset).map_or(BUFFER, |rest| rest.min(BUFFER))];
         file.read_exact_at(piece, offset)?;
         hasher.update(piece);
-        let is_zeros = is_on_a_network && doubt::are_zeros(piece);
+        let is_zeros = is_on_a_network && network_fs::are_zeros(piece);
         has_a_buffer_of_zeros |= is_zeros;
         has_data |= !is_zeros;
     }
@@ -171,7 +174,7 @@ mod tests {
         blake3::Hasher::new().finalize_xof().fill(&mut bytes);
         std::fs::write(&path, &bytes).unwrap();
         let lengths = [6 * SEGMENT, 0, 1, SEGMENT, SEGMENT + 1, 2 * SEGMENT, 3 * SEGMENT, 5 * SEGMENT + 3];
-        let sums = files(1, &lengths.map(|length| (path.clone(), length)), Effort::FULL);
+        let sums = files(1, &lengths.map(|length| (path.clone(), length)), HashOptions::FULL);
         assert!(sums[0].is_err());
         for (length, sum) in lengths.into_iter().zip(sums).skip(1) {
             assert_eq!(
@@ -190,8 +193,9 @@ mod tests {
             String::from_utf8(said.unwrap().stdout).unwrap()
         };
         let (before, seen) = (priority(), std::sync::Mutex::new(String::new()));
-        let effort = Effort { progress: &|_, _, _| *seen.lock().unwrap() = priority(), ..Effort::BACKGROUND };
-        files(1, &[("/dev/zero".into(), 1)], effort).remove(0).unwrap();
+        let hash_options =
+            HashOptions { progress: &|_, _, _| *seen.lock().unwrap() = priority(), ..HashOptions::BACKGROUND };
+        files(1, &[("/dev/zero".into(), 1)], hash_options).remove(0).unwrap();
         assert_eq!((seen.lock().unwrap().trim(), priority()), ("best-effort: prio 7", before));
     }
 }

@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::doubt;
-use crate::retention::Room;
-use crate::retention::health::{Flaw, Found};
+use crate::domain::health::{CheckpointDir, Flaw};
+use crate::domain::space::Space;
+use crate::sys::network_fs;
 use crate::sys::reading::{self, Unknown};
 
 const BLOCK: u64 = 4096;
@@ -30,18 +30,18 @@ pub struct Inventory {
     pub top_names: Vec<String>,
     /// By name.
     pub files: Vec<File>,
-    pub room: Room,
+    pub room: Space,
     pub last_write: Option<SystemTime>,
     /// Another file system is mounted inside it.
     pub has_a_mount: bool,
 }
 
 impl Inventory {
-    pub fn of(found: &Found) -> Result<Self, Flaw> {
+    pub fn of(found: &CheckpointDir) -> Result<Self, Flaw> {
         let top = match reading::of(&found.path, |path| fs::metadata(path)).known()? {
             Some(top) => top,
             None if found.is_link => return Err(Flaw::Unreadable("it is a link that leads nowhere".to_owned())),
-            None => doubt::of_listed(&found.path, |path| fs::metadata(path))?,
+            None => network_fs::of_listed(&found.path, |path| fs::metadata(path))?,
         };
         let mut inventory = Self { root: found.path.clone(), is_a_folder: top.is_dir(), ..Self::default() };
         let name = if top.is_dir() { String::new() } else { found.name() };
@@ -49,7 +49,7 @@ impl Inventory {
         for path in &found.loader_state {
             let parent = path.parent().and_then(Path::file_name).unwrap_or_default();
             let name = format!("../{}/{}", parent.display(), found.name());
-            inventory.add(path.clone(), name, &doubt::of_listed(path, |path| fs::metadata(path))?, 0)?;
+            inventory.add(path.clone(), name, &network_fs::of_listed(path, |path| fs::metadata(path))?, 0)?;
         }
         inventory.files.sort_by(|a, b| a.name.cmp(&b.name));
         inventory.last_write = inventory.files.iter().map(|file| file.modified).max().or(top.modified().ok());
@@ -57,7 +57,7 @@ impl Inventory {
     }
 
     fn add(&mut self, path: PathBuf, name: String, entry: &Metadata, depth: usize) -> Result<(), Flaw> {
-        self.room = self.room.plus(Room { bytes: entry.len().div_ceil(BLOCK).saturating_mul(BLOCK), inodes: 1 });
+        self.room = self.room.plus(Space { bytes: entry.len().div_ceil(BLOCK).saturating_mul(BLOCK), inodes: 1 });
         if !entry.is_dir() {
             // A link to a file is read as the trainer would read it. A link to a folder leads nowhere.
             let target = match entry.is_symlink() {
@@ -73,7 +73,7 @@ impl Inventory {
         if depth > DEEPEST {
             return Err(Flaw::Unreadable("it cannot be read: its folders are nested too deeply".to_owned()));
         }
-        for child in doubt::of_listed(&path, |path| fs::read_dir(path)?.collect::<Result<Vec<_>, _>>())? {
+        for child in network_fs::of_listed(&path, |path| fs::read_dir(path)?.collect::<Result<Vec<_>, _>>())? {
             // A save may just have renamed it.
             let Some(inner) = reading::of(&child.path(), |_| child.metadata()).known()? else { continue };
             self.has_a_mount |= inner.is_dir() && inner.dev() != entry.dev();
@@ -91,7 +91,7 @@ impl Inventory {
     /// Call before a file is called missing, since a listing can leave out what is there.
     pub fn confirm_missing(&self, name: &str) -> Result<(), Unknown> {
         let is_listed = self.get(name).is_some() || self.top_names.iter().any(|listed| listed == name);
-        if is_listed || !self.is_a_folder { Ok(()) } else { doubt::confirm_unlisted(&self.root.join(name)) }
+        if is_listed || !self.is_a_folder { Ok(()) } else { network_fs::confirm_unlisted(&self.root.join(name)) }
     }
 
     pub fn bytes(&self) -> u64 {

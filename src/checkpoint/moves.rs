@@ -7,33 +7,33 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::doubt;
-use super::folder::{Folder, Reach, TakeOver};
-use crate::sys::{reading, user};
+use super::folder::{CheckpointFolder, TakeOver};
+use crate::runtime::docker::ChownScope;
+use crate::sys::{network_fs, reading, user};
 use crate::text;
 
 /// Does `act`, which changes `parent` and perhaps `item`. If it is not allowed to, takes them over and tries again.
 pub fn with_access(
-    folder: &Folder,
+    folder: &CheckpointFolder,
     parent: &Path,
     item: Option<&Path>,
     act: impl Fn() -> io::Result<()>,
 ) -> Result<()> {
     let denied = match act() {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => error,
-        other => return Ok(other.map_err(|error| doubt::of_a_write(parent, error))?),
+        other => return Ok(other.map_err(|error| network_fs::of_a_write(parent, error))?),
     };
     let owner = |path: &Path| fs::symlink_metadata(path).ok().filter(fs::Metadata::is_dir).map(|entry| entry.uid());
-    let refused = |folder: &Path| doubt::of_a_write(folder, nix::errno::Errno::EACCES.into());
+    let refused = |folder: &Path| network_fs::of_a_write(folder, nix::errno::Errno::EACCES.into());
     let may_pass = |folder: &Path| reading::is_transient(&refused(folder).into());
     let is_unexplained = may_pass(parent) && item.filter(|item| owner(item).is_some()).is_none_or(may_pass);
     let take_over = |take_over: &TakeOver| -> Result<()> {
         // A job that runs as root loses nothing by this, and any other would lose its folder.
         let is_closed = nix::unistd::access(parent, nix::unistd::AccessFlags::W_OK).is_err();
         if is_closed && owner(parent) == Some(0) {
-            take_over(parent, Reach::Itself)?;
+            take_over(parent, ChownScope::Itself)?;
         }
-        item.filter(|item| owner(item).is_some()).map_or(Ok(()), |item| take_over(item, Reach::AllBelow))?;
+        item.filter(|item| owner(item).is_some()).map_or(Ok(()), |item| take_over(item, ChownScope::AllBelow))?;
         Ok(act()?)
     };
     let why = match folder.take_over.as_ref().map(take_over) {
@@ -52,7 +52,7 @@ pub fn with_access(
 }
 
 /// Returns false if `from` is gone already. It never replaces `to`.
-pub fn rename(folder: &Folder, from: &Path, to: &Path) -> Result<bool> {
+pub fn rename(folder: &CheckpointFolder, from: &Path, to: &Path) -> Result<bool> {
     if !reading::entry(from).exists()? {
         return Ok(false);
     }
@@ -79,7 +79,7 @@ pub fn rename(folder: &Folder, from: &Path, to: &Path) -> Result<bool> {
 }
 
 /// For what lies in the trash. It follows no link, and another process may be at the same work.
-pub fn delete(folder: &Folder, path: &Path) -> Result<()> {
+pub fn delete(folder: &CheckpointFolder, path: &Path) -> Result<()> {
     let Some(entry) = reading::entry(path).known()? else { return Ok(()) };
     let delete = || match if entry.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
         Err(error) if error.kind() == ErrorKind::NotFound && !reading::entry(path).exists()? => Ok(()),

@@ -6,16 +6,17 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::catalog::{Activity, Catalog};
+use super::catalog::{Catalog, JobActivity};
 use super::checksums::{self, Pass, Verdict};
-use super::folder::{Folder, Lock};
-use super::hash::Effort;
+use super::folder::{CheckpointFolder, Lock};
+use super::hash::HashOptions;
 use super::inventory::Inventory;
 use super::trackers::Trackers;
-use super::{doubt, pins, trash};
-use crate::config::Checkpoints;
-use crate::retention::health::{Entry, Flaw};
-use crate::retention::{self, Decision, Health};
+use super::{pins, trash};
+use crate::config::CheckpointsConfig;
+use crate::domain::health::{CatalogEntry, Flaw, Health};
+use crate::domain::retention::{self, Decision};
+use crate::sys::network_fs;
 use crate::sys::reading::{self, Unknown};
 
 pub struct Pruned {
@@ -26,39 +27,44 @@ pub struct Pruned {
 }
 
 impl Pruned {
-    pub fn kept(&self) -> impl Iterator<Item = &Entry> {
+    pub fn kept(&self) -> impl Iterator<Item = &CatalogEntry> {
         self.catalog.entries.iter().zip(&self.decisions).filter(|(_, decision)| decision.keep).map(|(entry, _)| entry)
     }
-    pub fn removed(&self) -> impl Iterator<Item = &Entry> {
+    pub fn removed(&self) -> impl Iterator<Item = &CatalogEntry> {
         self.catalog.entries.iter().zip(&self.decisions).filter(|(_, decision)| !decision.keep).map(|(entry, _)| entry)
     }
 }
 
 /// What [`prune`] would do, unless it finds changed bytes.
-pub fn dry_run(folder: &Folder, activity: &Activity, policy: &Checkpoints) -> Result<Pruned> {
+pub fn dry_run(folder: &CheckpointFolder, activity: &JobActivity, policy: &CheckpointsConfig) -> Result<Pruned> {
     let catalog = Catalog::read(folder, activity)?;
     catalog.unknown.clone().filter(|_| folder.is_on_a_network()).map_or(Ok(()), Err)?;
     Ok(decide(folder, catalog, policy))
 }
 
 /// The folder as a prune has left it that ended in `error`.
-pub fn failed(folder: &Folder, activity: &Activity, error: anyhow::Error) -> Result<Pruned> {
+pub fn failed(folder: &CheckpointFolder, activity: &JobActivity, error: anyhow::Error) -> Result<Pruned> {
     let catalog = Catalog::read(folder, activity)?;
     let decisions = vec![Decision::postponed(); catalog.entries.len()];
     Ok(Pruned { catalog, decisions, errors: vec![error] })
 }
 
-fn decide(folder: &Folder, catalog: Catalog, policy: &Checkpoints) -> Pruned {
+fn decide(folder: &CheckpointFolder, catalog: Catalog, policy: &CheckpointsConfig) -> Pruned {
     let plan = if folder.is_on_a_network() { retention::plan_in_doubt } else { retention::plan };
     let decisions = plan(&catalog.facts(), policy, catalog.bad_loss());
     Pruned { catalog, decisions, errors: Vec::new() }
 }
 
-pub fn prune(folder: &Folder, activity: &Activity, policy: &Checkpoints, effort: Effort<'_>) -> Result<Pruned> {
+pub fn prune(
+    folder: &CheckpointFolder,
+    activity: &JobActivity,
+    policy: &CheckpointsConfig,
+    hash_options: HashOptions<'_>,
+) -> Result<Pruned> {
     let mut first = dry_run(folder, activity, policy)?;
     let mut anchor = None;
     if first.removed().next().is_some() {
-        anchor = prove_anchor(folder, &mut first.catalog, effort)?;
+        anchor = prove_anchor(folder, &mut first.catalog, hash_options)?;
         first = decide(folder, first.catalog, policy);
     }
     if first.removed().next().is_none() && trash::contents(folder)?.is_empty() {
@@ -67,10 +73,10 @@ pub fn prune(folder: &Folder, activity: &Activity, policy: &Checkpoints, effort:
 
     // Hashing takes long, so all is looked at again. Only what both looks agree on goes.
     if folder.is_on_a_network() {
-        effort.pause(doubt::PAUSE)?;
+        hash_options.pause(network_fs::PAUSE)?;
     }
     let lock = folder.lock()?;
-    effort.go_on()?;
+    hash_options.go_on()?;
     let mut pruned = dry_run(folder, activity, policy)?;
     let doomed: HashSet<_> = first.removed().map(|entry| (&entry.found.path, entry.saved_at)).collect();
     let trackers = pruned.catalog.trackers.clone();
@@ -80,7 +86,7 @@ pub fn prune(folder: &Folder, activity: &Activity, policy: &Checkpoints, effort:
         // A lock on a shared file system may hold for this host alone.
         let throw = || {
             let is_unchanged = doomed.contains(&(&entry.found.path, entry.saved_at))
-                && anchor.as_deref().map_or(Ok(false), doubt::exists)?
+                && anchor.as_deref().map_or(Ok(false), network_fs::exists)?
                 && !reading::entry(&pins::path(folder, &entry.found.key())).exists()?
                 && has_not_gone_back(folder, &trackers)?;
             anyhow::Ok(is_unchanged && trash::throw_checkpoint(folder, &lock, &entry.found)?)
@@ -98,10 +104,15 @@ pub fn prune(folder: &Folder, activity: &Activity, policy: &Checkpoints, effort:
 
 /// Reads the newest good checkpoint against its checksums, going back until one holds, and makes sure that it is on
 /// the disk. Those that fail become corrupt in `catalog`.
-pub(super) fn prove_anchor(folder: &Folder, catalog: &mut Catalog, effort: Effort<'_>) -> Result<Option<PathBuf>> {
+pub(super) fn prove_anchor(
+    folder: &CheckpointFolder,
+    catalog: &mut Catalog,
+    hash_options: HashOptions<'_>,
+) -> Result<Option<PathBuf>> {
     while let Some(index) = retention::anchor(&catalog.facts()) {
         let entry = &mut catalog.entries[index];
-        let verdict = entry.has_checksums.then(|| checksums::deep_pass(folder, &entry.found, Pass::Compare, effort));
+        let verdict =
+            entry.has_checksums.then(|| checksums::deep_pass(folder, &entry.found, Pass::Compare, hash_options));
         match verdict.transpose()? {
             Some(Verdict::Damaged(why)) => {
                 (entry.facts.health, entry.flaw) = (Health::Corrupt, Some(Flaw::Damaged(why)))
@@ -119,14 +130,14 @@ pub(super) fn prove_anchor(folder: &Folder, catalog: &mut Catalog, effort: Effor
     Ok(None)
 }
 
-fn has_not_gone_back(folder: &Folder, before: &Trackers) -> Result<bool, Unknown> {
+fn has_not_gone_back(folder: &CheckpointFolder, before: &Trackers) -> Result<bool, Unknown> {
     let now = if folder.layout.tracked { Trackers::read(&folder.dir)? } else { Trackers::default() };
     Ok(now == *before || now.text_step() > before.text_step())
 }
 
 /// Removes checksums that have no checkpoint. A network file system's listing may hide one, so there they only go with
 /// those that this prune has removed.
-fn forget_the_gone(folder: &Folder, _: &Lock, pruned: &Pruned) {
+fn forget_the_gone(folder: &CheckpointFolder, _: &Lock, pruned: &Pruned) {
     let kept: HashSet<String> = pruned.kept().map(|entry| entry.found.key()).collect();
     let candidates = match folder.is_on_a_network() {
         true => pruned.removed().map(|entry| entry.found.key()).collect(),

@@ -3,14 +3,15 @@
 use anyhow::{Result, bail};
 
 use super::aside::{self, Batch, Cause, Item};
-use super::catalog::{Activity, Catalog};
-use super::folder::Folder;
-use super::hash::Effort;
+use super::catalog::{Catalog, JobActivity};
+use super::folder::CheckpointFolder;
+use super::hash::HashOptions;
 use super::prune::prove_anchor;
 use super::shards::METADATA;
-use super::{doubt, rollback, trash};
-use crate::retention::{self, health::Kind};
-use crate::sys::reading;
+use super::{rollback, trash};
+use crate::domain::health::CheckpointKind;
+use crate::domain::retention::{self};
+use crate::sys::{network_fs, reading};
 
 /// A checkpoint that was set aside, and why it stays if it does.
 pub struct Reclaimed {
@@ -27,18 +28,22 @@ pub enum Kept {
 }
 
 /// With no `effort` it only says what it would do.
-pub fn reclaim(folder: &Folder, activity: &Activity, effort: Option<Effort<'_>>) -> Result<Vec<Reclaimed>> {
-    effort.map(|_| rollback::finish_an_undo(folder)).transpose()?;
+pub fn reclaim(
+    folder: &CheckpointFolder,
+    activity: &JobActivity,
+    hash_options: Option<HashOptions<'_>>,
+) -> Result<Vec<Reclaimed>> {
+    hash_options.map(|_| rollback::finish_an_undo(folder)).transpose()?;
     if aside::as_they_were_made(folder)?.is_empty() && trash::contents(folder)?.is_empty() {
         return Ok(Vec::new());
     }
     let mut catalog = Catalog::read(folder, activity)?;
-    catalog.entries.retain(|entry| entry.found.step > 0 && entry.found.kind == Kind::Persistent);
-    let anchor = match effort {
-        Some(effort) => prove_anchor(folder, &mut catalog, effort)?,
+    catalog.entries.retain(|entry| entry.found.step > 0 && entry.found.kind == CheckpointKind::Persistent);
+    let anchor = match hash_options {
+        Some(hash_options) => prove_anchor(folder, &mut catalog, hash_options)?,
         None => retention::anchor(&catalog.facts()).map(|index| catalog.entries[index].found.path.clone()),
     };
-    let lock = effort.map(|_| folder.lock()).transpose()?;
+    let lock = hash_options.map(|_| folder.lock()).transpose()?;
     let mut outcome = Vec::new();
     for batch in aside::batches(folder)? {
         lock.iter().try_for_each(|lock| batch.complete(folder, lock))?;
@@ -46,7 +51,7 @@ pub fn reclaim(folder: &Folder, activity: &Activity, effort: Option<Effort<'_>>)
             // With nothing better, a damaged one may be worth mending.
             let is_whole = item.problem.is_none() || batch.cause == Cause::Suspect;
             let has_weights = is_whole || reading::entry(&batch.path_of(item).join(METADATA)).exists() != Ok(false);
-            let is_needed = has_weights && !anchor.as_deref().map_or(Ok(false), doubt::exists)?;
+            let is_needed = has_weights && !anchor.as_deref().map_or(Ok(false), network_fs::exists)?;
             let kept = batch.is_pinned(item)?.then_some(Kept::Pinned).or(is_needed.then_some(Kept::NoOtherGoodOne));
             if let Some(lock) = lock.as_ref().filter(|_| kept.is_none()) {
                 trash::throw(folder, lock, &batch.path_of(item), "aside")?;

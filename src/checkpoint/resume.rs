@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::aside::{self, Cause};
-use super::catalog::{Activity, Catalog};
-use super::folder::{Folder, Lock};
-use super::hash::Effort;
-use super::{checksums, doubt, rollback};
-use crate::retention::LossWatch;
-use crate::retention::health::{Entry, Flaw, Found};
-use crate::run::resume::{self, Choice, Doubt, Evidence, Need, Patience, Resumption, Wait};
-use crate::run::{Heritage, Record, ResumePoint, SetAside};
+use super::catalog::{Catalog, JobActivity};
+use super::folder::{CheckpointFolder, Lock};
+use super::hash::HashOptions;
+use super::{checksums, rollback};
+use crate::domain::health::{CatalogEntry, CheckpointDir, Flaw};
+use crate::domain::loss_watch::LossWatch;
+use crate::domain::resume::{self, Choice, Doubt, Evidence, Need, Patience, Resumption, Wait};
+use crate::domain::run::{Record, ResumeContext, ResumePoint, SetAside};
+use crate::sys::network_fs;
 use crate::sys::reading::Unknown;
 use crate::text;
 
@@ -24,14 +25,15 @@ const MOST_CHOICES: usize = 5;
 
 /// `tell` gets what is done, as it is done. The caller holds the owner record.
 pub fn prepare(
-    folder: &Folder,
-    heritage: &Heritage,
+    folder: &CheckpointFolder,
+    resume_context: &ResumeContext,
     fresh: bool,
-    effort: Effort<'_>,
+    hash_options: HashOptions<'_>,
     tell: &dyn Fn(Record),
 ) -> Result<ResumePoint> {
     rollback::finish_an_undo(folder)?;
-    let mut launch = Launch { folder, heritage, fresh, effort, tell, compared: HashMap::new(), told: HashSet::new() };
+    let mut launch =
+        Launch { folder, resume_context, fresh, hash_options, tell, compared: HashMap::new(), told: HashSet::new() };
     for _ in 0..MOST_CHOICES {
         let chosen = match launch.lasting_choice()? {
             Choice::Launch(chosen) => chosen,
@@ -50,15 +52,15 @@ pub fn prepare(
     Err(keeps_changing(folder))
 }
 
-fn keeps_changing(folder: &Folder) -> anyhow::Error {
+fn keeps_changing(folder: &CheckpointFolder) -> anyhow::Error {
     Unknown::implausible(&folder.dir, "it looks different each time; stop whatever else writes to it").into()
 }
 
 struct Launch<'a> {
-    folder: &'a Folder,
-    heritage: &'a Heritage,
+    folder: &'a CheckpointFolder,
+    resume_context: &'a ResumeContext,
     fresh: bool,
-    effort: Effort<'a>,
+    hash_options: HashOptions<'a>,
     tell: &'a dyn Fn(Record),
     /// As in [`Evidence`].
     compared: HashMap<PathBuf, Option<String>>,
@@ -100,12 +102,12 @@ impl Launch<'_> {
     fn wait(&mut self, pause: Duration) -> Result<()> {
         // Bytes that matched their checksums were read rightly. The others may not have been.
         self.compared.retain(|_, damage| damage.is_none());
-        Ok(self.effort.pause(pause)?)
+        Ok(self.hash_options.pause(pause)?)
     }
 
     fn look(&mut self) -> Result<(Catalog, Choice, Doubt)> {
-        let Self { folder, heritage, fresh, .. } = *self;
-        let catalog = Catalog::read(folder, &Activity::default())?;
+        let Self { folder, resume_context, fresh, .. } = *self;
+        let catalog = Catalog::read(folder, &JobActivity::default())?;
         catalog.unknown.clone().filter(|_| !fresh).map_or(Ok(()), Err)?;
         let hashed_steps = if folder.is_on_a_network() { self.witnesses(&catalog)? } else { BTreeSet::new() };
         loop {
@@ -121,7 +123,7 @@ impl Launch<'_> {
                 lasting_nan: catalog.ledger.notes.losses.lasting_nan(),
                 hashed_steps: &hashed_steps,
                 compared: &self.compared,
-                heritage,
+                resume_context,
                 fresh,
             };
             match resume::choose(&evidence) {
@@ -138,23 +140,23 @@ impl Launch<'_> {
     fn witnesses(&self, catalog: &Catalog) -> Result<BTreeSet<u64>> {
         let folder = self.folder;
         let keys = checksums::keys(folder)?;
-        let known = self.heritage.checkpoint.iter().map(|known| known.path.clone());
+        let known = self.resume_context.checkpoint.iter().map(|known| known.path.clone());
         let places = keys.iter().filter_map(|key| folder.place_of_key(key));
         known
             .filter(|path| path.parent() == Some(&folder.dir))
             .chain(places)
             .filter(|path| !catalog.lists(path))
-            .try_for_each(|path| doubt::confirm_unlisted(&path))?;
+            .try_for_each(|path| network_fs::confirm_unlisted(&path))?;
         Ok(keys.iter().filter_map(|key| folder.step_of_key(key)).collect())
     }
 
     /// Reads the checkpoint against its checksums, or fails with the reason why it cannot be judged.
-    fn meet(&mut self, entry: &Entry, need: Need) -> Result<()> {
-        let Entry { found, facts, .. } = entry;
+    fn meet(&mut self, entry: &CatalogEntry, need: Need) -> Result<()> {
+        let CatalogEntry { found, facts, .. } = entry;
         if need == Need::Comparison && self.told.insert(found.path.clone()) {
             (self.tell)(Record::Verifying { step: found.step, bytes: facts.bytes });
         }
-        let objection = rollback::objection(self.folder, entry, self.effort).with_context(|| {
+        let objection = rollback::objection(self.folder, entry, self.hash_options).with_context(|| {
             format!("cannot resume from step {}, and `trainctl rollback --to STEP` chooses another", found.step)
         })?;
         self.compared.insert(found.path.clone(), objection);
@@ -163,11 +165,11 @@ impl Launch<'_> {
 
     fn carry_out(&self, lock: &Lock, catalog: &Catalog, chosen: &Resumption) -> Result<ResumePoint> {
         let Self { folder, fresh, tell, .. } = *self;
-        let with_its_problem = |entry: &Entry| {
+        let with_its_problem = |entry: &CatalogEntry| {
             let flaw = chosen.leaving.get(&entry.found.path)?.clone().map(Flaw::Damaged);
-            Some(Entry { flaw, ..entry.clone() })
+            Some(CatalogEntry { flaw, ..entry.clone() })
         };
-        let leaving: Vec<Entry> = catalog.entries.iter().filter_map(with_its_problem).collect();
+        let leaving: Vec<CatalogEntry> = catalog.entries.iter().filter_map(with_its_problem).collect();
         let cause = match chosen.leaving.values().any(Option::is_none) {
             _ if fresh => Cause::Fresh,
             _ if chosen.leaves_a_suspect => Cause::Suspect,
@@ -193,8 +195,8 @@ impl Launch<'_> {
             tell(Record::TrackersRepaired { step: found.step, problem: catalog.tracker_problem.clone() });
         }
         Ok(ResumePoint {
-            checkpoint: persistent.and_then(Found::checkpoint),
-            non_persistent: non_persistent.and_then(Found::checkpoint),
+            checkpoint: persistent.and_then(CheckpointDir::checkpoint),
+            non_persistent: non_persistent.and_then(CheckpointDir::checkpoint),
             losses: match non_persistent.or(persistent) {
                 Some(found) => catalog.ledger.notes.losses.up_to(found.step),
                 None => LossWatch::default(),

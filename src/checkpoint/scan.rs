@@ -7,15 +7,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 
-use super::folder::{Folder, Listing};
+use super::examination;
+use super::folder::{CheckpointFolder, Listing};
 use super::trackers::Trackers;
-use super::{doubt, examination};
-use crate::config::Checkpoints;
-use crate::framework::{Framework, Progress, Promise};
-use crate::retention::health::{Flaw, Found, Kind};
-use crate::run::{Checkpoint, CheckpointReport, ScanRequest, Unreadable};
+use crate::config::CheckpointsConfig;
+use crate::domain::framework::{Framework, HandlerClaim, Progress};
+use crate::domain::health::{CheckpointDir, CheckpointKind, Flaw};
+use crate::domain::run::{Checkpoint, CheckpointReport, ScanRequest, Unreadable};
 use crate::sys::reading::{self, Unknown};
-use crate::sys::{files, mounts, paths};
+use crate::sys::{files, mounts, network_fs, paths};
 
 /// A save under way is among the first or the last few past the good checkpoint, whatever else lies there.
 const MEASURED_AT_EACH_END: usize = 8;
@@ -24,17 +24,17 @@ const ZEROS_ARE_BELIEVED_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Scanner {
     framework: Arc<dyn Framework>,
-    configured: Checkpoints,
+    configured: CheckpointsConfig,
     /// The last checkpoint that passed, and when its folder had last changed: a large `.metadata` is read once.
     passed: Option<(PathBuf, SystemTime, bool)>,
-    promise: Promise,
+    handler_claim: HandlerClaim,
     /// Since when every look has met a file of zeros.
     zeros_since: Option<Instant>,
 }
 
 /// One look at one folder.
 struct Look<'a> {
-    folder: Folder,
+    folder: CheckpointFolder,
     listing: Listing,
     request: &'a ScanRequest,
     passed: &'a mut Option<(PathBuf, SystemTime, bool)>,
@@ -46,15 +46,15 @@ struct Look<'a> {
 type Problem = String;
 
 impl Scanner {
-    pub fn new(framework: Arc<dyn Framework>, configured: Checkpoints) -> Self {
-        Self { framework, configured, passed: None, promise: Promise::Unknown, zeros_since: None }
+    pub fn new(framework: Arc<dyn Framework>, configured: CheckpointsConfig) -> Self {
+        Self { framework, configured, passed: None, handler_claim: HandlerClaim::Unknown, zeros_since: None }
     }
 
     pub fn scan(&mut self, request: &ScanRequest) -> CheckpointReport {
         self.try_to_scan(request).unwrap_or_else(|Unknown { path, why, .. }| CheckpointReport {
             is_on_a_network: !mounts::is_local(&path),
             unreadable: Some(Unreadable { path, why }),
-            promise: self.promise.clone(),
+            handler_claim: self.handler_claim.clone(),
             ..CheckpointReport::default()
         })
     }
@@ -67,14 +67,14 @@ impl Scanner {
         let actual = actual
             .or_else(|| request.job_saves_to.as_deref().filter(|_| request.saves_by_full_path).map(paths::resolve));
         let elsewhere = actual.filter(|actual| Some(actual) != self.configured.dir.as_ref());
-        let place = elsewhere.clone().map(|dir| Checkpoints { dir: Some(dir), ..Checkpoints::default() });
+        let place = elsewhere.clone().map(|dir| CheckpointsConfig { dir: Some(dir), ..CheckpointsConfig::default() });
         let place = place.as_ref().unwrap_or(&self.configured);
         let failed = |problem: String| CheckpointReport { problem: Some(problem), ..CheckpointReport::default() };
         let Some((dir, state_dir)) = place.dir.clone().zip(place.state_dir()) else {
             let report = failed("trainctl cannot see where it saves; set `dir` under [checkpoints]".to_owned());
             return Ok(CheckpointReport { has_no_folder: true, ..report });
         };
-        let folder = Folder::new(self.framework.clone(), dir, state_dir);
+        let folder = CheckpointFolder::new(self.framework.clone(), dir, state_dir);
         let is_on_a_network = folder.is_on_a_network();
         let mut look = Look { folder, listing: Listing::default(), request, passed: &mut self.passed, zeros: None };
         let report = match look.report() {
@@ -87,25 +87,27 @@ impl Scanner {
         {
             return Err(Unknown::implausible(&path, "it reads as zeros"));
         }
-        if let (Promise::Unknown, Some(checkpoint), Some(since)) = (&self.promise, &report.good, request.settings_since)
+        if let (HandlerClaim::Unknown, Some(checkpoint), Some(since)) =
+            (&self.handler_claim, &report.good, request.settings_since)
         {
-            self.promise = self.read_promise(checkpoint, since).unwrap_or_default();
+            self.handler_claim = self.read_handler_claim(checkpoint, since).unwrap_or_default();
         }
         let elsewhere = elsewhere.filter(|_| self.configured.dir.is_some());
-        Ok(CheckpointReport { elsewhere, promise: self.promise.clone(), is_on_a_network, ..report })
+        Ok(CheckpointReport { elsewhere, handler_claim: self.handler_claim.clone(), is_on_a_network, ..report })
     }
 
     /// An older checkpoint is from another launch, which may have had other settings.
-    fn read_promise(&self, checkpoint: &Checkpoint, since: Timestamp) -> Option<Promise> {
+    fn read_handler_claim(&self, checkpoint: &Checkpoint, since: Timestamp) -> Option<HandlerClaim> {
         let path = checkpoint.path.join(self.framework.layout().settings?);
         let written = fs::metadata(&path).and_then(|file| file.modified()).ok()?;
         Timestamp::try_from(written).ok().filter(|written| *written > since)?;
         let mut progress = Progress::default();
         // With no answer the promise stays unknown, and the next look asks again.
-        let text = fs::read_to_string(&path).ok().filter(|text| !doubt::are_doubtful_zeros(&path, text.as_bytes()))?;
+        let text =
+            fs::read_to_string(&path).ok().filter(|text| !network_fs::are_doubtful_zeros(&path, text.as_bytes()))?;
         text.lines().for_each(|line| self.framework.read_line(line, &mut progress));
         progress.declared.initialized = true;
-        Some(self.framework.promise(&progress.declared))
+        Some(self.framework.handler_claim(&progress.declared))
     }
 }
 
@@ -115,17 +117,17 @@ impl Look<'_> {
         let request = *request;
         // Trackers first: they are written last, so whatever they name is in the listing.
         let trackers = folder.layout.tracked.then(|| Trackers::read(&folder.dir)).transpose()?;
-        let mut listing = folder.list(Kind::Persistent)?;
+        let mut listing = folder.list(CheckpointKind::Persistent)?;
         trackers.iter().try_for_each(|trackers| listing.check_against(folder, trackers))?;
         if let Some((path, ..)) = self.passed.as_ref().filter(|(path, ..)| path.parent() == Some(&folder.dir))
             && !listing.found.iter().any(|found| found.path == *path)
         {
-            doubt::confirm_unlisted(path)?;
+            network_fs::confirm_unlisted(path)?;
         }
         let zeroed = trackers.as_ref().and_then(Trackers::zeroed).filter(|_| folder.is_on_a_network());
         self.zeros = zeroed.map(|name| folder.dir.join(name));
         self.passed.take_if(|_| request.afresh);
-        listing.found.retain(|found| found.kind != Kind::Release);
+        listing.found.retain(|found| found.kind != CheckpointKind::Release);
         let found = listing.found.clone();
         self.listing = listing;
 
@@ -139,7 +141,7 @@ impl Look<'_> {
             None => report.good = self.newest_complete(&found, request.settled_through)?,
         }
         let good = report.good.as_ref().map(|checkpoint| checkpoint.step);
-        let ahead: Vec<&Found> = found.iter().filter(|found| Some(found.step) > good).collect();
+        let ahead: Vec<&CheckpointDir> = found.iter().filter(|found| Some(found.step) > good).collect();
         if request.afresh {
             if let Some(trackers) = trackers.filter(|_| good.is_none()) {
                 report.fallback = self.newest_complete(&found, trackers.text_step().or(request.settled_through))?;
@@ -175,7 +177,7 @@ impl Look<'_> {
     fn tracked(
         &mut self,
         trackers: &Trackers,
-        found: &[Found],
+        found: &[CheckpointDir],
     ) -> Result<Result<Option<Checkpoint>, Problem>, Unknown> {
         let named = || found.iter().rfind(|found| trackers.text_names(found));
         let Some(found) = trackers.overshot(&self.folder.layout, found.iter())?.or_else(named) else {
@@ -193,7 +195,7 @@ impl Look<'_> {
 
     fn newest_complete(
         &mut self,
-        found: &[Found],
+        found: &[CheckpointDir],
         settled_through: Option<u64>,
     ) -> Result<Option<Checkpoint>, Unknown> {
         for found in found.iter().rev() {
@@ -205,7 +207,7 @@ impl Look<'_> {
     }
 
     /// Returns whether it is sealed.
-    fn check(&mut self, found: &Found) -> Result<Result<bool, Problem>, Unknown> {
+    fn check(&mut self, found: &CheckpointDir) -> Result<Result<bool, Problem>, Unknown> {
         let changed = fs::metadata(&found.path).and_then(|folder| folder.modified()).ok();
         if let Some((.., sealed)) =
             self.passed.as_ref().filter(|(path, then, _)| *path == found.path && Some(*then) == changed)
@@ -213,10 +215,10 @@ impl Look<'_> {
             return Ok(Ok(*sealed));
         }
         let loader_state = self.folder.loader_state_among(&self.listing)?.remove(&found.name()).unwrap_or_default();
-        let found = Found { loader_state, ..found.clone() };
+        let found = CheckpointDir { loader_state, ..found.clone() };
         let examination = examination::examine(&self.folder, &found, self.request.format.as_deref());
         if let Some(flaw) = examination.flaw() {
-            doubt::behind(&flaw).map_or(Ok(()), Err)?;
+            crate::checkpoint::flaw::failed_read(&flaw).map_or(Ok(()), Err)?;
             if let Flaw::Zeros(path) = &flaw {
                 self.zeros = Some(path.clone());
             }

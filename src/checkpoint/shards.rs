@@ -7,10 +7,10 @@ use std::path::Path;
 
 use memchr::memmem;
 
-use super::doubt;
 use super::inventory::Inventory;
+use crate::domain::health::Flaw;
 use crate::pickle::{self, Id, Pickle};
-use crate::retention::health::Flaw;
+use crate::sys::network_fs;
 use crate::sys::paths::stays_inside;
 
 pub const METADATA: &str = ".metadata";
@@ -36,8 +36,8 @@ pub fn verify(inventory: &Inventory, key: Option<&str>) -> Result<Shards, Flaw> 
     if file.size > LARGEST_METADATA {
         return Err(Flaw::Unreadable(format!("its {METADATA} is over the limit of 1 GiB")));
     }
-    let bytes = doubt::of_listed(&file.path, |path| doubt::read_up_to(path, LARGEST_METADATA))?;
-    if doubt::are_doubtful_zeros(&file.path, &bytes) {
+    let bytes = network_fs::of_listed(&file.path, |path| network_fs::read_up_to(path, LARGEST_METADATA))?;
+    if network_fs::are_doubtful_zeros(&file.path, &bytes) {
         return Err(Flaw::Zeros(file.path.clone()));
     }
     let damaged = |why: String| {

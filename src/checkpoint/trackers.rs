@@ -1,19 +1,18 @@
 //! Megatron's two files that name the checkpoint to resume from. It rewrites them in place, the state tracker first.
 //! VeRL has the text tracker alone.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 
-use super::folder::{Folder, Lock, RELEASE};
-use super::{doubt, moves};
-use crate::framework::{self, Layout};
-use crate::retention::health::{Found, Kind};
+use super::folder::{CheckpointFolder, Lock, RELEASE};
+use super::moves;
+use crate::domain::framework::{self, CheckpointLayout};
+use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::sys::reading::{self, Reading, Unknown};
-use crate::sys::{files, user};
+use crate::sys::{files, network_fs, user};
 
 pub const TEXT: &str = "latest_checkpointed_iteration.txt";
 pub const STATE: &str = "latest_train_state.pt";
@@ -28,13 +27,13 @@ pub struct Trackers {
 }
 
 fn read_small(path: &Path) -> Reading<Vec<u8>> {
-    reading::of(path, |path| doubt::read_up_to(path, LARGEST))
+    reading::of(path, |path| network_fs::read_up_to(path, LARGEST))
 }
 
 /// For a file of a checkpoint's, whose zeros must neither be compared with a tracker nor copied into one.
 fn without_zeros(path: &Path) -> Reading<Vec<u8>> {
     match read_small(path) {
-        Reading::Present(bytes) if doubt::are_doubtful_zeros(path, &bytes) => {
+        Reading::Present(bytes) if network_fs::are_doubtful_zeros(path, &bytes) => {
             Reading::Unknown(Unknown::implausible(path, "it reads as zeros"))
         }
         other => other,
@@ -50,7 +49,7 @@ impl Trackers {
     /// The name of one that holds only zeros.
     pub fn zeroed(&self) -> Option<&'static str> {
         let contents = [(TEXT, self.text.as_ref().map(String::as_bytes)), (STATE, self.state.as_deref())];
-        contents.into_iter().find(|(_, bytes)| bytes.is_some_and(doubt::are_zeros)).map(|(name, _)| name)
+        contents.into_iter().find(|(_, bytes)| bytes.is_some_and(network_fs::are_zeros)).map(|(name, _)| name)
     }
 
     pub fn exist(&self) -> bool {
@@ -66,11 +65,12 @@ impl Trackers {
         self.text.as_ref().and_then(|text| if text == RELEASE { Some(0) } else { text.parse().ok() })
     }
 
-    pub fn text_names(&self, found: &Found) -> bool {
-        self.text_step() == Some(found.step) && (found.kind == Kind::Release) == (self.text.as_deref() == Some(RELEASE))
+    pub fn text_names(&self, found: &CheckpointDir) -> bool {
+        self.text_step() == Some(found.step)
+            && (found.kind == CheckpointKind::Release) == (self.text.as_deref() == Some(RELEASE))
     }
 
-    pub fn state_names(&self, found: &Found) -> Result<bool, Unknown> {
+    pub fn state_names(&self, found: &CheckpointDir) -> Result<bool, Unknown> {
         let Some(state) = self.state.as_ref().filter(|state| !state.is_empty()) else { return Ok(false) };
         Ok(without_zeros(&found.path.join(OWN_STATE)).unless_transient()?.as_ref() == Some(state))
     }
@@ -81,9 +81,9 @@ impl Trackers {
     /// may have a save of its own under way. Bridge resumes by the state tracker, which is right.
     pub fn overshot<'a>(
         &self,
-        layout: &Layout,
-        found: impl DoubleEndedIterator<Item = &'a Found>,
-    ) -> Result<Option<&'a Found>, Unknown> {
+        layout: &CheckpointLayout,
+        found: impl DoubleEndedIterator<Item = &'a CheckpointDir>,
+    ) -> Result<Option<&'a CheckpointDir>, Unknown> {
         let known = self.text_step().zip(layout.settings).filter(|_| layout.both_trackers);
         let Some((reached, settings)) = known else { return Ok(None) };
         // Those versions write the settings after the trackers, so the state tracker must be that of the last with any.
@@ -102,9 +102,9 @@ impl Trackers {
     }
 
     /// What keeps a job from resuming from the checkpoint that the text tracker names.
-    pub fn state_problem(&self, found: &Found, is_required: bool, state_names_it: bool) -> Option<String> {
+    pub fn state_problem(&self, found: &CheckpointDir, is_required: bool, state_names_it: bool) -> Option<String> {
         match &self.state {
-            None => (is_required && found.kind != Kind::Release).then(|| format!("{STATE} is missing")),
+            None => (is_required && found.kind != CheckpointKind::Release).then(|| format!("{STATE} is missing")),
             Some(_) => (!state_names_it).then(|| format!("{STATE} is not that of step {}", found.step)),
         }
     }
@@ -120,30 +120,35 @@ impl Trackers {
 }
 
 /// Makes the trackers of `kind` name `target`, or removes them. Each is replaced whole.
-pub fn point_at(folder: &Folder, _: &Lock, kind: Kind, target: Option<&Found>) -> Result<()> {
+pub fn point_at(
+    folder: &CheckpointFolder,
+    _: &Lock,
+    kind: CheckpointKind,
+    target: Option<&CheckpointDir>,
+) -> Result<()> {
     if !folder.layout.tracked {
         return Ok(());
     }
     let home = folder.home_of(kind);
     let state = target.map(|found| without_zeros(&found.path.join(OWN_STATE)).known()).transpose()?.flatten();
-    if let Some(found) = target.filter(|found| found.kind != Kind::Release && folder.layout.both_trackers)
+    if let Some(found) = target.filter(|found| found.kind != CheckpointKind::Release && folder.layout.both_trackers)
         && state.as_ref().is_none_or(Vec::is_empty)
         && folder.is_on_a_network()
     {
         bail!(Unknown::implausible(&found.path.join(OWN_STATE), "it was there a moment ago"));
     }
-    let text =
-        target.map(|found| if found.kind == Kind::Release { RELEASE.to_owned() } else { found.step.to_string() });
+    let text = target
+        .map(|found| if found.kind == CheckpointKind::Release { RELEASE.to_owned() } else { found.step.to_string() });
     for (name, bytes) in [(STATE, state), (TEXT, text.map(String::into_bytes))] {
         let path = home.join(name);
         if read_small(&path).known().is_ok_and(|now| now == bytes) {
             continue;
         }
-        let job = target.map(|found| doubt::of_listed(&found.path, |path| fs::metadata(path))).transpose()?;
+        let job = target.map(|found| network_fs::of_listed(&found.path, |path| fs::metadata(path))).transpose()?;
         let job = job.map(|entry| (entry.uid(), entry.gid()));
         let write = || match &bytes {
             Some(bytes) => replace_for(job, &path, bytes),
-            None => doubt::remove_file(&path),
+            None => network_fs::remove_file(&path),
         };
         moves::with_access(folder, &home, None, write).with_context(|| format!("cannot repair {}", path.display()))?;
     }

@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::folder::{self, Folder, Lock};
+use super::folder::{CheckpointFolder, Lock};
 use super::moves;
-use crate::retention::health::{Found, Kind};
+use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::sys::{self, files};
 
 const PREFIX: &str = ".trainctl-trash-";
 
 /// Returns false if it was gone already. It makes no folder, so that it works on a full disk.
-pub fn throw(folder: &Folder, _: &Lock, path: &Path, key: &str) -> Result<bool> {
+pub fn throw(folder: &CheckpointFolder, _: &Lock, path: &Path, key: &str) -> Result<bool> {
     let name = format!("{PREFIX}{}-{key}", sys::unique_token());
     let has_no_place = |error: &anyhow::Error| {
         use ErrorKind::*;
@@ -28,24 +28,24 @@ pub fn throw(folder: &Folder, _: &Lock, path: &Path, key: &str) -> Result<bool> 
     }
 }
 
-pub fn throw_checkpoint(folder: &Folder, lock: &Lock, found: &Found) -> Result<bool> {
+pub fn throw_checkpoint(folder: &CheckpointFolder, lock: &Lock, found: &CheckpointDir) -> Result<bool> {
     let thrown = throw(folder, lock, &found.path, &found.key())?;
     found.loader_state.iter().try_for_each(|path| throw(folder, lock, path, "loader").map(drop))?;
     Ok(thrown)
 }
 
-pub fn contents(folder: &Folder) -> Result<Vec<PathBuf>> {
+pub fn contents(folder: &CheckpointFolder) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for home in [&folder.state_dir, &folder.dir] {
-        let names = folder::names_in(home)?;
+        let names = crate::store::state_dir::names_in(home)?;
         found.extend(names.into_iter().filter(|name| name.starts_with(PREFIX)).map(|name| home.join(name)));
     }
     Ok(found)
 }
 
 /// Throws away the loader state of checkpoints that are in the trash without it. Returns all that is there.
-pub fn gather(folder: &Folder, lock: &Lock) -> Result<Vec<PathBuf>> {
-    let listing = folder.list(Kind::Persistent)?;
+pub fn gather(folder: &CheckpointFolder, lock: &Lock) -> Result<Vec<PathBuf>> {
+    let listing = folder.list(CheckpointKind::Persistent)?;
     let mut loader_state = folder.loader_state_among(&listing)?;
     let newest = listing.found.last().map(|found| found.step);
     listing.found.iter().for_each(|found| drop(loader_state.remove(&found.name())));
@@ -67,6 +67,6 @@ pub fn gather(folder: &Folder, lock: &Lock) -> Result<Vec<PathBuf>> {
 }
 
 /// Needs no lock. One that fails does not keep the others from their turn.
-pub fn delete(folder: &Folder, thrown: &[PathBuf]) -> Vec<anyhow::Error> {
+pub fn delete(folder: &CheckpointFolder, thrown: &[PathBuf]) -> Vec<anyhow::Error> {
     thrown.iter().filter_map(|path| moves::delete(folder, path).err()).collect()
 }

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::output;
 use super::project::{self, Project, Selection};
-use crate::config::{Alert, Config};
+use crate::config::{AlertConfig, Config};
+use crate::domain::run::{Incident, IncidentKind};
 use crate::error::Refusal;
-use crate::run::Incident;
 use crate::store::{Snapshot, Store};
 use crate::supervisor::Parcel;
 use crate::{alert, sys};
@@ -24,7 +24,7 @@ pub struct Delivery {
     what: String,
 }
 
-fn name(index: usize, alert: &Alert) -> String {
+fn name(index: usize, alert: &AlertConfig) -> String {
     format!("[[alert]] {} ({})", index + 1, format!("{:?}", alert.kind).to_lowercase())
 }
 
@@ -58,7 +58,8 @@ pub fn test(selection: &Selection) -> Result<()> {
     if config.alert.is_empty() && config.heartbeat.is_none() {
         bail!(Refusal::Usage("the config has no [[alert]] and no [heartbeat]; add one".to_owned()));
     }
-    let incident = outside_an_attempt(&config, "test", format!("{} ran `trainctl test-alerts`", sys::user::caller()));
+    let incident =
+        outside_an_attempt(&config, IncidentKind::Test, format!("{} ran `trainctl test-alerts`", sys::user::caller()));
     let alerts = config
         .alert
         .iter()
@@ -76,16 +77,17 @@ pub fn test(selection: &Selection) -> Result<()> {
 }
 
 pub fn tell_of_a_failed_start(config: &Config, error: &anyhow::Error) {
-    let incident = outside_an_attempt(config, "halted", format!("the unit could not launch the run: {error:#}"));
+    let incident =
+        outside_an_attempt(config, IncidentKind::Halted, format!("the unit could not launch the run: {error:#}"));
     for (index, to) in config.alert.iter().enumerate() {
         let sent = alert::try_once(to, &incident, &config.workdir);
         sent.unwrap_or_else(|error| output::warn(format_args!("{} was not sent: {error:#}", name(index, to))));
     }
 }
 
-fn outside_an_attempt(config: &Config, event: &str, message: String) -> Incident {
+fn outside_an_attempt(config: &Config, event: IncidentKind, message: String) -> Incident {
     Incident {
-        event: event.to_owned(),
+        event,
         run: config.name.clone(),
         node: sys::host_name(),
         attempt: 0,

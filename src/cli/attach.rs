@@ -7,14 +7,13 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::output::{self, Format};
-use super::progress;
 use super::project::{self, Project, Selection};
+use super::request;
 use super::status::Status;
 use crate::config::{self, Config, FrameworkName, Override};
+use crate::domain::run::{Attempt, Command, Reply};
 use crate::error::Refusal;
-use crate::preflight;
-use crate::run::{Attempt, Command, Reply};
-use crate::runtime::foreign::{self, Candidate, Findings, Target};
+use crate::runtime::attached::{self, Candidate, JobDetails, Target};
 use crate::store::Snapshot;
 use crate::supervisor::View;
 use crate::sys::paths;
@@ -50,10 +49,10 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     };
 
     let target = args.container.clone().map(Target::Container).or(args.pid.map(Target::Pid)).unwrap_or(Target::Here);
-    let candidate = foreign::find(&target, &preflight::clues(&store, &config))?;
+    let candidate = attached::find(&target, &attached::Clues::of_run(&store, &config))?;
     let log = args.log.as_ref().map(std::path::absolute).transpose()?;
     store.open_for_writing()?;
-    let findings = foreign::examine(&candidate, log, tempfile::tempdir_in(store.private_dir())?.path())?;
+    let findings = attached::examine(&candidate, log, tempfile::tempdir_in(store.private_dir())?.path())?;
     fill_in(&mut config, &candidate, &findings, |key| {
         has_config || selection.overrides.iter().any(|change| change.key == key)
     });
@@ -62,14 +61,14 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
         anyhow::bail!(crate::error::Refusal::Usage("`attach` takes a job on this machine alone, and the config is for other hosts; stop that job with its own scripts, then `trainctl start`".to_owned()));
     }
     let mut snapshot = Snapshot::new(project.config_path.clone(), Vec::new(), Vec::new(), config);
-    (snapshot.foreign, snapshot.docker_host) = (Some(findings.job), candidate.docker_host.clone());
-    let plan = snapshot.save(&store, None)?;
+    (snapshot.attached_job, snapshot.docker_host) = (Some(findings.job), candidate.docker_host.clone());
+    let spec = snapshot.save(&store, None)?;
     // /proc gives whole seconds, rounded down. Too late is the safe side: an earlier checkpoint is another launch's.
     let began = candidate.process.started_at().and_then(|second| Timestamp::from_second(second.try_into().ok()?).ok());
     let command =
-        Command::Attach { plan: plan.clone(), job: candidate.to_string(), began: began.unwrap_or_else(Timestamp::now) };
-    if progress::ask(&store, &view, command)? != Reply::Attached {
-        Snapshot::discard(&store, &plan);
+        Command::Attach { spec: spec.clone(), job: candidate.to_string(), began: began.unwrap_or_else(Timestamp::now) };
+    if request::ask(&store, &view, command)? != Reply::Attached {
+        Snapshot::discard(&store, &spec);
         bail!(already_active());
     }
 
@@ -90,7 +89,7 @@ fn blank(project: &Project, overrides: &[Override]) -> Result<Config> {
 }
 
 /// What the job itself shows serves for each key that the user has not given.
-fn fill_in(config: &mut Config, candidate: &Candidate, findings: &Findings, is_given: impl Fn(&str) -> bool) {
+fn fill_in(config: &mut Config, candidate: &Candidate, findings: &JobDetails, is_given: impl Fn(&str) -> bool) {
     if !is_given("name") {
         let container = candidate.job.container.as_ref().map(|container| container.name.clone());
         config.name = container
@@ -113,7 +112,7 @@ fn fill_in(config: &mut Config, candidate: &Candidate, findings: &Findings, is_g
             configured.display()
         ));
         // The rules were written for another folder.
-        config.checkpoints = config::Checkpoints { dir: Some(actual), ..Default::default() };
+        config.checkpoints = config::CheckpointsConfig { dir: Some(actual), ..Default::default() };
     }
     if !findings.has_log && config.job.framework != FrameworkName::Generic {
         output::warn(

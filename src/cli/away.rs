@@ -15,13 +15,12 @@ use serde::{Deserialize, Serialize};
 
 use super::output;
 use super::project::{self, Selection};
-use crate::config;
-use crate::error;
-use crate::run::Outage;
+use crate::domain::run::Outage;
 use crate::store::{HostRun, Store, Summary};
-use crate::supervisor::{View, health};
+use crate::supervisor::{View, mount_monitor};
 use crate::sys::paths::resolve_on_this_host;
 use crate::sys::{fork, mounts};
+use crate::{config, error};
 
 /// Beside a supervisor, a command only reads files, so this much silence is the mount's.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -95,8 +94,8 @@ impl Target {
             TO_THE_PARENT.get_or_init(|| pipe);
             encode(&match command() {
                 Ok(code) => Word::Done(u8::from(code != ExitCode::SUCCESS)),
-                Err(error) => match health::transient_cause(&error, folder) {
-                    Some(cause) => Word::Away(health::outage_of(&cause.path, cause.to_string())),
+                Err(error) => match mount_monitor::transient_cause(&error, folder) {
+                    Some(cause) => Word::Away(mount_monitor::outage_of(&cause.path, cause.to_string())),
                     None => Word::Done(report(&error)),
                 },
             })
@@ -112,7 +111,7 @@ impl Target {
                 Ok(_) => heard = Instant::now(),
                 Err(RecvTimeoutError::Disconnected) => bail!("the command was killed; see `trainctl status`"),
                 Err(_) if self.is_supervised() || heard.elapsed() > SILENCE_WITH_HEALTHY_MOUNTS => {
-                    break health::silence_of(folder);
+                    break mount_monitor::silence_of(folder);
                 }
                 Err(_) => match self.probe()? {
                     Some(outage) => break outage,
@@ -169,7 +168,7 @@ impl Target {
     }
 
     fn probe(&self) -> Result<Option<Outage>> {
-        let probe = |folder: &PathBuf| health::probe_from_a_command(folder).transpose();
+        let probe = |folder: &PathBuf| mount_monitor::probe_from_a_command(folder).transpose();
         Ok(self.folders[..self.needed].iter().find_map(probe).transpose()?)
     }
 }

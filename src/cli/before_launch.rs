@@ -5,13 +5,13 @@ use anyhow::{Context, Result};
 use super::console::Console;
 use super::prepare;
 use super::project::{Project, Selection};
-use crate::config::{Config, Launch};
-use crate::framework::optimizer;
-use crate::observer::Observer;
-use crate::preflight::{self, Findings, late};
-use crate::run::Phase;
+use crate::config::{CommandLine, Config};
+use crate::domain::framework::optimizer;
+use crate::domain::run::Phase;
+use crate::prelaunch::Prelaunch;
+use crate::prelaunch::checks::{self, Findings, late};
+use crate::progress_sink::ProgressSink;
 use crate::runtime;
-use crate::setup::Setup;
 use crate::store::Snapshot;
 use crate::supervisor::View;
 
@@ -31,19 +31,19 @@ pub fn open(selection: &Selection, extra_args: &[String]) -> Result<Opened> {
 }
 
 impl Opened {
-    pub fn setup<'a>(&'a mut self, console: &'a Console) -> (Setup<'a>, &'a mut Snapshot) {
-        (Setup { store: &self.project.real, observer: console, live: self.live.as_ref() }, &mut self.snapshot)
+    pub fn setup<'a>(&'a mut self, console: &'a Console) -> (Prelaunch<'a>, &'a mut Snapshot) {
+        (Prelaunch { store: &self.project.real, sink: console, live: self.live.as_ref() }, &mut self.snapshot)
     }
 
     /// For work that runs tasks: it needs the state folder, and the image.
     pub fn for_work(self, console: &Console, runs_tasks: bool) -> Result<Self> {
-        preflight::mounts::require(&self.snapshot.config)?;
+        checks::mounts::require(&self.snapshot.config)?;
         if runs_tasks || self.project.real.private_dir().exists() {
             self.project.real.open_for_writing()?;
         }
         let mut findings = Findings::default();
         if runs_tasks {
-            preflight::check_docker(&self.snapshot, &mut findings, console);
+            checks::check_docker(&self.snapshot, &mut findings, console);
         }
         findings.into_result().map(|()| self)
     }
@@ -66,12 +66,12 @@ pub fn get_ready(
     problems: Vec<String>,
     console: &Console,
 ) -> Result<()> {
-    let setup = Setup { store: &project.real, observer: console, live: live_config(view) };
-    preflight::mounts::require(&snapshot.config)?;
+    let setup = Prelaunch { store: &project.real, sink: console, live: live_config(view) };
+    checks::mounts::require(&snapshot.config)?;
     runtime::end_abandoned_tasks(&project.real);
     let mut findings = Findings { problems, warnings: Vec::new() };
     let before = view.snapshot.as_ref().filter(|before| before.config.name == snapshot.config.name && !project.scratch);
-    let resumed = before.filter(|before| before.foreign.is_none() && view.run.checkpoint.is_some());
+    let resumed = before.filter(|before| before.attached_job.is_none() && view.run.checkpoint.is_some());
     findings
         .warnings
         .extend(resumed.and_then(|before| optimizer::warning_of_a_new_rate(&before.config, &snapshot.config)));
@@ -82,7 +82,7 @@ pub fn get_ready(
         findings
     };
     let findings = late::wait_out(check, late::all_that_is_wrong, console, |line| console.note(&line));
-    console.go_on()?;
+    console.check_cancelled()?;
     findings.warnings.iter().for_each(|warning| console.warn(warning));
     findings.into_result()?;
     if !has_work(&snapshot.config) {
@@ -91,7 +91,7 @@ pub fn get_ready(
 
     let prepared = setup.prepare(snapshot, None)?;
     prepared.manifest.iter().for_each(|manifest| console.note(&prepare::table(manifest)));
-    Launch::of(&snapshot.config).map_err(anyhow::Error::msg).context("the job's line cannot be built")?;
+    CommandLine::of(&snapshot.config).map_err(anyhow::Error::msg).context("the job's line cannot be built")?;
     let blends = before.and_then(|before| before.config.blend.as_ref()).zip(snapshot.config.blend.as_ref());
     let has_trained = view.run.checkpoint.is_some() || view.phase() == Phase::Training;
     if blends.is_some_and(|(before, now)| before.digest != now.digest) && has_trained {

@@ -11,9 +11,9 @@ use super::before_launch;
 use super::console::Console;
 use super::output::Format;
 use super::project::Selection;
-use crate::observer::Observer;
-use crate::preflight::{self, Findings};
-use crate::setup::Recipe;
+use crate::prelaunch::DryRun;
+use crate::prelaunch::checks::{self, Findings};
+use crate::progress_sink::ProgressSink;
 use crate::text;
 
 const DATASETS_SHOWN: usize = 12;
@@ -39,7 +39,7 @@ struct Report {
     problems: Vec<String>,
     warnings: Vec<String>,
     bridge_version: Option<String>,
-    recipe: Option<Recipe>,
+    recipe: Option<DryRun>,
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
@@ -48,12 +48,12 @@ pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
     let mut findings = Findings::default();
     // A dry run is for the very time when the GPUs are somebody's.
     let beside_others = args.ignore_other_jobs || args.recipe;
-    let others = preflight::find_other_jobs(setup.store, &snapshot.config).into_iter().filter(|_| setup.live.is_none());
+    let others = checks::find_other_jobs(setup.store, &snapshot.config).into_iter().filter(|_| setup.live.is_none());
     if beside_others { &mut findings.warnings } else { &mut findings.problems }.extend(others);
     let bridge_version = setup.check(snapshot, beside_others, &mut findings);
     let recipe =
-        (args.recipe && preflight::can_run_a_task(snapshot)).then(|| setup.rehearse(snapshot, &mut findings)).flatten();
-    console.go_on()?;
+        (args.recipe && checks::can_run_a_task(snapshot)).then(|| setup.rehearse(snapshot, &mut findings)).flatten();
+    console.check_cancelled()?;
     console.clear();
     let Findings { problems, warnings } = findings;
     let report = Report { ok: problems.is_empty(), problems, warnings, bridge_version, recipe };

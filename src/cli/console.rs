@@ -10,7 +10,7 @@ use signal_hook::SigId;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::output::{self, Ticker};
-use crate::observer::Observer;
+use crate::progress_sink::ProgressSink;
 use crate::store::preparing::Claim;
 
 pub struct Console {
@@ -54,7 +54,7 @@ impl Console {
         }
         self.handlers.drain(..).for_each(|handler| _ = signal_hook::low_level::unregister(handler));
         self.clear();
-        self.go_on()
+        self.check_cancelled()
     }
 
     pub fn clear(&self) {
@@ -62,7 +62,7 @@ impl Console {
     }
 }
 
-impl Observer for Console {
+impl ProgressSink for Console {
     fn progress(&self, line: &str) {
         let Ok(mut screen) = self.screen.try_lock() else { return };
         screen.ticker.show(line);
@@ -81,7 +81,7 @@ impl Observer for Console {
         }
     }
 
-    fn is_called_off(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         self.interrupted.load(Ordering::Relaxed)
     }
 }

@@ -15,9 +15,9 @@ use super::output::{self, Format, Ticker};
 use super::project::{Project, Selection};
 use super::{logs, start};
 use crate::checkpoint::checksums::{self, Pass};
-use crate::config::Span;
+use crate::config::HumanDuration;
+use crate::domain::run::{Command, Phase, Receipt, Record, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
 use crate::error::Refusal;
-use crate::run::{Command, Phase, Receipt, Record, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
 use crate::store::{self, Cache, Store};
 use crate::supervisor::{View, client};
 use crate::text;
@@ -32,7 +32,7 @@ pub struct Args {
     steps: u64,
     /// How long each of the two launches may take to train them
     #[arg(long, value_name = "DURATION", default_value = "1h")]
-    timeout: Span,
+    timeout: HumanDuration,
     /// Keep the scratch checkpoints
     #[arg(long)]
     keep: bool,
@@ -146,9 +146,9 @@ impl Drill<'_> {
             let (far_enough, active) =
                 (view.progress.step >= Some(step.saturating_add(self.args.steps)), view.phase().is_active());
             // The view runs ahead of the journal, from which the times are taken.
-            let is_journaled = Cache::load(&self.store)?.run.attempt.is_some_and(|attempt| attempt.training);
+            let is_journaled = Cache::load(&self.store)?.run.attempt.is_some_and(|attempt| attempt.has_trained());
             let judged = is_journaled && (view.armed || attempt.is_some_and(|attempt| attempt.no_handler.is_some()));
-            match attempt.and_then(|attempt| attempt.end.as_ref()) {
+            match attempt.and_then(|attempt| attempt.result()) {
                 Some(end) if end.is_final() && step > 0 => return Ok(view),
                 Some(end) if end.is_final() => bail!("{}", too_short()),
                 Some(end) => bail!("the job {end}"),
@@ -183,13 +183,13 @@ impl Drill<'_> {
 
     /// Now, so that the resume is checked against them as a real one is. Returns the checkpoint's size.
     fn take_checksums(&self, step: u64) -> Result<u64> {
-        let keeper = checkpoints::open(&self.selection, Access::Write)?.keeper;
-        let catalog = keeper.catalog()?;
+        let manager = checkpoints::open(&self.selection, Access::Write)?.manager;
+        let catalog = manager.catalog()?;
         let entry =
             catalog.entries.iter().find(|entry| entry.found.step == step).context("the stop's checkpoint is gone")?;
-        if keeper.config.checkpoints.checksums {
-            checkpoints::with_progress(false, false, |effort| {
-                checksums::deep_pass(&keeper.folder, &entry.found, Pass::Compare, effort)
+        if manager.config.checkpoints.checksums {
+            checkpoints::with_progress(false, false, |hash_options| {
+                checksums::deep_pass(&manager.folder, &entry.found, Pass::Compare, hash_options)
             })?;
         }
         Ok(entry.facts.bytes)

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::output::{self, Format};
 use super::project::{Project, Selection};
-use crate::review::story;
+use crate::report::events;
 use crate::store;
 
 #[derive(clap::Args, Default)]
@@ -23,10 +23,10 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     if view.unsettled && !view.supervised {
         output::note("note: no supervisor is running, so the latest events are missing; see `trainctl status`");
     }
-    let told = story::tell(&store, &entries);
+    let told = events::tell(&store, &entries);
     if args.format.json {
         return output::json(&told);
     }
-    let print = |line: &story::Line| output::print(format_args!("{}  {}", output::local_time(line.at), line.text));
-    story::lines(&told, !args.all).iter().try_for_each(print)
+    let print = |line: &events::Line| output::print(format_args!("{}  {}", output::local_time(line.at), line.text));
+    events::lines(&told, !args.all).iter().try_for_each(print)
 }

@@ -10,10 +10,10 @@ use serde::Serialize;
 use super::output::Format;
 use super::project::{self, Project, Selection};
 use crate::config::Config;
+use crate::domain::failure::{Classifier, FailureClass, Finding};
+use crate::domain::framework;
+use crate::domain::run::{Failure, Phase, Run};
 use crate::error::Refusal;
-use crate::failure::{self, Classifier, Finding};
-use crate::framework;
-use crate::run::{self, Failure, Phase, Run};
 use crate::shim::{flight_records, log};
 use crate::supervisor::View;
 
@@ -27,7 +27,7 @@ pub struct Args {
 
 #[derive(Serialize)]
 struct Explanation {
-    class: String,
+    class: FailureClass,
     retry: bool,
     evidence: Vec<String>,
     remedy: String,
@@ -52,25 +52,30 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     };
     let mut warnings = view.as_ref().map(|view| warnings_of(&view.run)).unwrap_or_default();
     warnings.retain(|warning| *warning != message);
-    let halted = view.filter(|view| view.phase() == Phase::Failed).and_then(|view| view.run.attempt?.end?.halted);
+    let halted =
+        view.filter(|view| view.phase() == Phase::Failed).and_then(|view| view.run.attempt?.result()?.halted.clone());
     let message = Some(message).filter(|message| !message.is_empty());
     args.format.print(&Explanation { class, retry, evidence, remedy, attempt, message, halted, warnings })
 }
 
 fn warnings_of(run: &Run) -> Vec<String> {
-    let earlier = run.streak.bad_loss.as_ref().map(|text| format!("earlier, {text}"));
-    run.bad_loss().or(earlier).into_iter().chain(run.streak.bad_save.as_ref().map(ToString::to_string)).collect()
+    let earlier = run.restart_state.bad_loss.as_ref().map(|text| format!("earlier, {text}"));
+    run.bad_loss().or(earlier).into_iter().chain(run.restart_state.bad_save.as_ref().map(ToString::to_string)).collect()
 }
 
 /// What is wrong with a run that has not failed.
 fn trouble_of(run: &Run) -> Option<Failure> {
     let Some((fault, message)) = run.attempt.as_ref()?.bad_loss.zip(run.bad_loss()) else {
-        return Some(Failure::new(run::bad_save(), run.streak.bad_save.as_ref()?.to_string(), None));
+        return Some(Failure::new(
+            FailureClass::BadSave.finding(),
+            run.restart_state.bad_save.as_ref()?.to_string(),
+            None,
+        ));
     };
     let finding = match fault.jumped_at() {
-        None => failure::of_class("nan"),
+        None => FailureClass::Nan.finding(),
         Some(since) => Finding {
-            class: "loss_spike".to_owned(),
+            class: FailureClass::LossSpike,
             remedy: format!(
                 "Look at the data and the settings from step {since} on. The last checkpoint from before it is kept; \
                  to go back, stop the run and use `trainctl rollback`."
@@ -85,16 +90,16 @@ fn of_the_run(view: Option<&View>) -> Result<(Option<u32>, Failure)> {
     let Some((view, attempt)) = view.and_then(|view| Some(view).zip(view.run.attempt.as_ref())) else {
         bail!(Refusal::WrongState("the run has never been launched; `trainctl explain FILE` reads any log".to_owned()));
     };
-    let without_evidence = |class, message| Failure::new(failure::of_class(class), message, None);
-    Ok(match (attempt.stalled.clone().filter(|_| attempt.exit.is_none()), view.run.streak.failure.clone()) {
+    let without_evidence = |class: FailureClass, message| Failure::new(class.finding(), message, None);
+    Ok(match (attempt.stalled.clone().filter(|_| attempt.is_live()), view.run.restart_state.failure.clone()) {
         (Some(why), _) => (
             Some(attempt.number),
-            Failure { evidence: attempt.stall_evidence.clone(), ..without_evidence("hang", why) },
+            Failure { evidence: attempt.stall_evidence.clone(), ..without_evidence(FailureClass::Hang, why) },
         ),
         (None, Some((number, failure))) => (Some(number), failure),
         (None, None) => match trouble_of(&view.run) {
             Some(trouble) => (Some(attempt.number), trouble),
-            None => (None, without_evidence(failure::NONE, String::new())),
+            None => (None, without_evidence(FailureClass::None, String::new())),
         },
     })
 }
@@ -134,10 +139,10 @@ impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let evidence: String = self.evidence.iter().map(|line| format!("\n  evidence  {line}")).collect();
         let warnings: String = self.warnings.iter().map(|warning| format!("\n  warning   {warning}")).collect();
-        if self.class == failure::NONE {
+        if self.class == FailureClass::None {
             return write!(f, "none: nothing fatal is there{evidence}{warnings}");
         }
-        f.write_str(&self.class)?;
+        write!(f, "{}", self.class)?;
         if let Some((attempt, message)) = self.attempt.zip(self.message.as_ref()) {
             write!(f, ", in attempt {attempt}: {message}")?;
         }

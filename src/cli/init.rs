@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail};
 use super::output;
 use super::project::{self, Selection};
 use crate::config::{self, FrameworkName};
+use crate::domain::framework::{self, Sample};
 use crate::error::Refusal;
-use crate::framework::{self, Sample};
 
 #[derive(clap::Args)]
 pub struct Args {

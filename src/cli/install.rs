@@ -12,8 +12,7 @@ use crate::config::{self, Config};
 use crate::error::Refusal;
 use crate::store::Snapshot;
 use crate::supervisor::client;
-use crate::sys::paths;
-use crate::sys::{files, user};
+use crate::sys::{files, paths, user};
 use crate::text;
 
 const SHIPPED_BINARY: &str = "/usr/local/bin/trainctl";

@@ -9,8 +9,8 @@ use anyhow::{Result, bail};
 
 use super::output;
 use super::project::{Project, Selection};
+use crate::domain::run::{Attempt, Run};
 use crate::error::Refusal;
-use crate::run::{Attempt, Run};
 use crate::shim::log;
 use crate::store::{self, Snapshot, Store};
 use crate::supervisor::View;
@@ -70,7 +70,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
             output::note(format_args!("--- attempt {} ---", attempt.number));
         }
         open = open_logs(&store, attempt, args.lines, args.node.as_deref())?;
-        if let Err(error) = copy(&mut open, !args.follow || attempt.closed) {
+        if let Err(error) = copy(&mut open, !args.follow || attempt.is_closed()) {
             return output::written(Err(error));
         }
     }
@@ -117,7 +117,7 @@ fn attempts(store: &Store) -> Result<Vec<Attempt>> {
         run.apply(&entry);
         let is_news = |attempt: &&Attempt| {
             attempts.last().is_none_or(|last| {
-                (last.id(), &last.exit, last.closed) != (attempt.id(), &attempt.exit, attempt.closed)
+                (last.id(), last.exit(), last.is_closed()) != (attempt.id(), attempt.exit(), attempt.is_closed())
             })
         };
         if let Some(attempt) = run.attempt.as_ref().filter(is_news) {
@@ -132,7 +132,7 @@ fn names(store: &Store, attempt: &Attempt) -> impl Iterator<Item = String> {
     let name = |(index, listed): (usize, &String)| {
         store.node_folder(&attempt.id(), index).host().ok().flatten().unwrap_or(listed.clone())
     };
-    attempt.plan.nodes.iter().enumerate().map(name)
+    attempt.spec.nodes.iter().enumerate().map(name)
 }
 
 fn is_meant(wanted: &str, index: usize, name: &str) -> bool {
@@ -140,11 +140,11 @@ fn is_meant(wanted: &str, index: usize, name: &str) -> bool {
 }
 
 fn open_logs(store: &Store, attempt: &Attempt, last_lines: Option<usize>, only: Option<&str>) -> Result<Vec<Log>> {
-    let paths: Vec<PathBuf> = store.log_paths(&Snapshot::load(store, &attempt.plan.snapshot)?, attempt);
+    let paths: Vec<PathBuf> = store.log_paths(&Snapshot::load(store, &attempt.spec.snapshot)?, attempt);
     let are_several = paths.len() > 1 && only.is_none();
     // While a launch is under way, or waits in a queue, some logs or names are yet to come.
     if are_several
-        && attempt.exit.is_none()
+        && attempt.is_live()
         && !(0..paths.len()).all(|index| store.node_folder(&attempt.id(), index).is_claimed() == Ok(true))
     {
         return Ok(Vec::new());
@@ -200,7 +200,7 @@ fn for_terminal(bytes: &[u8]) -> String {
 pub fn show_last_lines(store: &Store) {
     let latest = View::of(store).ok().and_then(|view| view.run.attempt);
     let open = |attempt: Attempt| {
-        let at_fault = attempt.exit.as_ref().and_then(|exit| exit.node.as_deref());
+        let at_fault = attempt.exit().and_then(|exit| exit.node.as_deref());
         open_logs(store, &attempt, Some(40), at_fault.or(Some("0"))).ok()
     };
     for log in latest.and_then(open).unwrap_or_default() {

@@ -10,17 +10,16 @@ use serde::Serialize;
 
 use super::output::{self, Format};
 use super::project::{self, Project, Selection};
-use crate::config;
 use crate::error::Refusal;
-use crate::plan::{Error, Estimate, GIB, Hardware, Job, Layout, Model, rows};
-use crate::setup::layout::{self, Question};
+use crate::planner::{Error, Estimate, GIB, Hardware, Layout, Model, Workload, rows};
+use crate::prelaunch::layout::{self, Question};
 use crate::sys::text_file;
-use crate::text;
+use crate::{config, text};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    plan: config::Plan,
+    plan: config::PlanConfig,
     /// How many layouts to show
     #[arg(long, value_name = "N", default_value = "5", value_parser = clap::value_parser!(u16).range(1..))]
     top: u16,
@@ -154,7 +153,7 @@ impl Answer {
     }
 }
 
-fn shortfall(job: &Job, Estimate { memory_bytes: memory, .. }: &Estimate) -> String {
+fn shortfall(job: &Workload, Estimate { memory_bytes: memory, .. }: &Estimate) -> String {
     let states = memory.weights + memory.gradients + memory.optimizer;
     let most = if states > memory.activations + memory.temporary {
         "weights and their optimizer"

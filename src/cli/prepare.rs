@@ -10,7 +10,7 @@ use super::output::{self, Format};
 use super::project::Selection;
 use crate::data::prepare::Part;
 use crate::data::{Category, Manifest, Split};
-use crate::observer::Observer;
+use crate::progress_sink::ProgressSink;
 use crate::text;
 
 #[derive(clap::Args, Default)]

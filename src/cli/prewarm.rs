@@ -7,7 +7,7 @@ use super::console::Console;
 use super::output::{self, Format};
 use super::project::Selection;
 use crate::config::PrewarmKind;
-use crate::setup::Warmed;
+use crate::prelaunch::Warmed;
 
 #[derive(clap::Args)]
 pub struct Args {

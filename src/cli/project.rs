@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::output;
-use crate::config::{self, Config, Launch, Override, Word};
+use crate::config::{self, CommandLine, Config, Override, Scalar};
 use crate::error::Refusal;
 use crate::runtime::docker;
 use crate::store::{Snapshot, Store};
@@ -121,8 +121,8 @@ impl Project {
     pub fn snapshot(&self, source: &Path, overrides: Vec<Override>, extra_args: Vec<String>) -> Result<Snapshot> {
         let mut config = load(source, &overrides)?;
         read_hostfile(&mut config)?;
-        config.job.args.extend(extra_args.iter().cloned().map(Word));
-        Launch::of(&config).map_err(Refusal::Usage)?;
+        config.job.args.extend(extra_args.iter().cloned().map(Scalar));
+        CommandLine::of(&config).map_err(Refusal::Usage)?;
         if config.runtime_dir != self.real.runtime_dir() {
             bail!(Refusal::Usage(format!(
                 "{} keeps its state in {}, not in {}; stop this run, then use `trainctl start -c` with that file",
@@ -166,7 +166,7 @@ fn exists(path: &Path) -> Result<bool, Unknown> {
 /// Returns the real checkpoint folder.
 pub fn move_to_scratch(config: &mut Config) -> Result<PathBuf> {
     let folders = config.checkpoints.dir.clone().zip(config.checkpoints.state_dir());
-    let Some((real, state_dir)) = folders.filter(|_| Launch::takes_checkpoints_dir(config)) else {
+    let Some((real, state_dir)) = folders.filter(|_| CommandLine::takes_checkpoints_dir(config)) else {
         bail!(Refusal::Usage(
             "a scratch run could overwrite the real checkpoints, because the job does not take its folder from \
              {{checkpoints.dir}}; pass that in job.args or job.env"

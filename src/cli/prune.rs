@@ -11,7 +11,8 @@ use super::output::{self, Format};
 use super::project::Selection;
 use crate::checkpoint::prune;
 use crate::checkpoint::reclaim::{self, Kept};
-use crate::retention::{Health, Reason};
+use crate::domain::health::Health;
+use crate::domain::retention::Reason;
 use crate::supervisor::client;
 use crate::sys::user;
 use crate::text;
@@ -67,16 +68,16 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     if let Some(log) = &args.log {
         let unreadable = || format!("cannot read {}; correct --log", log.display());
         std::fs::File::open(log).with_context(unreadable)?;
-        opened.keeper.activity.logs = vec![log.canonicalize().with_context(unreadable)?];
+        opened.manager.activity.logs = vec![log.canonicalize().with_context(unreadable)?];
     }
     if args.set_aside { reclaim(&opened, args) } else { apply_policy(&opened, args) }
 }
 
 fn apply_policy(opened: &Opened, args: &Args) -> Result<()> {
-    let keeper = &opened.keeper;
+    let manager = &opened.manager;
     let pruned = match args.dry_run {
-        true => prune::dry_run(&keeper.folder, &keeper.activity, &keeper.config.checkpoints)?,
-        false => checkpoints::with_progress(true, args.quiet, |effort| keeper.prune(effort))?,
+        true => prune::dry_run(&manager.folder, &manager.activity, &manager.config.checkpoints)?,
+        false => checkpoints::with_progress(true, args.quiet, |hash_options| manager.prune(hash_options))?,
     };
     let rows = pruned.catalog.entries.iter().zip(&pruned.decisions).map(|(entry, decision)| Row {
         health: Some(entry.facts.health),
@@ -89,7 +90,7 @@ fn apply_policy(opened: &Opened, args: &Args) -> Result<()> {
         )
     });
     show(opened, &rows.collect::<Vec<_>>(), args)?;
-    if !keeper.config.checkpoints.prunes() && !args.quiet {
+    if !manager.config.checkpoints.prunes() && !args.quiet {
         output::note(match opened.view.phase().is_active() {
             true => {
                 "note: the run was started with no keep_* key; once the file has one, `trainctl restart` applies it"
@@ -97,8 +98,8 @@ fn apply_policy(opened: &Opened, args: &Args) -> Result<()> {
             false => "note: nothing is pruned without a keep_* key; add one under [checkpoints]",
         });
     }
-    keeper.warnings(&pruned).into_iter().for_each(output::warn);
-    let gap = pruned.catalog.gap().filter(|_| keeper.folder.is_on_a_network());
+    manager.warnings(&pruned).into_iter().for_each(output::warn);
+    let gap = pruned.catalog.gap().filter(|_| manager.folder.is_on_a_network());
     gap.into_iter().for_each(output::warn);
     let errors: Vec<String> =
         pruned.errors.iter().map(|error| format!("{error:#}")).chain(opened.missing(&pruned.catalog)).collect();
@@ -110,9 +111,9 @@ fn apply_policy(opened: &Opened, args: &Args) -> Result<()> {
 }
 
 fn reclaim(opened: &Opened, args: &Args) -> Result<()> {
-    let keeper = &opened.keeper;
-    let reclaimed = checkpoints::with_progress(true, args.quiet, |effort| {
-        reclaim::reclaim(&keeper.folder, &keeper.activity, (!args.dry_run).then_some(effort))
+    let manager = &opened.manager;
+    let reclaimed = checkpoints::with_progress(true, args.quiet, |hash_options| {
+        reclaim::reclaim(&manager.folder, &manager.activity, (!args.dry_run).then_some(hash_options))
     })?;
     let rows = reclaimed.iter().map(|one| {
         let reason = match one.kept {
@@ -127,7 +128,7 @@ fn reclaim(opened: &Opened, args: &Args) -> Result<()> {
         Some(one) => bail!(
             "{} has no good checkpoint, so those set aside may be the last. Run this again after the next save, or \
              delete {} yourself",
-            keeper.folder.dir.display(),
+            manager.folder.dir.display(),
             one.batch.path.display()
         ),
         None => Ok(()),

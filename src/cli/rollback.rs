@@ -8,17 +8,19 @@ use serde::Serialize;
 
 use super::checkpoints::{self, Access, Opened};
 use super::output::Format;
-use super::progress;
 use super::project::Selection;
+use super::request;
 use crate::checkpoint::aside::Batch;
-use crate::checkpoint::owner::{self, Owner};
 use crate::checkpoint::rollback::{self, Moved};
+use crate::domain::framework;
+use crate::domain::run::{Command, Reply};
 use crate::error::Refusal;
-use crate::run::{Command, Reply};
+use crate::prelaunch::checks;
+use crate::store::owner::{self, Owner};
 use crate::supervisor::client;
 use crate::sys::procfs::{self, ProcessId};
 use crate::sys::reading;
-use crate::{framework, preflight, runtime, sys, text};
+use crate::{runtime, sys, text};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("direction").required(true))]
@@ -47,17 +49,17 @@ struct Report {
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let opened = checkpoints::open(selection, Access::Write)?;
-    let Opened { keeper, store, view, .. } = &opened;
+    let Opened { manager, store, view, .. } = &opened;
     opened.note_a_move();
-    progress::refuse_on_another_host(view)?;
+    request::refuse_on_another_host(view)?;
     let is_active = || Refusal::WrongState("the run is active; stop it first with `trainctl graceful-stop`".to_owned());
     if view.phase().is_active() {
         bail!(is_active());
     }
-    if !reading::of(&keeper.folder.dir, |dir| dir.metadata()).known()?.is_some_and(|dir| dir.is_dir()) {
-        bail!("{} does not exist; correct checkpoints.dir, or mount its disk", keeper.folder.dir.display());
+    if !reading::of(&manager.folder.dir, |dir| dir.metadata()).known()?.is_some_and(|dir| dir.is_dir()) {
+        bail!("{} does not exist; correct checkpoints.dir, or mount its disk", manager.folder.dir.display());
     }
-    if let Some(job) = preflight::find_other_jobs(store, &keeper.config).pop().filter(|_| !args.ignore_other_jobs) {
+    if let Some(job) = checks::find_other_jobs(store, &manager.config).pop().filter(|_| !args.ignore_other_jobs) {
         bail!(Refusal::WrongState(job));
     }
     // An end that no supervisor saw must be judged by the checkpoints as the job left them.
@@ -67,7 +69,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 
     let me = claim(&opened)?;
     let moved = move_resume_point(&opened, args);
-    owner::release(&keeper.folder.state_dir, &me.attempt)?;
+    owner::release(&manager.folder.state_dir, &me.attempt)?;
     let Moved { checkpoint, set_aside, put_back } = moved?;
     let steps = |batch: Option<&Batch>| batch.iter().flat_map(|batch| &batch.items).map(|item| item.step).collect();
     args.format.print(&Report {
@@ -80,29 +82,29 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 }
 
 /// The record names this process, so it lapses by itself if the process dies.
-fn claim(Opened { keeper, store, .. }: &Opened) -> Result<Owner> {
+fn claim(Opened { manager, store, .. }: &Opened) -> Result<Owner> {
     let process = ProcessId::of(std::process::id()).context("cannot read /proc; mount it")?;
     let mut me =
         Owner::new(sys::host_name(), store.runtime_dir().to_owned(), format!("rollback-{}", sys::unique_token()), None);
     me.attached = Some((procfs::boot_id(), process.pid, process.start));
     let is_absent = |earlier: &Owner| Ok(!store.is_supervised()? && runtime::is_absent(earlier, store, false)?);
-    let is_held = owner::is_claimed(&keeper.folder.state_dir);
-    match owner::claim(&keeper.folder.state_dir, &me, is_absent) {
+    let is_held = owner::is_claimed(&manager.folder.state_dir);
+    match owner::claim(&manager.folder.state_dir, &me, is_absent) {
         Err(error) if is_held && !reading::is_transient(&error) => bail!(Refusal::WrongState(format!("{error:#}"))),
         claimed => claimed.map(|()| me),
     }
 }
 
-fn move_resume_point(Opened { keeper, store, view, moved }: &Opened, args: &Args) -> Result<Moved> {
-    preflight::nobody_writes_to(&keeper.folder.dir, &*framework::of(&keeper.config.job)?)?;
-    let _ = keeper.folder.follow(&keeper.activity);
+fn move_resume_point(Opened { manager, store, view, moved }: &Opened, args: &Args) -> Result<Moved> {
+    checks::nobody_writes_to(&manager.folder.dir, &*framework::of(&manager.config.job)?)?;
+    let _ = manager.folder.follow(&manager.activity);
     let result = match args.to {
-        Some(step) => {
-            checkpoints::with_progress(false, false, |effort| rollback::to_step(&keeper.folder, step, effort))?
-        }
-        None => rollback::undo(&keeper.folder, args.undo.flatten())?,
+        Some(step) => checkpoints::with_progress(false, false, |hash_options| {
+            rollback::to_step(&manager.folder, step, hash_options)
+        })?,
+        None => rollback::undo(&manager.folder, args.undo.flatten())?,
     };
-    result.checkpoint.iter().try_for_each(|checkpoint| keeper.folder.accept(checkpoint.step))?;
+    result.checkpoint.iter().try_for_each(|checkpoint| manager.folder.accept(checkpoint.step))?;
     if view.run.attempt.is_some() && !moved {
         let request = client::request(Command::RolledBack { checkpoint: result.checkpoint.clone() });
         client::ask(store, &request, || ()).context("the checkpoints were moved, but the journal does not say so")?;

@@ -6,10 +6,10 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 
 use super::output::{self, Format};
-use super::progress;
-use crate::config::{Moment, Span};
+use super::request;
+use crate::config::{HumanDuration, HumanTime};
+use crate::domain::run::{Command, Reply};
 use crate::error::Refusal;
-use crate::run::{Command, Reply};
 use crate::store::Store;
 use crate::supervisor::View;
 
@@ -18,10 +18,10 @@ use crate::supervisor::View;
 pub struct Args {
     /// Return at once, and have the run stopped by this time, as in 18:00 or "2027-01-04 08:00"
     #[arg(long, value_name = "TIME")]
-    at: Option<Moment>,
+    at: Option<HumanTime>,
     /// The same, this long from now
     #[arg(long, value_name = "DURATION")]
-    after: Option<Span>,
+    after: Option<HumanDuration>,
     /// Call off a stop that is scheduled
     #[arg(long)]
     cancel: bool,
@@ -40,7 +40,7 @@ pub fn run(store: &Store, view: &View, args: &Args, format: &Format) -> Result<(
         at.map(|at| at.context(Refusal::Usage("that time has passed; name a later one".to_owned()))).transpose()?;
     let time = at.or(args.after.map(|after| now.checked_add(after.0)).transpose()?);
     // Or the supervisor that this starts would make a launch that nobody is waiting for.
-    if !view.phase().is_active() || progress::ask(store, view, Command::ScheduleStop { time })? != Reply::Noted {
+    if !view.phase().is_active() || request::ask(store, view, Command::ScheduleStop { time })? != Reply::Noted {
         bail!(Refusal::WrongState(
             "the run has stopped or is stopping; set stop.at or stop.after for the next launch".to_owned()
         ));

@@ -8,16 +8,16 @@ use anyhow::Result;
 
 use super::project::{Project, Selection};
 use super::{alert, output, start, supervise};
+use crate::domain::run::{Attempt, Command as Request, Phase, Reply};
 use crate::error::Refusal;
-use crate::run::{Attempt, Command as Request, Phase, Reply};
 use crate::store::Store;
-use crate::supervisor::{View, client, health};
+use crate::supervisor::{View, client, mount_monitor};
 use crate::sys::procfs::ProcessId;
 use crate::sys::{files, raw, reading, systemd, user};
 
 /// While the unit prepares a launch, it names the attempt before. The journal knows of no launch until then.
 const LAUNCH_AFTER: &str = "unit-launches-after";
-const CALLED_OFF: &str = "called-off";
+const CANCELLED: &str = "called-off";
 const MOST_TAKEOVERS: u32 = 10;
 
 #[derive(clap::Subcommand)]
@@ -70,7 +70,7 @@ fn run_the_unit(selection: &Selection) -> Result<()> {
     systemd::ignore_reloads();
     let project = wait_for_mounts(|| {
         let project = Project::find(selection)?;
-        health::probe(project.store().runtime_dir())?;
+        mount_monitor::probe(project.store().runtime_dir())?;
         Ok(project)
     })?;
     let store = project.store();
@@ -89,7 +89,7 @@ fn run_the_unit(selection: &Selection) -> Result<()> {
         std::thread::sleep(Duration::from_millis(200));
         view = View::of(&store)?;
     }
-    if view.phase().is_active() || !by_hand && (view.run.wanted.is_some() || view.unsettled) {
+    if view.phase().is_active() || !by_hand && (view.run.pending_launch.is_some() || view.unsettled) {
         let reply = take_over(&store)?;
         if reply != Some(Reply::NothingRunning) || !by_hand {
             return Ok(());
@@ -147,7 +147,7 @@ fn launch(selection: &Selection, project: &Project, store: &Store, view: &View) 
     // Before it is ready, so that `systemctl start` itself fails for a bad config.
     let snapshot = project.snapshot(&project.source(view), selection.overrides.clone(), Vec::new())?;
     snapshot.deadline()?;
-    wait_for_mounts(|| Ok(snapshot.folders().iter().try_for_each(|folder| health::probe(folder))?))?;
+    wait_for_mounts(|| Ok(snapshot.folders().iter().try_for_each(|folder| mount_monitor::probe(folder))?))?;
     let mark = |text: &str| files::replace_durably(&store.file(LAUNCH_AFTER), text.as_bytes(), files::PRIVATE);
     mark(&latest(view))?;
     systemd::say_ready();
@@ -158,11 +158,11 @@ fn launch(selection: &Selection, project: &Project, store: &Store, view: &View) 
         return result;
     }
     if !systemd::host_is_going_down() {
-        let _ = mark(CALLED_OFF);
+        let _ = mark(CANCELLED);
     }
     // The supervisor tells of all that comes after a launch.
     let has_launched = View::of(store)
-        .is_ok_and(|now| latest(&now) != latest(view) && now.run.attempt.is_some_and(|attempt| attempt.launched));
+        .is_ok_and(|now| latest(&now) != latest(view) && now.run.attempt.is_some_and(|attempt| attempt.was_launched()));
     if let Some(error) = result
         .as_ref()
         .err()

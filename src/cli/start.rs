@@ -6,17 +6,17 @@ use serde_json::json;
 use super::console::Console;
 use super::output::{self, Format};
 use super::project::{Project, Selection};
-use super::{before_launch, progress, supervise};
-use crate::checkpoint::{aside, owner};
-use crate::config::{Config, Launch};
+use super::{before_launch, request, supervise};
+use crate::checkpoint::aside;
+use crate::config::{CommandLine, Config};
+use crate::domain::run::{Checkpoint, Command, Phase, Reply, RunSpec};
 use crate::error::Refusal;
-use crate::observer::Observer;
-use crate::preflight;
-use crate::run::{Checkpoint, Command, Phase, Plan, Reply};
+use crate::prelaunch;
+use crate::prelaunch::checks;
+use crate::progress_sink::ProgressSink;
 use crate::runtime::{self, docker};
-use crate::setup;
 use crate::store::preparing::{Claim, Preparing};
-use crate::store::{Snapshot, Store};
+use crate::store::{Snapshot, Store, owner};
 use crate::supervisor::View;
 use crate::sys::{files, reading};
 
@@ -62,7 +62,7 @@ pub fn submit(selection: &Selection, args: &Args) -> Result<(Store, Option<Reply
     if args.dry_run {
         return dry_run(read_config(&view)?, &args.format).map(|()| (store, None));
     }
-    progress::refuse_on_another_host(&view)?;
+    request::refuse_on_another_host(&view)?;
     for node in &args.assume_dead {
         view.assume_dead(&store, node)?;
         output::note(format_args!("Node {node} is taken for dead."));
@@ -73,7 +73,7 @@ pub fn submit(selection: &Selection, args: &Args) -> Result<(Store, Option<Reply
 
     let submit = |view: &View, command| match args.foreground {
         true => supervise::in_foreground(&store, command),
-        false => progress::ask(&store, view, command).map(Some),
+        false => request::ask(&store, view, command).map(Some),
     };
     if view.phase().is_active() {
         if args.fresh {
@@ -87,7 +87,7 @@ pub fn submit(selection: &Selection, args: &Args) -> Result<(Store, Option<Reply
         if view
             .snapshot
             .as_ref()
-            .is_some_and(|running| !view.supervised && running.foreign.is_none() && !unchanged(running))
+            .is_some_and(|running| !view.supervised && running.attached_job.is_none() && !unchanged(running))
         {
             output::note(
                 "note: the job keeps the config that it was started with; `trainctl restart` applies the file",
@@ -101,9 +101,9 @@ pub fn submit(selection: &Selection, args: &Args) -> Result<(Store, Option<Reply
 
     let mut snapshot = read_config(&view)?;
     snapshot.deadline()?;
-    preflight::mounts::require(&snapshot.config)?;
+    checks::mounts::require(&snapshot.config)?;
     let others =
-        if args.ignore_other_jobs { Vec::new() } else { preflight::find_other_jobs(&project.real, &snapshot.config) };
+        if args.ignore_other_jobs { Vec::new() } else { checks::find_other_jobs(&project.real, &snapshot.config) };
     let (other_store, other_name) =
         if project.scratch { (project.real.clone(), "real") } else { (project.real.scratch(), "scratch") };
     let other = View::of(&other_store)?.phase();
@@ -128,7 +128,7 @@ pub fn submit(selection: &Selection, args: &Args) -> Result<(Store, Option<Reply
     };
     args.foreground.then(crate::supervisor::keep_signals_for_the_supervisor).transpose()?;
     match console.release_signals(args.foreground || args.keep_signals).and(ready) {
-        Err(_) if args.foreground && console.is_called_off() => {
+        Err(_) if args.foreground && console.is_cancelled() => {
             return output::print("Stopped before the launch.").map(|()| (store, None));
         }
         Err(error) if is_the_first => {
@@ -137,19 +137,19 @@ pub fn submit(selection: &Selection, args: &Args) -> Result<(Store, Option<Reply
         }
         ready => ready.and_then(|()| open())?,
     }
-    let (mut plan, config) = store_config(&store, &view, &snapshot)?;
-    plan.prepared_since = Some(began);
+    let (mut spec, config) = store_config(&store, &view, &snapshot)?;
+    spec.prepared_since = Some(began);
     // A smoke run that was stopped resumes. Any other starts over, so that it can be run again and again.
     let is_gone = |checkpoint: &Checkpoint| reading::entry(&checkpoint.path).exists().map(|is_there| !is_there);
     let scratch_anew = project.scratch
         && (view.phase() != Phase::Stopped || view.run.checkpoint.as_ref().map_or(Ok(false), is_gone)?);
     if args.fresh || scratch_anew {
-        (plan.fresh, plan.line) = (true, plan.snapshot.clone());
+        (spec.fresh, spec.line) = (true, spec.snapshot.clone());
         project.scratch.then(|| clear_scratch(&snapshot)).transpose()?;
     }
-    let reply = submit(&view, Command::Start { plan: plan.clone(), config })?;
+    let reply = submit(&view, Command::Start { spec: spec.clone(), config })?;
     if matches!(reply, Some(Reply::AlreadySupervised | Reply::AlreadyFinished | Reply::Adopted)) {
-        Snapshot::discard(&store, &plan);
+        Snapshot::discard(&store, &spec);
     }
     if matches!(reply, Some(Reply::Launched { .. })) && !project.scratch {
         super::install::note_an_idle_unit(&snapshot.source);
@@ -165,13 +165,13 @@ fn is_finished(view: &View, snapshot: &Snapshot) -> Option<Snapshot> {
     same.config.blend.clone_from(&last.config.blend);
     let is_the_same =
         same.config.name == last.config.name && same.config.data == last.config.data && same.launches_as(last);
-    (is_the_same && view.run.has_finished(&attempt.plan)).then_some(same)
+    (is_the_same && view.run.has_finished(&attempt.spec)).then_some(same)
 }
 
 /// Returns what the machine and the journal get of it.
-pub fn store_config(store: &Store, view: &View, snapshot: &Snapshot) -> Result<(Plan, serde_json::Value)> {
-    let plan = snapshot.save(store, view.run.attempt.as_ref().map(|attempt| &attempt.plan))?;
-    Ok((plan, serde_json::to_value(snapshot.config.without_secrets())?))
+pub fn store_config(store: &Store, view: &View, snapshot: &Snapshot) -> Result<(RunSpec, serde_json::Value)> {
+    let spec = snapshot.save(store, view.run.attempt.as_ref().map(|attempt| &attempt.spec))?;
+    Ok((spec, serde_json::to_value(snapshot.config.without_secrets())?))
 }
 
 /// Deletes the scratch run's checkpoints, and what was set aside of them.
@@ -195,14 +195,14 @@ pub fn clear_scratch(snapshot: &Snapshot) -> Result<()> {
 }
 
 fn dry_run(mut snapshot: Snapshot, format: &Format) -> Result<()> {
-    snapshot.config.blend = setup::prepared_blend(&snapshot.config);
+    snapshot.config.blend = prelaunch::prepared_blend(&snapshot.config);
     if snapshot.config.data.is_some() && snapshot.config.blend.is_none() {
         output::note("note: the data's placeholders are filled in once `trainctl prepare` has run");
     }
     let snapshot = &snapshot;
     let line = runtime::describe(snapshot).map_err(Refusal::Usage)?;
     if format.json {
-        let argv = Launch::of(&snapshot.config).map_err(Refusal::Usage)?.argv;
+        let argv = CommandLine::of(&snapshot.config).map_err(Refusal::Usage)?.argv;
         output::json(&json!({ "command": line, "argv": argv, "config": snapshot.config.without_secrets() }))?;
     } else {
         output::print(line)?;
@@ -210,7 +210,7 @@ fn dry_run(mut snapshot: Snapshot, format: &Format) -> Result<()> {
     output::note(
         "note: trainctl runs this below its shim, which takes the output to a file and adds the probe to PYTHONPATH",
     );
-    let findings = preflight::check_files(snapshot, None);
+    let findings = checks::check_files(snapshot, None);
     // The config may be meant for another machine, so these do not fail a dry run.
     findings.problems.iter().chain(&findings.warnings).for_each(output::warn);
     Ok(())
@@ -228,7 +228,7 @@ pub fn report(store: &Store, reply: &Reply, format: &Format) -> Result<()> {
 }
 
 pub fn describe(store: &Store, reply: &Reply, view: &View) -> Result<String> {
-    let name = view.run.plan().map_or("the run", |plan| &plan.name);
+    let name = view.run.spec().map_or("the run", |spec| &spec.name);
     let attempt = view.run.attempt.as_ref();
     Ok(match reply {
         Reply::Noted => format!("The supervisor of {name} goes on from there; see `trainctl status`."),

@@ -10,12 +10,12 @@ use serde::Serialize;
 
 use super::away::Target;
 use super::output::{self, Format, Tone};
-use super::progress;
 use super::project::{Project, Selection};
-use crate::framework::optimizer;
-use crate::keeper::Keeper;
-use crate::retention::{Forecast, Outlook};
-use crate::run::{Failure, Outage, Phase, Receipt, Restart};
+use super::request;
+use crate::checkpoint::manager::CheckpointManager;
+use crate::domain::framework::optimizer;
+use crate::domain::retention::{Forecast, Outlook};
+use crate::domain::run::{Failure, Outage, Phase, Receipt, ScheduledRestart};
 use crate::supervisor::{FOLDER_ANSWERS_WITHIN, View, metrics};
 use crate::sys::parallel;
 use crate::sys::procfs::Process;
@@ -54,7 +54,7 @@ pub struct Status {
     exit_code: Option<i32>,
     exit_signal: Option<i32>,
     receipt: Option<Receipt>,
-    restart: Option<Restart>,
+    restart: Option<ScheduledRestart>,
     halted: Option<String>,
     stop_by: Option<Timestamp>,
     disk: Option<Forecast>,
@@ -92,7 +92,7 @@ struct OutageStatus {
 
 pub fn run(selection: &Selection, format: &Format) -> Result<ExitCode> {
     look(selection, |view, project| {
-        let name = project.filter(|_| view.run.plan().is_none()).and_then(|project| project.name(&selection.overrides));
+        let name = project.filter(|_| view.run.spec().is_none()).and_then(|project| project.name(&selection.overrides));
         let status = Status::of(view, name);
         Status { scratch: project.map_or(status.scratch, |project| project.scratch), ..status }.print(format)
     })
@@ -126,8 +126,8 @@ pub fn with_a_forecast(mut view: View) -> View {
 
 /// With no supervisor to make one.
 fn forecast_at_rest(view: &View) -> Option<Forecast> {
-    let keeper = Keeper::new(view.snapshot.as_ref()?).ok()?;
-    let forecast = parallel::within(FOLDER_ANSWERS_WITHIN, move || keeper.forecast())?.ok()??;
+    let manager = CheckpointManager::new(view.snapshot.as_ref()?).ok()?;
+    let forecast = parallel::within(FOLDER_ANSWERS_WITHIN, move || manager.forecast())?.ok()??;
     Some(if view.phase() == Phase::Finished { Forecast { outlook: Outlook::Ample, ..forecast } } else { forecast })
 }
 
@@ -135,8 +135,8 @@ impl Status {
     /// `name` serves a run that has never been started.
     pub fn of(view: &View, name: Option<String>) -> Self {
         let (attempt, open) = (view.run.attempt.as_ref(), view.run.open_attempt());
-        let end = attempt.and_then(|attempt| attempt.end.as_ref()).filter(|_| !view.run.rolled_back);
-        let exit = attempt.and_then(|attempt| attempt.exit.as_ref());
+        let end = attempt.and_then(|attempt| attempt.result()).filter(|_| !view.run.rolled_back);
+        let exit = attempt.and_then(|attempt| attempt.exit());
         let no_handler = open.and_then(|attempt| attempt.no_handler.as_deref());
         let node = |index: usize| view.nodes.get(index).cloned();
 
@@ -149,10 +149,10 @@ impl Status {
                 .filter(|warning| Some(*warning) != view.unreachable.as_ref())
                 .cloned(),
         );
-        let live = open.filter(|attempt| attempt.exit.is_none());
+        let live = open.filter(|attempt| attempt.is_live());
         warnings.extend(live.and_then(|attempt| attempt.stalled.clone()));
         warnings.extend(live.and_then(|_| view.run.bad_loss()));
-        let bad_save = view.run.streak.bad_save.as_ref();
+        let bad_save = view.run.restart_state.bad_save.as_ref();
         warnings.extend(bad_save.map(ToString::to_string));
         warnings
             .extend(live.and(view.snapshot.as_ref()).and_then(|running| optimizer::warning_of_a_drop(&running.config)));
@@ -184,7 +184,7 @@ impl Status {
             is_troubled: !view.supervised
                 || view.outage().is_some()
                 || live.is_some_and(|it| it.stalled.is_some() || it.bad_loss.is_some() || bad_save.is_some()),
-            name: view.run.plan().map(|plan| plan.name.clone()).or(name),
+            name: view.run.spec().map(|spec| spec.name.clone()).or(name),
             state: view.phase(),
             attempt: attempt.map(|attempt| attempt.number),
             step: view.step(),
@@ -221,7 +221,7 @@ impl Status {
             outage: view.outage().cloned().map(|(since, outage)| OutageStatus { outage, since }),
             preparing: view.preparing.clone().filter(|_| view.phase() == Phase::Preparing).map(|state| state.activity),
             warnings,
-            stop_activity: progress::stop_activity(view),
+            stop_activity: request::stop_activity(view),
         }
     }
 }
@@ -276,7 +276,7 @@ impl Status {
         let told = self.receipt.as_ref().and_then(|receipt| receipt.detail.as_ref());
         let failure = self.failure.as_ref().filter(|failure| Some(&failure.message) != told);
         let incident = self.last_incident.as_ref().filter(|_| self.failure.is_none() && self.outage.is_none());
-        let restart = self.restart.as_ref().map(Restart::to_string);
+        let restart = self.restart.as_ref().map(ScheduledRestart::to_string);
         let outage = self.outage.as_ref().map(|it| format!("{}; noticed {}, and waited for", it.outage, ago(it.since)));
         let rows = [
             ("outage", outage, Tone::Bad),

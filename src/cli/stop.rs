@@ -10,11 +10,11 @@ use super::away::{self, Target};
 use super::console::Console;
 use super::output::{self, Format};
 use super::project::{Project, Selection};
-use super::{before_launch, progress, schedule, start};
-use crate::config::{self, Signal, Span};
+use super::{before_launch, request, schedule, start};
+use crate::config::{self, HumanDuration, Signal};
+use crate::domain::framework::optimizer;
+use crate::domain::run::{Command, Phase, Receipt, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
 use crate::error::Refusal;
-use crate::framework::optimizer;
-use crate::run::{Command, Phase, Receipt, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
 use crate::runtime;
 use crate::store::preparing::Preparing;
 use crate::store::{Snapshot, Store};
@@ -25,7 +25,7 @@ use crate::sys::{self, raw};
 pub struct Args {
     /// Give up waiting after this long, and leave the job alone [default: stop.timeout]
     #[arg(long, value_name = "DURATION")]
-    timeout: Option<Span>,
+    timeout: Option<HumanDuration>,
     /// Send the signal although nothing shows that the job handles it
     #[arg(long)]
     assume_armed: bool,
@@ -59,7 +59,7 @@ fn stop_for_good(selection: &Selection, kind: &StopKind, args: &Args, format: &F
     // Both ways ask under one id, so that the second joins the first if that got through.
     let (target, id) = (Target::of(selection), sys::unique_token());
     let through_the_run = || {
-        if let Some(receipt) = call_off_preparing(selection)? {
+        if let Some(receipt) = cancel_preparing(selection)? {
             return conclude(receipt);
         }
         let (_, store, view) = active_run(selection)?;
@@ -87,7 +87,7 @@ pub fn restart(
 ) -> Result<ExitCode> {
     let (project, store, view) = active_run(selection)?;
     // What `attach` was told is about that job, not about a launch.
-    let running = view.snapshot.as_ref().filter(|running| running.foreign.is_none());
+    let running = view.snapshot.as_ref().filter(|running| running.attached_job.is_none());
     let source =
         running.filter(|_| !project.explicit).map_or_else(|| project.source(&view), |running| running.source.clone());
     let overrides = running.map(|running| running.overrides.clone()).unwrap_or_default();
@@ -118,13 +118,13 @@ pub fn restart(
                 .to_owned()
         ));
     }
-    let (plan, config) = start::store_config(&store, &view, &snapshot).map_err(untouched)?;
+    let (spec, config) = start::store_config(&store, &view, &snapshot).map_err(untouched)?;
 
-    let kind = StopKind::Restart { plan: plan.clone().into(), config };
+    let kind = StopKind::Restart { spec: spec.clone().into(), config };
     let stopped = stop(&store, &view, kind, &sys::unique_token(), selection, args);
     let nothing_ran = stopped.as_ref().is_err_and(|error| error.is::<Refusal>());
     if nothing_ran {
-        Snapshot::discard(&store, &plan);
+        Snapshot::discard(&store, &spec);
     }
     let (receipt, launch) = stopped?;
     args.format.print(&receipt)?;
@@ -141,13 +141,13 @@ fn has_been_stopped_since(before: &View, now: &View) -> bool {
         let stop = view.run.open_attempt()?.stop.as_ref()?;
         Some(stop.last_operators()?.request.clone())
     };
-    let snapshot = |view: &View| view.run.plan().map(|plan| plan.snapshot.clone());
-    let is_active = now.unsettled || now.run.wanted.is_some();
+    let snapshot = |view: &View| view.run.spec().map(|spec| spec.snapshot.clone());
+    let is_active = now.unsettled || now.run.pending_launch.is_some();
     !is_active || snapshot(before) != snapshot(now) || last_word(now).is_some() && last_word(now) != last_word(before)
 }
 
 /// `None` if no `start` was preparing, or if it got as far as the launch, which then needs stopping.
-fn call_off_preparing(selection: &Selection) -> Result<Option<Receipt>> {
+fn cancel_preparing(selection: &Selection) -> Result<Option<Receipt>> {
     let (project, since) = (Project::find(selection)?, Timestamp::now());
     runtime::end_abandoned_tasks(&project.real)
         .iter()
@@ -182,16 +182,15 @@ fn active_run(selection: &Selection) -> Result<(Project, Store, View)> {
     let mut project = Project::find(selection)?;
     let (store, view) = project.current()?;
     // A launch that is due would otherwise be made at the next boot.
-    if !view.unsettled && !view.phase().is_active() && view.run.wanted.is_none() {
+    if !view.unsettled && !view.phase().is_active() && view.run.pending_launch.is_none() {
         bail!(nothing_running(&store));
     }
     // Two configs in one folder share its state.
-    let other_file = view
-        .snapshot
-        .as_ref()
-        .is_some_and(|running| project.explicit && running.foreign.is_none() && running.source != project.config_path);
+    let other_file = view.snapshot.as_ref().is_some_and(|running| {
+        project.explicit && running.attached_job.is_none() && running.source != project.config_path
+    });
     let named = other_file.then(|| project.name(&selection.overrides)).flatten();
-    if let Some((named, active)) = named.zip(view.run.plan()).filter(|(named, active)| *named != active.name) {
+    if let Some((named, active)) = named.zip(view.run.spec()).filter(|(named, active)| *named != active.name) {
         bail!(Refusal::WrongState(format!(
             "the active run here is {}, not {named}; leave out -c to act on it",
             active.name
@@ -208,11 +207,11 @@ fn stop(
     selection: &Selection,
     args: &Args,
 ) -> Result<(Receipt, Option<Reply>)> {
-    let policy = view.run.plan().map(|plan| config::with_overrides("stop", &plan.stop, &selection.overrides));
+    let policy = view.run.spec().map(|spec| config::with_overrides("stop", &spec.stop, &selection.overrides));
     let policy = policy
         .transpose()
         .map_err(Refusal::Usage)?
-        .map(|policy| config::Stop { timeout: args.timeout.or(policy.timeout), ..policy });
+        .map(|policy| config::StopConfig { timeout: args.timeout.or(policy.timeout), ..policy });
     let attempt = view.run.open_attempt();
     if attempt.is_some_and(|attempt| attempt.stop.is_some()) && kind != StopKind::Kill {
         output::note("joining the stop that is under way");
@@ -227,7 +226,7 @@ fn stop(
     }
     let warnings = attempt.iter().flat_map(|attempt| &attempt.warnings);
     warnings.filter(|warning| warning.starts_with(SAVES_ELSEWHERE)).for_each(output::warn);
-    match progress::ask_as(id, store, view, Command::Stop { kind, policy, assume_armed: args.assume_armed })? {
+    match request::ask_as(id, store, view, Command::Stop { kind, policy, assume_armed: args.assume_armed })? {
         Reply::Stopped { receipt, then } => Ok((receipt, then.map(|launch| *launch))),
         _ if view.is_remembered => bail!(Refusal::WrongState("nothing is running".to_owned())),
         _ => bail!(nothing_running(store)),
@@ -239,7 +238,7 @@ fn nothing_running(store: &Store) -> Refusal {
     let past = view
         .run
         .attempt
-        .and_then(|attempt| attempt.end)
+        .and_then(|attempt| attempt.result().cloned())
         .map(|end| format!(" The last attempt {}.", end.to_string().trim_end_matches('.')));
     Refusal::WrongState(format!(
         "nothing is running.{} `trainctl start` launches the run, and `trainctl attach` finds a job that something else launched",

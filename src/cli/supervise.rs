@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::{logs, output};
+use crate::domain::run::{Command, Outcome, Reply};
 use crate::error::Refusal;
-use crate::run::{Command, Outcome, Reply};
 use crate::runtime::Variables;
 use crate::store::Store;
 use crate::supervisor::{self, Finish, client};
@@ -60,14 +60,14 @@ fn supervise(store: &Store, briefing: Option<Command>, foreground: bool) -> Resu
 }
 
 fn outcome(finish: &Finish) -> Option<Outcome> {
-    Some(finish.run.attempt.as_ref()?.end.as_ref()?.outcome)
+    Some(finish.run.attempt.as_ref()?.result()?.outcome)
 }
 
 /// A stop is a success, unless it lost work that nobody asked to lose.
 fn conclude(store: &Store, finish: &Finish) -> Result<()> {
-    let Some(end) = finish.run.attempt.as_ref().and_then(|attempt| attempt.end.as_ref()) else { return Ok(()) };
+    let Some(end) = finish.run.attempt.as_ref().and_then(|attempt| attempt.result()) else { return Ok(()) };
     match (end.outcome, &end.failure) {
-        _ if finish.run.called_off || finish.run.wanted.is_some() => output::print("The run is stopped."),
+        _ if finish.run.launch_cancelled || finish.run.pending_launch.is_some() => output::print("The run is stopped."),
         (Outcome::Failed, _) => {
             logs::show_last_lines(store);
             bail!(Refusal::RunFailed(format!("the run {end}")))

@@ -7,16 +7,16 @@ use anyhow::{Result, bail};
 use super::output::Format;
 use super::project::{Project, Selection};
 use super::status::Status;
-use crate::config::Span;
+use crate::config::HumanDuration;
+use crate::domain::run::Phase;
 use crate::error::Refusal;
-use crate::run::Phase;
 use crate::supervisor::View;
 
 #[derive(clap::Args, Default)]
 pub struct Args {
     /// Exit 1 if the run has not ended after this long
     #[arg(long, value_name = "DURATION")]
-    timeout: Option<Span>,
+    timeout: Option<HumanDuration>,
     #[command(flatten)]
     format: Format,
 }

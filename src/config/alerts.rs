@@ -6,11 +6,11 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Span, Word};
+use super::{HumanDuration, Scalar};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Alert {
+pub struct AlertConfig {
     pub kind: AlertKind,
     pub url: Option<String>,
     /// Keeps the URL out of a config that is shared.
@@ -18,7 +18,7 @@ pub struct Alert {
     /// For a bot that checks signatures.
     pub secret: Option<String>,
     #[serde(default)]
-    pub command: Vec<Word>,
+    pub command: Vec<Scalar>,
     /// Also when the run finishes, or stops as planned.
     #[serde(default)]
     pub on_finish: bool,
@@ -39,15 +39,15 @@ pub enum AlertKind {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Heartbeat {
+pub struct HeartbeatConfig {
     pub url: Option<String>,
     pub url_file: Option<PathBuf>,
     #[serde(default = "a_minute")]
-    pub every: Span,
+    pub every: HumanDuration,
 }
 
-fn a_minute() -> Span {
-    Span(Duration::from_secs(60))
+fn a_minute() -> HumanDuration {
+    HumanDuration(Duration::from_secs(60))
 }
 
 /// It never quotes the URL, which is a secret.
@@ -64,7 +64,7 @@ fn url_problem(table: &str, url: Option<&str>, file: Option<&Path>) -> Option<St
     }
 }
 
-impl Alert {
+impl AlertConfig {
     pub(super) fn problem(&self) -> Option<String> {
         let has_a_url = self.url.is_some() || self.url_file.is_some();
         let problem = match self.kind {
@@ -82,7 +82,7 @@ impl Alert {
     }
 }
 
-impl Heartbeat {
+impl HeartbeatConfig {
     pub(super) fn problem(&self) -> Option<String> {
         let too_often =
             (self.every.0 < Duration::from_secs(1)).then(|| "heartbeat.every must be 1s or more".to_owned());

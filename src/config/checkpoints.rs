@@ -5,23 +5,23 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Size, Span};
+use super::{HumanDuration, Size};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Checkpoints {
+pub struct CheckpointsConfig {
     pub dir: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub keep_last: Option<usize>,
     pub keep_every: Option<u64>,
     pub keep_best: Option<usize>,
-    pub keep_within: Option<Span>,
+    pub keep_within: Option<HumanDuration>,
     pub keep_at_most: Option<Size>,
     pub checksums: bool,
     pub stop_when_full: bool,
 }
 
-impl Default for Checkpoints {
+impl Default for CheckpointsConfig {
     fn default() -> Self {
         Self {
             dir: None,
@@ -37,7 +37,7 @@ impl Default for Checkpoints {
     }
 }
 
-impl Checkpoints {
+impl CheckpointsConfig {
     /// Some key says which checkpoints to keep, and not only how much.
     pub fn chooses(&self) -> bool {
         self.keep_last.is_some() || self.keep_every.is_some() || self.keep_best.is_some() || self.keep_within.is_some()

@@ -8,16 +8,16 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Config, Docker, Span, Word};
+use super::{Config, DockerConfig, HumanDuration, Scalar};
 
 const MOST_NODES: u32 = 4096;
 const DOCKER_TLS_PORT: u16 = 2376;
 
-pub enum Place<'a> {
+pub enum Backend<'a> {
     Here,
-    Hosts(&'a Docker),
-    Slurm(&'a Slurm),
-    Ray(&'a Ray),
+    Hosts(&'a DockerConfig),
+    Slurm(&'a SlurmConfig),
+    Ray(&'a RayConfig),
 }
 
 /// A machine with a Docker engine.
@@ -43,19 +43,19 @@ pub enum Route {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Slurm {
+pub struct SlurmConfig {
     pub nodes: u32,
     pub partition: Option<String>,
-    pub time: Option<Span>,
+    pub time: Option<HumanDuration>,
     /// How long before the time limit the job is told to save.
-    pub save_before: Span,
-    pub sbatch_args: Vec<Word>,
-    pub srun_args: Vec<Word>,
+    pub save_before: HumanDuration,
+    pub sbatch_args: Vec<Scalar>,
+    pub srun_args: Vec<Scalar>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Ray {
+pub struct RayConfig {
     pub address: String,
     pub runtime_env: Option<PathBuf>,
     pub token_file: Option<PathBuf>,
@@ -64,9 +64,9 @@ pub struct Ray {
     pub hostfile: Option<PathBuf>,
 }
 
-impl Default for Slurm {
+impl Default for SlurmConfig {
     fn default() -> Self {
-        let save_before = Span(Duration::from_secs(600));
+        let save_before = HumanDuration(Duration::from_secs(600));
         Self { nodes: 1, partition: None, time: None, save_before, sbatch_args: Vec::new(), srun_args: Vec::new() }
     }
 }
@@ -138,48 +138,48 @@ pub fn read_hostfile(text: &str) -> Result<(Vec<Host>, Option<u32>), String> {
     }
 }
 
-impl Ray {
+impl RayConfig {
     pub fn head(&self) -> &str {
         let address = self.address.split_once("://").map_or(self.address.as_str(), |(_, rest)| rest);
         address.split([':', '/']).next().unwrap_or(address)
     }
 }
 
-impl Docker {
+impl DockerConfig {
     pub fn hosts_and_spares(&self) -> impl Iterator<Item = &Host> {
         self.hosts.iter().chain(&self.spares)
     }
 }
 
 impl Config {
-    pub fn place(&self) -> Place<'_> {
+    pub fn place(&self) -> Backend<'_> {
         match (&self.slurm, &self.ray, &self.docker) {
-            (Some(slurm), ..) => Place::Slurm(slurm),
-            (_, Some(ray), _) => Place::Ray(ray),
-            (.., Some(docker)) if !docker.hosts.is_empty() || docker.hostfile.is_some() => Place::Hosts(docker),
-            _ => Place::Here,
+            (Some(slurm), ..) => Backend::Slurm(slurm),
+            (_, Some(ray), _) => Backend::Ray(ray),
+            (.., Some(docker)) if !docker.hosts.is_empty() || docker.hostfile.is_some() => Backend::Hosts(docker),
+            _ => Backend::Here,
         }
     }
 
     pub fn is_remote(&self) -> bool {
-        !matches!(self.place(), Place::Here)
+        !matches!(self.place(), Backend::Here)
     }
 
     pub fn node_count(&self) -> usize {
         match self.place() {
-            Place::Hosts(docker) => docker.hosts.len().max(1),
-            Place::Slurm(slurm) => slurm.nodes as usize,
-            Place::Here | Place::Ray(_) => 1,
+            Backend::Hosts(docker) => docker.hosts.len().max(1),
+            Backend::Slurm(slurm) => slurm.nodes as usize,
+            Backend::Here | Backend::Ray(_) => 1,
         }
     }
 
     /// As far as they are known before a launch. `None` for this machine.
     pub fn node_names(&self) -> Option<Vec<String>> {
         match self.place() {
-            Place::Here => None,
-            Place::Hosts(docker) => Some(docker.hosts.iter().map(|host| host.name.clone()).collect()),
-            Place::Slurm(slurm) => Some((0..slurm.nodes).map(|index| format!("node{index}")).collect()),
-            Place::Ray(ray) => Some(vec![ray.head().to_owned()]),
+            Backend::Here => None,
+            Backend::Hosts(docker) => Some(docker.hosts.iter().map(|host| host.name.clone()).collect()),
+            Backend::Slurm(slurm) => Some((0..slurm.nodes).map(|index| format!("node{index}")).collect()),
+            Backend::Ray(ray) => Some(vec![ray.head().to_owned()]),
         }
     }
 
@@ -239,13 +239,13 @@ pub(super) fn problems(config: &Config) -> Vec<String> {
     }
     if let Some(slurm) = &config.slurm {
         // Slurm may send the signal up to a minute early.
-        let leaves_time = |time: Span| time.0 > slurm.save_before.0 + Duration::from_secs(60);
+        let leaves_time = |time: HumanDuration| time.0 > slurm.save_before.0 + Duration::from_secs(60);
         require(
             slurm.time.is_none_or(leaves_time),
             "slurm.time leaves no time to train; raise it, or lower slurm.save_before",
         );
         require(slurm.save_before.0.as_secs() <= u16::MAX.into(), "slurm.save_before can be 18 hours at most");
-        let is_ours = |word: &&Word| {
+        let is_ours = |word: &&Scalar| {
             let flag = word.0.split('=').next().unwrap_or_default();
             [
                 "--job-name",

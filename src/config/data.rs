@@ -8,13 +8,13 @@ use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Count, Shards, Size, Span, Word};
+use super::{Count, HumanDuration, Scalar, ShardRanges, Size};
 
-const DEFAULT_TIMEOUT: Span = Span(Duration::from_secs(6 * 3600));
+const DEFAULT_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(6 * 3600));
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Data {
+pub struct DataConfig {
     pub sources: Vec<Source>,
     pub prefixes: Vec<Source>,
     pub manifest: Option<PathBuf>,
@@ -35,7 +35,7 @@ pub struct Data {
     pub workers: Option<usize>,
 }
 
-impl Default for Data {
+impl Default for DataConfig {
     fn default() -> Self {
         Self {
             sources: Vec::new(),
@@ -72,7 +72,7 @@ impl<'de> Deserialize<'de> for Source {
         #[serde(deny_unknown_fields, expecting = "a path, or { path = \"...\", category = \"...\" }")]
         struct Table {
             path: PathBuf,
-            category: Option<Word>,
+            category: Option<Scalar>,
         }
         match toml::Value::deserialize(deserializer)? {
             toml::Value::String(path) => Ok(Self { path: path.into(), category: None }),
@@ -86,7 +86,7 @@ impl<'de> Deserialize<'de> for Source {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Download {
+pub struct DownloadConfig {
     /// With a range in braces for numbered files.
     pub url: Option<String>,
     /// A Hugging Face dataset.
@@ -94,27 +94,27 @@ pub struct Download {
     #[serde(default)]
     pub include: Vec<String>,
     pub revision: Option<String>,
-    pub shards: Option<Shards>,
+    pub shards: Option<ShardRanges>,
     pub output: PathBuf,
 }
 
 /// One of the user's own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Step {
+pub struct PrepareCommand {
     pub name: String,
-    pub command: Vec<Word>,
+    pub command: Vec<Scalar>,
     #[serde(default)]
     pub inputs: Vec<PathBuf>,
     #[serde(default)]
     pub outputs: Vec<PathBuf>,
     #[serde(default = "default_timeout")]
-    pub timeout: Span,
+    pub timeout: HumanDuration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Prewarm {
+pub struct PrewarmConfig {
     pub kind: PrewarmKind,
     #[serde(default, alias = "path", deserialize_with = "one_or_many")]
     pub paths: Vec<PathBuf>,
@@ -124,9 +124,9 @@ pub struct Prewarm {
     #[schemars(with = "BTreeMap<String, serde_json::Value>")]
     pub options: toml::Table,
     #[serde(default)]
-    pub command: Vec<Word>,
+    pub command: Vec<Scalar>,
     #[serde(default = "default_timeout")]
-    pub timeout: Span,
+    pub timeout: HumanDuration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -138,7 +138,7 @@ pub enum PrewarmKind {
     Command,
 }
 
-fn default_timeout() -> Span {
+fn default_timeout() -> HumanDuration {
     DEFAULT_TIMEOUT
 }
 
@@ -149,7 +149,7 @@ fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf
     }
 }
 
-impl Data {
+impl DataConfig {
     pub(super) fn anchor(&mut self, workdir: &Path, resolve: impl Fn(&Path) -> PathBuf) {
         self.output = resolve(&workdir.join(&self.output));
         // Not resolved: a link's own name may be all that tells what it is.
@@ -175,7 +175,7 @@ impl Data {
     }
 }
 
-impl Download {
+impl DownloadConfig {
     pub fn problems(&self) -> impl Iterator<Item = &'static str> {
         broken([
             (self.url.is_some() != self.repo.is_some(), "a download needs either `url` or `repo`"),
@@ -187,7 +187,7 @@ impl Download {
     }
 }
 
-impl Step {
+impl PrepareCommand {
     pub(super) fn problems(&self) -> impl Iterator<Item = &'static str> {
         broken([
             (!self.name.trim().is_empty(), "a [[prepare]] step needs a `name`"),
@@ -196,7 +196,7 @@ impl Step {
     }
 }
 
-impl Prewarm {
+impl PrewarmConfig {
     pub(super) fn problems(&self, has_data: bool, has_a_recipe: bool) -> impl Iterator<Item = &'static str> {
         use PrewarmKind::*;
         let (kind, has_paths) = (self.kind, !self.paths.is_empty());

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Gpus, Host, Mount, Size};
+use super::{BindMount, Gpus, Host, Size};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Docker {
+pub struct DockerConfig {
     /// Left out with `container`.
     #[serde(default)]
     pub image: String,
@@ -42,7 +42,7 @@ pub struct Docker {
     /// Beside NVIDIA's device nodes, or instead of another accelerator's.
     pub devices: Option<Vec<String>>,
     #[serde(default)]
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<BindMount>,
     #[serde(default)]
     pub gpus: Gpus,
     #[serde(default)]

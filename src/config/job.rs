@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Word;
+use super::Scalar;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Job {
+pub struct JobConfig {
     pub framework: FrameworkName,
     pub script: Option<String>,
-    pub command: Option<Vec<Word>>,
-    pub args: Vec<Word>,
+    pub command: Option<Vec<Scalar>>,
+    pub args: Vec<Scalar>,
     pub nproc_per_node: Option<u32>,
     pub python: Option<String>,
-    pub torchrun_args: Vec<Word>,
-    pub env: BTreeMap<String, Word>,
+    pub torchrun_args: Vec<Scalar>,
+    pub env: BTreeMap<String, Scalar>,
     /// Variables that a container takes from trainctl's own environment. Their values are never stored.
     pub pass_env: Vec<String>,
     pub probe: bool,
@@ -30,13 +30,13 @@ pub struct Job {
     pub patterns: Patterns,
 }
 
-impl Job {
+impl JobConfig {
     pub fn python(&self) -> &str {
         self.python.as_deref().unwrap_or("python")
     }
 }
 
-impl Default for Job {
+impl Default for JobConfig {
     fn default() -> Self {
         Self {
             framework: FrameworkName::MegatronBridge,

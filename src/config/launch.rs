@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::placeholders::{self, CHECKPOINTS_DIR};
-use super::{Accelerator, Config, PrewarmKind, Word};
+use super::{Accelerator, Config, PrewarmKind, Scalar};
 
 const CANN_ENVIRONMENT: &str = "/usr/local/Ascend/ascend-toolkit/set_env.sh";
 /// Ends what [`SOURCE`] says of a file that is not there.
@@ -12,16 +12,16 @@ pub const NO_SOURCE: &str = "; correct job.source";
 const SOURCE: &str = r#"_job=("${@:2}") _file=$1; set --; [ -r "$_file" ] || { echo "cannot read $_file; correct job.source" >&2; exit 127; }; . "$_file"; exec "${_job[@]}""#;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Launch {
+pub struct CommandLine {
     pub argv: Vec<String>,
-    /// The user's variables. See [`Launch::defaults`] for trainctl's own.
+    /// The user's variables. See [`CommandLine::defaults`] for trainctl's own.
     pub env: BTreeMap<String, String>,
 }
 
-impl Launch {
+impl CommandLine {
     pub fn of(config: &Config) -> Result<Self, String> {
         let job = &config.job;
-        let arguments = |words: &[Word]| {
+        let arguments = |words: &[Scalar]| {
             let expanded = words.iter().map(|word| placeholders::arguments(config, &word.0));
             expanded.collect::<Result<Vec<_>, _>>().map(|words| words.concat())
         };
@@ -90,7 +90,7 @@ fn torchrun(config: &Config) -> Vec<String> {
     let job = &config.job;
     let mut argv = vec![job.python().to_owned(), "-m".into(), "torch.distributed.run".into()];
     let sets_rendezvous =
-        |word: &Word| ["--rdzv", "--master", "--standalone", "--nnodes"].iter().any(|flag| word.0.starts_with(flag));
+        |word: &Scalar| ["--rdzv", "--master", "--standalone", "--nnodes"].iter().any(|flag| word.0.starts_with(flag));
     // Several nodes find each other by variables, which torchrun takes for its options.
     if config.node_count() == 1 && !job.torchrun_args.iter().any(sets_rendezvous) {
         // A free port on loopback: two runs cannot collide, and the host's name need not resolve.
@@ -107,7 +107,7 @@ mod tests {
     fn argv(job: &str, dir: &str) -> Vec<String> {
         let config =
             crate::config::parse(&format!("name = 'n'\n[checkpoints]\ndir = \"{dir}\"\n[job]\n{job}"), &[]).unwrap();
-        Launch::of(&config).unwrap().argv
+        CommandLine::of(&config).unwrap().argv
     }
 
     #[test]
@@ -140,7 +140,7 @@ mod tests {
     fn a_job_that_only_loads_from_the_folder_does_not_take_it() {
         let takes = |args: &str| {
             let text = format!("name = 'n'\n[checkpoints]\ndir = 'c'\n[job]\nscript = 'a.py'\nargs = {args}");
-            Launch::takes_checkpoints_dir(&crate::config::parse(&text.replace('D', CHECKPOINTS_DIR), &[]).unwrap())
+            CommandLine::takes_checkpoints_dir(&crate::config::parse(&text.replace('D', CHECKPOINTS_DIR), &[]).unwrap())
         };
         assert!(["['D']", "['--out', 'D', '--load', 'D']", "['checkpoint.save=D']"].into_iter().all(takes));
         assert!(!["['checkpoint.load=D']", "['--load', 'D']", "['--save', 'x', 'D']"].into_iter().any(takes));

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Metrics {
+pub struct MetricsConfig {
     /// A port on loopback, or an address and a port.
     pub listen: Option<Listen>,
     /// For node_exporter's textfile collector.
@@ -20,7 +20,7 @@ pub struct Metrics {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Listen(pub SocketAddr);
 
-impl Metrics {
+impl MetricsConfig {
     pub(super) fn problem(&self) -> Option<String> {
         let problem = match &self.textfile {
             None if self.listen.is_none() => "[metrics] needs `listen`, such as 9464, or `textfile`",

@@ -24,23 +24,23 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use alerts::{Alert, AlertKind, Heartbeat};
-pub use checkpoints::Checkpoints;
-pub use cluster::{Host, Place, Ray, Route, Slurm, read_hostfile};
-pub use data::{Data, Download, Prewarm, PrewarmKind, Step};
-pub use docker::Docker;
-pub use job::{Accelerator, FrameworkName, Job, Patterns};
-pub use launch::{Launch, NO_SOURCE};
-pub use metrics::{Listen, Metrics};
-pub use moment::Moment;
+pub use alerts::{AlertConfig, AlertKind, HeartbeatConfig};
+pub use checkpoints::CheckpointsConfig;
+pub use cluster::{Backend, Host, RayConfig, Route, SlurmConfig, read_hostfile};
+pub use data::{DataConfig, DownloadConfig, PrepareCommand, PrewarmConfig, PrewarmKind};
+pub use docker::DockerConfig;
+pub use job::{Accelerator, FrameworkName, JobConfig, Patterns};
+pub use launch::{CommandLine, NO_SOURCE};
+pub use metrics::{Listen, MetricsConfig};
+pub use moment::HumanTime;
 pub use parse::{Override, locations, parse, with_overrides, yaml};
 pub use placeholders::Blend;
-pub use plan::Plan;
-pub use recovery::{OnBadLoss, OnHang, Restart, Signature, StallTimeout, Watchdog};
+pub use plan::PlanConfig;
+pub use recovery::{OnBadLoss, OnHang, RestartConfig, SignatureConfig, StallTimeout, WatchdogConfig};
 pub use schema::schema;
-pub use stop::{Stop, StopRanks};
+pub use stop::{StopConfig, StopRanks};
 pub use validate::check_checkpoints;
-pub use values::{Count, Gpus, Mount, Shards, Signal, Size, Span, Word};
+pub use values::{BindMount, Count, Gpus, HumanDuration, Scalar, ShardRanges, Signal, Size};
 
 pub const FILE_NAME: &str = "trainctl.toml";
 
@@ -52,39 +52,39 @@ pub struct Config {
     pub workdir: PathBuf,
     #[serde(default = "default_runtime_dir")]
     pub runtime_dir: PathBuf,
-    pub job: Job,
+    pub job: JobConfig,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub docker: Option<Docker>,
+    pub docker: Option<DockerConfig>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub slurm: Option<Slurm>,
+    pub slurm: Option<SlurmConfig>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub ray: Option<Ray>,
+    pub ray: Option<RayConfig>,
     #[serde(default)]
-    pub stop: Stop,
+    pub stop: StopConfig,
     #[serde(default)]
-    pub checkpoints: Checkpoints,
+    pub checkpoints: CheckpointsConfig,
     #[serde(default)]
-    pub restart: Restart,
+    pub restart: RestartConfig,
     #[serde(default)]
-    pub watchdog: Watchdog,
+    pub watchdog: WatchdogConfig,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub signature: Vec<Signature>,
+    pub signature: Vec<SignatureConfig>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub alert: Vec<Alert>,
+    pub alert: Vec<AlertConfig>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub heartbeat: Option<Heartbeat>,
+    pub heartbeat: Option<HeartbeatConfig>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub metrics: Option<Metrics>,
+    pub metrics: Option<MetricsConfig>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub plan: Option<Plan>,
+    pub plan: Option<PlanConfig>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub data: Option<Data>,
+    pub data: Option<DataConfig>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub download: Vec<Download>,
+    pub download: Vec<DownloadConfig>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub prepare: Vec<Step>,
+    pub prepare: Vec<PrepareCommand>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub prewarm: Vec<Prewarm>,
+    pub prewarm: Vec<PrewarmConfig>,
     /// What `data` came to. It is no key.
     #[serde(skip)]
     pub blend: Option<Blend>,

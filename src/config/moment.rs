@@ -8,14 +8,14 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Moment {
+pub enum HumanTime {
     Exact(Timestamp),
     Local(DateTime),
     /// The next time that the clock shows this.
     Next(Time),
 }
 
-impl Moment {
+impl HumanTime {
     pub fn resolve(self, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         let local = |time: DateTime| zone.to_timestamp(time).ok();
         match self {
@@ -29,7 +29,7 @@ impl Moment {
     }
 }
 
-impl FromStr for Moment {
+impl FromStr for HumanTime {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -46,7 +46,7 @@ impl FromStr for Moment {
     }
 }
 
-impl fmt::Display for Moment {
+impl fmt::Display for HumanTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exact(time) => time.fmt(f),
@@ -69,10 +69,10 @@ mod tests {
             ("2027-01-05 08:00", "2027-01-05T00:00:00Z"),
             ("2027-01-05 08:00+00:00", "2027-01-05T08:00:00Z"),
         ] {
-            let moment: Moment = typed.parse().unwrap();
+            let moment: HumanTime = typed.parse().unwrap();
             assert_eq!(moment.resolve(now, &zone).unwrap().to_string(), meant);
             assert_eq!(moment.to_string().parse(), Ok(moment));
         }
-        assert!(["18", "noon", "18:00+02:00", ""].iter().all(|typed| typed.parse::<Moment>().is_err()));
+        assert!(["18", "noon", "18:00+02:00", ""].iter().all(|typed| typed.parse::<HumanTime>().is_err()));
     }
 }

@@ -10,7 +10,7 @@ use super::Count;
 /// The keys are the options of `trainctl plan`, which override them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::Args)]
 #[serde(deny_unknown_fields, default)]
-pub struct Plan {
+pub struct PlanConfig {
     /// A model's TOML, a Hugging Face config.json, a checkpoint's run_config.yaml, or msadvisor's train.json
     pub model: Option<PathBuf>,
     /// A preset such as H200, or a TOML file of figures

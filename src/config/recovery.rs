@@ -8,29 +8,29 @@ use regex::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Span;
+use super::HumanDuration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Restart {
+pub struct RestartConfig {
     pub max_without_progress: u32,
-    pub backoff: Span,
-    pub max_backoff: Span,
+    pub backoff: HumanDuration,
+    pub max_backoff: HumanDuration,
     pub after_planned_exit: bool,
 }
 
-impl Default for Restart {
+impl Default for RestartConfig {
     fn default() -> Self {
         Self {
             max_without_progress: 3,
-            backoff: Span(Duration::from_secs(10)),
-            max_backoff: Span(Duration::from_secs(600)),
+            backoff: HumanDuration(Duration::from_secs(10)),
+            max_backoff: HumanDuration(Duration::from_secs(600)),
             after_planned_exit: false,
         }
     }
 }
 
-impl Restart {
+impl RestartConfig {
     /// `number` counts from 1 since the last progress.
     pub fn delay(&self, number: u32) -> Duration {
         let doubled = |times| self.backoff.0.saturating_mul(2_u32.saturating_pow(times));
@@ -40,20 +40,20 @@ impl Restart {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Watchdog {
+pub struct WatchdogConfig {
     pub stall_timeout: StallTimeout,
     /// No learnt limit is shorter.
-    pub floor: Span,
+    pub floor: HumanDuration,
     pub on_hang: OnHang,
     pub on_nan: OnBadLoss,
     pub on_spike: OnBadLoss,
 }
 
-impl Default for Watchdog {
+impl Default for WatchdogConfig {
     fn default() -> Self {
         Self {
             stall_timeout: StallTimeout::Auto,
-            floor: Span(Duration::from_secs(600)),
+            floor: HumanDuration(Duration::from_secs(600)),
             on_hang: OnHang::Restart,
             on_nan: OnBadLoss::Alert,
             on_spike: OnBadLoss::Alert,
@@ -61,9 +61,10 @@ impl Default for Watchdog {
     }
 }
 
-impl Watchdog {
+impl WatchdogConfig {
     pub(super) fn problem(&self) -> Option<String> {
-        let is_zero = self.floor.0.is_zero() || self.stall_timeout == StallTimeout::After(Span(Duration::ZERO));
+        let is_zero =
+            self.floor.0.is_zero() || self.stall_timeout == StallTimeout::After(HumanDuration(Duration::ZERO));
         let problem =
             "watchdog.stall_timeout and watchdog.floor must be more than 0; stall_timeout = \"off\" turns it off";
         is_zero.then(|| problem.to_owned())
@@ -74,7 +75,7 @@ impl Watchdog {
 pub enum StallTimeout {
     Auto,
     Off,
-    After(Span),
+    After(HumanDuration),
 }
 
 impl FromStr for StallTimeout {
@@ -116,14 +117,14 @@ pub enum OnBadLoss {
 /// A line that explains a death. What it leaves out comes from its class.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Signature {
+pub struct SignatureConfig {
     pub class: String,
     pub pattern: String,
     pub retry: Option<bool>,
     pub remedy: Option<String>,
 }
 
-impl Signature {
+impl SignatureConfig {
     pub(super) fn problem(&self) -> Option<String> {
         let class = &self.class;
         match Regex::new(&self.pattern) {
@@ -146,7 +147,7 @@ mod tests {
 
     #[test]
     fn the_first_restart_is_at_once_and_the_rest_double_up_to_a_cap() {
-        let delays = [1, 2, 3, 4, 9, u32::MAX].map(|number| Restart::default().delay(number).as_secs());
+        let delays = [1, 2, 3, 4, 9, u32::MAX].map(|number| RestartConfig::default().delay(number).as_secs());
         assert_eq!(delays, [0, 10, 20, 40, 600, 600]);
     }
 }

@@ -30,15 +30,15 @@ macro_rules! written_as {
 }
 
 written_as!(
-    Word => { "type": ["string", "integer", "boolean"] },
-    Span => { "type": ["string", "integer"], "examples": ["90s", "30m", "7d"] },
+    Scalar => { "type": ["string", "integer", "boolean"] },
+    HumanDuration => { "type": ["string", "integer"], "examples": ["90s", "30m", "7d"] },
     Size => { "type": ["string", "integer"], "examples": ["16GB", "512MiB"] },
     Count => { "type": ["string", "integer"], "examples": ["200B", "1.5T"] },
-    Shards => { "type": ["string", "integer"], "examples": ["0-49"] },
+    ShardRanges => { "type": ["string", "integer"], "examples": ["0-49"] },
     Signal => { "type": ["string", "integer"], "examples": ["SIGINT", "SIGTERM", "SIGUSR1"] },
-    Mount => { "type": "string", "examples": ["/data", "/host:/container:ro"] },
+    BindMount => { "type": "string", "examples": ["/data", "/host:/container:ro"] },
     Host => { "type": "string", "examples": ["node1", "me@node1:22", "tcp://node1:2376"] },
-    Moment => { "type": "string" },
+    HumanTime => { "type": "string" },
     Listen => { "type": ["string", "integer"], "examples": [9464, "0.0.0.0:9464"] },
     StallTimeout => { "type": ["string", "boolean"], "examples": ["auto", "off", "30m"] },
     Gpus => { "anyOf": [{ "enum": ["all", "none"] }, { "type": "array", "items": { "type": ["string", "integer"] } }] },

@@ -1,13 +1,13 @@
 //! Hides what may be a secret, in a config that others will read.
 
-use super::{Config, Word};
+use super::{Config, Scalar};
 use crate::text;
 
 impl Config {
     /// A copy that is fit for the journal: any variable may hold a secret.
     pub fn without_secrets(&self) -> Self {
         let mut config = self.clone();
-        config.job.env.values_mut().for_each(|value| *value = Word(text::HIDDEN.to_owned()));
+        config.job.env.values_mut().for_each(|value| *value = Scalar(text::HIDDEN.to_owned()));
         for url in config.download.iter_mut().filter_map(|download| download.url.as_mut()) {
             if url.contains(['?', '@']) {
                 text::HIDDEN.clone_into(url);
@@ -42,7 +42,7 @@ impl Config {
 }
 
 /// A word may be a whole line for a shell.
-fn hide_secrets(line: &mut [Word]) {
+fn hide_secrets(line: &mut [Scalar]) {
     let mut follows_a_flag = false;
     let mut hide = |piece: &str| {
         let is_a_flag = piece.starts_with('-') && !piece.contains('=');

@@ -5,30 +5,30 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Moment, Signal, Span};
+use super::{HumanDuration, HumanTime, Signal};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Stop {
+pub struct StopConfig {
     pub signal: Signal,
     pub ranks: StopRanks,
-    pub timeout: Option<Span>,
+    pub timeout: Option<HumanDuration>,
     /// How far arriving checkpoint bytes can extend the timeout.
-    pub max_timeout: Span,
+    pub max_timeout: HumanDuration,
     pub kill_on_timeout: bool,
     pub assume_armed: bool,
     /// The run is to have stopped by then.
-    pub at: Option<Moment>,
-    pub after: Option<Span>,
+    pub at: Option<HumanTime>,
+    pub after: Option<HumanDuration>,
 }
 
-impl Default for Stop {
+impl Default for StopConfig {
     fn default() -> Self {
         Self {
             signal: Signal::INT,
             ranks: StopRanks::First,
             timeout: None,
-            max_timeout: Span(Duration::from_secs(4 * 3600)),
+            max_timeout: HumanDuration(Duration::from_secs(4 * 3600)),
             kill_on_timeout: false,
             assume_armed: false,
             at: None,
@@ -37,7 +37,7 @@ impl Default for Stop {
     }
 }
 
-impl Stop {
+impl StopConfig {
     pub fn timeout(&self) -> Duration {
         self.timeout.map_or(Duration::from_secs(30 * 60), |timeout| timeout.0)
     }

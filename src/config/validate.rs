@@ -3,8 +3,8 @@
 use regex::Regex;
 
 use super::{
-    Alert, Checkpoints, Config, Data, Download, FrameworkName, Heartbeat, Launch, Patterns, Signature, Step,
-    placeholders,
+    AlertConfig, CheckpointsConfig, CommandLine, Config, DataConfig, DownloadConfig, FrameworkName, HeartbeatConfig,
+    Patterns, PrepareCommand, SignatureConfig, placeholders,
 };
 use crate::text;
 
@@ -99,11 +99,11 @@ pub fn check(config: &Config) -> Result<(), String> {
     );
     problems.extend(check_checkpoints(&config.checkpoints).err());
     problems.extend(super::cluster::problems(config));
-    problems.extend(config.metrics.as_ref().and_then(super::Metrics::problem));
+    problems.extend(config.metrics.as_ref().and_then(super::MetricsConfig::problem));
     problems.extend(config.watchdog.problem());
-    problems.extend(config.signature.iter().filter_map(Signature::problem));
-    problems.extend(config.alert.iter().filter_map(Alert::problem));
-    problems.extend(config.heartbeat.iter().filter_map(Heartbeat::problem));
+    problems.extend(config.signature.iter().filter_map(SignatureConfig::problem));
+    problems.extend(config.alert.iter().filter_map(AlertConfig::problem));
+    problems.extend(config.heartbeat.iter().filter_map(HeartbeatConfig::problem));
 
     let bad_names = job.env.keys().chain(&job.pass_env).filter(|name| name.is_empty() || name.contains(['=', '\0']));
     // What follows an `=` may be a secret.
@@ -131,9 +131,9 @@ pub fn check(config: &Config) -> Result<(), String> {
             _ => {}
         }
     }
-    let before_launch = (config.data.iter().flat_map(Data::problems))
-        .chain(config.download.iter().flat_map(Download::problems))
-        .chain(config.prepare.iter().flat_map(Step::problems))
+    let before_launch = (config.data.iter().flat_map(DataConfig::problems))
+        .chain(config.download.iter().flat_map(DownloadConfig::problems))
+        .chain(config.prepare.iter().flat_map(PrepareCommand::problems))
         .chain(
             config.prewarm.iter().flat_map(|prewarm| prewarm.problems(config.data.is_some(), config.has_a_recipe())),
         );
@@ -147,11 +147,11 @@ pub fn check(config: &Config) -> Result<(), String> {
     }
     let words = steps().chain(config.prewarm.iter().flat_map(|prewarm| &prewarm.command));
     problems.extend(words.filter_map(|word| placeholders::text(config, &word.0).err()));
-    problems.extend(Launch::of(config).err());
+    problems.extend(CommandLine::of(config).err());
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
 }
 
-pub fn check_checkpoints(checkpoints: &Checkpoints) -> Result<(), String> {
+pub fn check_checkpoints(checkpoints: &CheckpointsConfig) -> Result<(), String> {
     let zeros = [
         ("keep_last", checkpoints.keep_last == Some(0)),
         ("keep_every", checkpoints.keep_every == Some(0)),

@@ -10,9 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A string, which may be written as a number or a boolean: `OMP_NUM_THREADS = 8`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Word(pub String);
+pub struct Scalar(pub String);
 
-impl<'de> Deserialize<'de> for Word {
+impl<'de> Deserialize<'de> for Scalar {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match toml::Value::deserialize(deserializer)? {
             toml::Value::String(text) if text.contains('\0') => {
@@ -31,7 +31,7 @@ macro_rules! written_as_text {
     ($($name:ty),*) => {$(
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                Word::deserialize(deserializer)?.0.parse().map_err(D::Error::custom)
+                Scalar::deserialize(deserializer)?.0.parse().map_err(D::Error::custom)
             }
         }
 
@@ -43,22 +43,22 @@ macro_rules! written_as_text {
     )*};
 }
 written_as_text!(
-    Span,
+    HumanDuration,
     Size,
     Count,
-    Shards,
+    ShardRanges,
     Signal,
-    Mount,
+    BindMount,
     super::Host,
     super::Listen,
-    super::Moment,
+    super::HumanTime,
     super::StallTimeout
 );
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Span(pub Duration);
+pub struct HumanDuration(pub Duration);
 
-impl FromStr for Span {
+impl FromStr for HumanDuration {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -74,7 +74,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         humantime::format_duration(self.0).fmt(f)
     }
@@ -130,9 +130,9 @@ impl fmt::Display for Count {
 
 /// `0-49`, `7` or `0-9,20-29`, with both ends of a range in it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Shards(Vec<(u64, u64)>);
+pub struct ShardRanges(Vec<(u64, u64)>);
 
-impl Shards {
+impl ShardRanges {
     pub fn numbers(&self) -> impl Iterator<Item = u64> {
         self.0.iter().flat_map(|(first, last)| *first..=*last)
     }
@@ -142,7 +142,7 @@ impl Shards {
     }
 }
 
-impl FromStr for Shards {
+impl FromStr for ShardRanges {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -155,7 +155,7 @@ impl FromStr for Shards {
     }
 }
 
-impl fmt::Display for Shards {
+impl fmt::Display for ShardRanges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.iter().map(|(first, last)| format!("{first}-{last}")).collect::<Vec<_>>().join(","))
     }
@@ -200,14 +200,14 @@ impl fmt::Display for Signal {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Mount {
+pub struct BindMount {
     pub source: PathBuf,
     /// `None` for its own path.
     pub target: Option<PathBuf>,
     pub read_only: bool,
 }
 
-impl Mount {
+impl BindMount {
     pub fn in_place(path: &Path, read_only: bool) -> Self {
         Self { source: path.to_owned(), target: None, read_only }
     }
@@ -224,7 +224,7 @@ impl Mount {
     }
 }
 
-impl FromStr for Mount {
+impl FromStr for BindMount {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -240,7 +240,7 @@ impl FromStr for Mount {
     }
 }
 
-impl fmt::Display for Mount {
+impl fmt::Display for BindMount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.source.display())?;
         self.target.iter().try_for_each(|target| write!(f, ":{}", target.display()))?;
@@ -263,7 +263,7 @@ impl<'de> Deserialize<'de> for Gpus {
         match toml::Value::deserialize(deserializer)? {
             toml::Value::String(word) if word == "all" => Ok(Self::All),
             toml::Value::String(word) if word == "none" => Ok(Self::None),
-            list => match Vec::<Word>::deserialize(list).map_err(|_| expected())? {
+            list => match Vec::<Scalar>::deserialize(list).map_err(|_| expected())? {
                 ids if ids.is_empty() => Ok(Self::None),
                 ids => Ok(Self::Only(ids.into_iter().map(|id| id.0).collect())),
             },
@@ -288,10 +288,10 @@ mod tests {
     #[test]
     fn durations_need_a_unit_and_m_is_minutes() {
         for (text, seconds) in [("90s", 90), ("30M", 1800), ("1h 30m", 5400), ("1.5h", 5400), ("7d", 604_800)] {
-            assert_eq!(text.parse::<Span>().unwrap().0.as_secs(), seconds, "{text}");
+            assert_eq!(text.parse::<HumanDuration>().unwrap().0.as_secs(), seconds, "{text}");
         }
-        assert!("30".parse::<Span>().unwrap_err().contains("a unit"));
-        assert!("9999999999999999999s".parse::<Span>().is_err());
+        assert!("30".parse::<HumanDuration>().unwrap_err().contains("a unit"));
+        assert!("9999999999999999999s".parse::<HumanDuration>().is_err());
     }
 
     #[test]
@@ -302,8 +302,9 @@ mod tests {
 
     #[test]
     fn the_innermost_mount_gives_the_host_path() {
-        let mounts = ["/ssd:/work", "/nfs/a b:/work/ckpt:ro", "/data:ro"].map(|text| text.parse::<Mount>().unwrap());
-        let host = |path: &str| Mount::host_path(&mounts, Path::new(path));
+        let mounts =
+            ["/ssd:/work", "/nfs/a b:/work/ckpt:ro", "/data:ro"].map(|text| text.parse::<BindMount>().unwrap());
+        let host = |path: &str| BindMount::host_path(&mounts, Path::new(path));
         assert_eq!(host("/work/ckpt/iter_1"), Some("/nfs/a b/iter_1".into()));
         assert_eq!(host("/work/log"), Some("/ssd/log".into()));
         assert_eq!(host("/data"), Some("/data".into()));

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Category, digest, look};
+use super::{Category, digest, user_paths};
 use crate::config::Blend;
 use crate::sys::{files, format};
 
@@ -53,7 +53,7 @@ pub struct Manifest {
 /// The user's own scripts write files of the same names.
 pub fn check_that_none_is_the_users(output: &Path) -> Result<()> {
     for path in NAMES.map(|name| output.join(name)) {
-        let Some(bytes) = look::text_bytes(&path)? else { continue };
+        let Some(bytes) = user_paths::text_bytes(&path)? else { continue };
         let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         if old["written_by"] != WRITER {
             bail!(
@@ -68,7 +68,7 @@ pub fn check_that_none_is_the_users(output: &Path) -> Result<()> {
 
 /// The `.idx` of each prefix in the manifest that is there now.
 pub fn earlier_prefixes(output: &Path) -> Result<Vec<PathBuf>> {
-    let bytes = look::text_bytes(&output.join(MANIFEST))?.unwrap_or_default();
+    let bytes = user_paths::text_bytes(&output.join(MANIFEST))?.unwrap_or_default();
     let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
     let prefixes = old["prefixes"].as_array().into_iter().flatten().filter_map(|entry| entry["prefix"].as_str());
     Ok(prefixes.map(|prefix| super::indexed::file_of(Path::new(prefix), "idx")).collect())
@@ -112,7 +112,7 @@ impl Manifest {
         }
         for (path, content) in all {
             let bytes = serde_json::to_string_pretty(&content)? + "\n";
-            if look::text_bytes(&path)?.is_none_or(|old| old != bytes.as_bytes()) {
+            if user_paths::text_bytes(&path)?.is_none_or(|old| old != bytes.as_bytes()) {
                 (path.parent().map_or(Ok(()), files::create_dir_all))
                     .and_then(|()| files::replace_durably(&path, bytes.as_bytes(), files::READABLE))
                     .with_context(|| format!("cannot write {}", path.display()))?;

@@ -5,21 +5,21 @@ pub mod convert;
 pub mod download;
 pub mod indexed;
 mod listing;
-pub mod look;
 mod manifest;
 pub mod page_cache;
 pub mod prepare;
 mod rows;
 mod shards;
 pub mod sources;
+mod staging;
 mod tokenizer;
+pub mod user_paths;
 mod walk;
-mod workplace;
 
 pub use blend::Category;
 pub use manifest::{Manifest, Prefix, Split};
+pub use staging::StagingDir;
 pub use tokenizer::Tokenizer;
-pub use workplace::Workplace;
 
 /// Sixteen hex digits that stand for a value.
 pub fn digest(value: &impl serde::Serialize) -> String {

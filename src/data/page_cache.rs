@@ -9,8 +9,8 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::look;
-use crate::observer::{self, Observer};
+use super::user_paths;
+use crate::progress_sink::{self, ProgressSink};
 use crate::sys::reading::Unknown;
 use crate::sys::{mounts, pages, parallel};
 
@@ -43,7 +43,7 @@ pub fn is_an_index(file: &Path) -> bool {
 
 /// Whether the job would drop the file's pages before it used them.
 pub fn is_in_vain(file: &Path) -> bool {
-    is_an_index(file) && mounts::of(&look::real(file)).is_some_and(|mount| drops_pages_at_a_read(&mount.fs_type))
+    is_an_index(file) && mounts::of(&user_paths::real(file)).is_some_and(|mount| drops_pages_at_a_read(&mount.fs_type))
 }
 
 /// Megatron reads an index's header before it maps the rest.
@@ -52,11 +52,11 @@ fn drops_pages_at_a_read(fs_type: &str) -> bool {
 }
 
 /// Takes `files` in their order until the budget is spent. The default leaves half of the available memory to the job.
-pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, observer: &dyn Observer) -> Result<Residence> {
+pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, sink: &dyn ProgressSink) -> Result<Residence> {
     let budget = budget.unwrap_or_else(|| pages::available_memory() / 2);
     let (mut pieces, mut bytes) = (Vec::new(), 0);
     for file in files {
-        let size = file.metadata().map_err(|error| Unknown::new(&look::real(file), &error))?.len();
+        let size = file.metadata().map_err(|error| Unknown::new(&user_paths::real(file), &error))?.len();
         let wanted = size.min(budget.saturating_sub(bytes));
         let piece = |start: u64, end: u64, is_wanted| Piece { file, start, length: PIECE.min(end - start), is_wanted };
         pieces.extend((0..wanted.div_ceil(PIECE)).map(|index| piece(index * PIECE, wanted, true)));
@@ -66,22 +66,22 @@ pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, observer:
     }
     let (done, began) = (AtomicU64::new(0), Instant::now());
     let read = |(): &mut (), piece: &Piece<'_>| {
-        if !piece.is_wanted || Instant::now() >= deadline || observer.is_called_off() {
+        if !piece.is_wanted || Instant::now() >= deadline || sink.is_cancelled() {
             return Ok(0);
         }
         let read = piece.with_its_file(|file| match pages::resident(file, piece.start, piece.length)? {
             Some(resident) if resident == piece.length => Ok(resident),
-            _ if mounts::is_local(&look::real(piece.file)) => {
+            _ if mounts::is_local(&user_paths::real(piece.file)) => {
                 pages::read_in_from_a_disk(file, piece.start, piece.length)
             }
             _ => pages::read_in(file, piece.start, piece.length),
         })?;
         let done = done.fetch_add(piece.length, Ordering::Relaxed) + piece.length;
-        observer.progress(&format!("reading ahead: {}", observer::rate_and_time_left(done, bytes.min(budget), began)));
+        sink.progress(&format!("reading ahead: {}", progress_sink::rate_and_time_left(done, bytes.min(budget), began)));
         anyhow::Ok(read)
     };
     let read = parallel::map(&pieces, THREADS, || (), read).into_iter().collect::<Result<Vec<u64>>>()?;
-    observer.go_on()?;
+    sink.check_cancelled()?;
 
     // Only now, because a later piece may have pushed out an earlier one.
     let measure =
@@ -97,7 +97,9 @@ pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, observer:
 
 impl Piece<'_> {
     fn with_its_file<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Unknown> {
-        File::open(self.file).and_then(|file| work(&file)).map_err(|error| Unknown::new(&look::real(self.file), &error))
+        File::open(self.file)
+            .and_then(|file| work(&file))
+            .map_err(|error| Unknown::new(&user_paths::real(self.file), &error))
     }
 }
 

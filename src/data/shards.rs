@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::convert::{Converted, Job};
+use super::convert::{Conversion, Converted};
 use super::manifest::Split;
 use super::sources::Stamp;
-use super::{indexed, look};
+use super::{indexed, user_paths};
 use crate::sys::{files, format};
 
 const FORMAT: u32 = 1;
@@ -79,8 +79,8 @@ impl Shelf<'_> {
     fn records(&self) -> Result<Vec<(PathBuf, Record)>> {
         let mut records = Vec::new();
         let done = own_folder(self.output).join("done");
-        for path in look::names(&done)?.into_iter().flatten().map(|name| done.join(name)) {
-            let Some(bytes) = look::text_bytes(&path)? else { continue };
+        for path in user_paths::names(&done)?.into_iter().flatten().map(|name| done.join(name)) {
+            let Some(bytes) = user_paths::text_bytes(&path)? else { continue };
             format::refuse_newer(&path, &bytes, FORMAT)?;
             records.extend(serde_json::from_slice::<Record>(&bytes).ok().map(|record| (path, record)));
         }
@@ -97,7 +97,7 @@ impl Shelf<'_> {
     fn are_whole(&self, shards: &[Shard]) -> Result<bool> {
         for shard in shards {
             let [bin, idx] = indexed::files_of(&self.prefix(shard));
-            if [look::size(&bin)?, look::size(&idx)?] != shard.sizes.map(Some) {
+            if [user_paths::size(&bin)?, user_paths::size(&idx)?] != shard.sizes.map(Some) {
                 return Ok(false);
             }
         }
@@ -137,9 +137,9 @@ impl Shelf<'_> {
         Ok(groups)
     }
 
-    pub fn job(&self, inputs: &[Input], text_column: &str, category_column: Option<&String>) -> Job {
+    pub fn job(&self, inputs: &[Input], text_column: &str, category_column: Option<&String>) -> Conversion {
         let by_column = inputs.iter().all(|input| input.split == Split::Train && input.category.is_none());
-        Job {
+        Conversion {
             files: inputs.iter().map(|input| self.workdir.join(&input.path)).collect(),
             text_columns: vec![text_column.to_owned()],
             category_column: category_column.filter(|_| by_column).cloned(),
@@ -204,7 +204,7 @@ impl Shelf<'_> {
             let files: Vec<PathBuf> = unused.flat_map(|prefix| indexed::files_of(&prefix)).collect();
             let record = (!files.is_empty()).then_some(path);
             for file in files {
-                leftovers.extend(look::exists(&file)?.then_some(file));
+                leftovers.extend(user_paths::exists(&file)?.then_some(file));
             }
             leftovers.extend(record);
         }

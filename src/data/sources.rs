@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::look;
+use super::user_paths;
 use super::walk::Walk;
 use crate::sys::reading::Unknown;
 
@@ -29,7 +29,7 @@ impl Stamp {
     }
 
     pub fn of(path: &Path) -> Result<Self> {
-        let file = fs::metadata(path).map_err(|error| Unknown::new(&look::real(path), &error))?;
+        let file = fs::metadata(path).map_err(|error| Unknown::new(&user_paths::real(path), &error))?;
         Ok(Self { size: file.len(), times: [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()] })
     }
 }
@@ -100,5 +100,7 @@ fn is_a_note(file: &Path) -> bool {
 fn refuse_dead_links(walk: &Walk<'_>) -> Result<(), Unknown> {
     let why = "it is a link to nothing; check its mount, or remove it";
     let link = walk.dead_links.iter().find(|link| !is_a_note(link));
-    link.map_or(Ok(()), |link| Err(Unknown { path: link.clone(), ..Unknown::implausible(&look::real(link), why) }))
+    link.map_or(Ok(()), |link| {
+        Err(Unknown { path: link.clone(), ..Unknown::implausible(&user_paths::real(link), why) })
+    })
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use super::indexed::Dtype;
-use super::look;
+use super::user_paths;
 use crate::sys::{self, text_file};
 use crate::text;
 
@@ -29,12 +29,12 @@ enum Engine {
 impl Tokenizer {
     /// `path` is the file or its folder.
     pub fn locate(path: &Path) -> Result<PathBuf> {
-        let file = if look::is_dir(path)? { path.join(FILE) } else { path.to_owned() };
-        if look::is_file(&file)? && file.extension().is_some_and(|extension| extension == "json") {
+        let file = if user_paths::is_dir(path)? { path.join(FILE) } else { path.to_owned() };
+        if user_paths::is_file(&file)? && file.extension().is_some_and(|extension| extension == "json") {
             return Ok(file);
         }
-        let folder = if look::is_file(path)? { path.parent().unwrap_or(path) } else { path };
-        let state = match look::exists(path)? {
+        let folder = if user_paths::is_file(path)? { path.parent().unwrap_or(path) } else { path };
+        let state = match user_paths::exists(path)? {
             true => format!("has no {FILE}. This converts it"),
             false => "does not exist. Correct the path; if it is a model's name, this fetches its tokenizer".to_owned(),
         };
@@ -48,9 +48,9 @@ impl Tokenizer {
     pub fn digest(path: &Path) -> Result<String> {
         let file = Self::locate(path)?;
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&look::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?);
+        hasher.update(&user_paths::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?);
         for name in CONFIGS {
-            hasher.update(&look::text_bytes(&file.with_file_name(name))?.unwrap_or_default());
+            hasher.update(&user_paths::text_bytes(&file.with_file_name(name))?.unwrap_or_default());
         }
         Ok(super::short(&hasher))
     }
@@ -66,7 +66,7 @@ impl Tokenizer {
                 Engine::Fast(Box::new(fast))
             }
             Err(_) => {
-                let bytes = look::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?;
+                let bytes = user_paths::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?;
                 Engine::General(Box::new(load_general(&bytes).map_err(|error| {
                     anyhow!("{} is not a tokenizer: {error}; save it again with `save_pretrained`", file.display())
                 })?))
@@ -133,7 +133,7 @@ impl Tokenizer {
 
     fn eod_by_its_config(&self) -> Result<Option<String>> {
         let read = |name: &str| {
-            let bytes = look::text_bytes(&self.file.with_file_name(name))?;
+            let bytes = user_paths::text_bytes(&self.file.with_file_name(name))?;
             anyhow::Ok(bytes.and_then(|bytes| serde_json::from_str::<Value>(&text_file::decode(&bytes).ok()?).ok()))
         };
         let configs: Vec<Value> =

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use glob::Pattern;
 
-use super::look;
+use super::user_paths;
 use crate::sys::reading::{self, Unknown};
 
 const DEEPEST: usize = 32;
@@ -36,7 +36,7 @@ impl<'a> Walk<'a> {
     /// The files and folders that `pattern` names, of which there must be some.
     pub fn matches(&mut self, pattern: &Path) -> Result<Vec<PathBuf>> {
         // What exists is a name, brackets and all.
-        let existing = look::nearest(pattern)?;
+        let existing = user_paths::nearest(pattern)?;
         let compile = |part: &std::ffi::OsStr| Pattern::new(&part.to_string_lossy());
         let parts = pattern.strip_prefix(existing)?.iter().map(compile).collect::<Result<Vec<_>, _>>();
         let mut parts = parts.with_context(|| pattern.display().to_string())?;
@@ -55,7 +55,7 @@ impl<'a> Walk<'a> {
         };
         if !part.as_str().contains(['*', '?', '[']) {
             let named = path.join(part.as_str());
-            if look::exists(&named)? {
+            if user_paths::exists(&named)? {
                 self.expand(&named, rest, depth, found)?;
             } else if named.is_symlink() {
                 self.dead_links.push(named);
@@ -101,19 +101,19 @@ impl<'a> Walk<'a> {
 
     fn is_excepted(&self, folder: &Path) -> Result<bool, Unknown> {
         let Some(except) = self.except else { return Ok(false) };
-        Ok(folder.canonicalize().map_err(|error| Unknown::new(&look::real(folder), &error))? == except)
+        Ok(folder.canonicalize().map_err(|error| Unknown::new(&user_paths::real(folder), &error))? == except)
     }
 
     fn entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
         ensure!(depth < DEEPEST, "{} is nested too deeply; remove the link that leads in a circle", folder.display());
-        let names = look::names(folder)?.ok_or_else(|| gone(folder))?;
+        let names = user_paths::names(folder)?.ok_or_else(|| gone(folder))?;
         self.empty_folders.extend(names.is_empty().then(|| folder.to_owned()));
         Ok(names.iter().map(|name| folder.join(name)).collect())
     }
 
     /// For a path that has been seen.
     fn kind(&mut self, path: &Path) -> Result<Kind> {
-        match look::at(path)? {
+        match user_paths::at(path)? {
             Some(entry) if entry.is_dir() => Ok(Kind::Folder),
             Some(_) => Ok(Kind::File),
             None if reading::entry(path).known()?.is_some_and(|entry| entry.is_symlink()) => {
@@ -126,7 +126,7 @@ impl<'a> Walk<'a> {
 }
 
 fn gone(path: &Path) -> Unknown {
-    Unknown::implausible(&look::real(path), "it was there a moment ago; try again")
+    Unknown::implausible(&user_paths::real(path), "it was there a moment ago; try again")
 }
 
 #[cfg(test)]

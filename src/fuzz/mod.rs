@@ -6,14 +6,15 @@ mod mutate;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::config::{self, Launch};
+use crate::config::{self, CommandLine};
 use crate::data::indexed::{self, Dataset, Documents, Dtype, Writer};
-use crate::failure::Classifier;
-use crate::framework::{self, Progress};
-use crate::retention::LossWatch;
-use crate::review::curve::Curve;
+use crate::domain::failure::Classifier;
+use crate::domain::framework::{self, Progress};
+use crate::domain::loss_watch::LossWatch;
+use crate::planner;
+use crate::report::curve::Curve;
+use crate::runtime::accelerator;
 use crate::shim::protocol::{ProbeReport, ShimEvent};
-use crate::{accelerator, plan};
 
 /// `read` says whether it made sense of its input. If it always or never did, the damage would prove little.
 #[track_caller]
@@ -56,7 +57,7 @@ fn logs() {
                 losses.follow(before, progress.loss_line);
                 progress.step.zip(progress.loss).into_iter().for_each(|(step, loss)| curve.add(step, loss));
             }
-            let _ = (framework.promise(&progress.declared), progress.tokens_per_step(), curve.points());
+            let _ = (framework.handler_claim(&progress.declared), progress.tokens_per_step(), curve.points());
             // The cache must read back what it was given.
             let stored = serde_json::to_string(&(&progress, &losses)).unwrap();
             serde_json::from_str::<(Progress, LossWatch)>(&stored).unwrap();
@@ -75,12 +76,12 @@ fn last_words() {
         log.lines().for_each(|line| classifier.read_line(line));
         classifier.conclude(true).rank_codes == [1]
     });
-    for (heading, sample) in samples(include_str!("../failure/classify/kinds.txt")) {
+    for (heading, sample) in samples(include_str!("../domain/failure/classify/kinds.txt")) {
         for seed in mutate::seeds(20) {
             let damaged = mutate::mutate(sample.as_bytes(), &mut fastrand::Rng::with_seed(seed));
             let mut classifier = Classifier::new(&*framework, &[]).unwrap();
             String::from_utf8_lossy(&damaged).lines().for_each(|line| classifier.read_line(line));
-            assert_ne!(classifier.conclude(true).class, "none", "seed {seed} of {heading}");
+            assert_ne!(classifier.conclude(true).class.to_string(), "none", "seed {seed} of {heading}");
         }
     }
 }
@@ -134,7 +135,7 @@ fn configs_and_hostfiles() {
         include_str!("../../configs/torchtitan-c4-ascend.toml"),
     ];
     for sample in configs {
-        fuzz_text(sample, 500, |text| config::parse(text, &[]).map(|config| Launch::of(&config)).is_ok());
+        fuzz_text(sample, 500, |text| config::parse(text, &[]).map(|config| CommandLine::of(&config)).is_ok());
     }
     fuzz_text("n1 slots=8\nme@10.0.0.2:22 slots=8 # slow\n", 2000, |text| config::read_hostfile(text).is_ok());
 }
@@ -142,20 +143,21 @@ fn configs_and_hostfiles() {
 #[test]
 fn models() {
     let hardware =
-        plan::Hardware::of("H200", &plan::Figures { base: Some("H200".to_owned()), ..Default::default() }).unwrap();
+        planner::Hardware::of("H200", &planner::Figures { base: Some("H200".to_owned()), ..Default::default() })
+            .unwrap();
     for (name, sample) in samples(include_str!("models.txt")) {
         fuzz_text(sample, 300, |text| {
-            let Ok(input) = plan::input::read(name, text, &[]) else { return false };
-            let job = plan::Job {
+            let Ok(input) = planner::input::read(name, text, &[]) else { return false };
+            let job = planner::Workload {
                 model: input.model,
                 hardware: input.hardware.unwrap_or_else(|| hardware.clone()),
                 devices: input.devices.unwrap_or(4),
                 global_batch: input.global_batch.unwrap_or(4),
                 sequence_length: input.sequence_length.unwrap_or(64),
                 fp8: false,
-                stack: plan::Stack::default(),
+                stack: planner::Stack::default(),
             };
-            job.check().map(|()| job.smallest(&[plan::Layout::default().sharding])).is_ok()
+            job.check().map(|()| job.smallest(&[planner::Layout::default().sharding])).is_ok()
         });
     }
 }

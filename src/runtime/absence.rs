@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 
 use super::{Liveness, docker, for_nodes};
-use crate::checkpoint::owner::Owner;
 use crate::shim::{NodeFolder, protocol};
+use crate::store::owner::Owner;
 use crate::store::{Snapshot, Store};
 use crate::sys::procfs::{self, ProcessId, Table};
 use crate::sys::reading;

@@ -1,9 +1,11 @@
 //! Where a job runs. A runtime acts and reports; it never decides.
 
 mod absence;
+pub mod accelerator;
+pub mod attached;
 pub mod docker;
-mod errand;
-pub mod foreign;
+mod launch_spec;
+mod one_shot;
 mod process;
 mod ray;
 mod remote;
@@ -11,15 +13,14 @@ mod scheduled;
 mod slurm;
 mod task;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::config::{Config, FrameworkName, Launch, Place, StopRanks};
-use crate::run::{Exit, LaunchError, LaunchFailure};
+use crate::config::{Backend, Config, FrameworkName, StopRanks};
+use crate::domain::run::{Exit, LaunchError, LaunchFailure};
 use crate::shim::NodeFolder;
 use crate::shim::protocol::{self, SignalRequest, Spec};
 use crate::store::Snapshot;
@@ -28,15 +29,14 @@ use crate::sys::reading::{self, Unknown};
 use crate::text;
 
 pub use absence::is_absent;
+pub use launch_spec::{LaunchSpec, Variables};
 pub use scheduled::Cluster;
-pub use task::{NotStarted, Ran, Task, end_abandoned_tasks};
-
-pub type Variables = BTreeMap<String, String>;
+pub use task::{NotStarted, Task, TaskOutput, end_abandoned_tasks};
 
 /// One node of one attempt.
 pub trait Runtime: Send {
-    /// Starts the shim. The caller waits for its first word. `passed` has the values for `job.pass_env`.
-    fn launch(&mut self, passed: &Variables) -> Result<(), LaunchError>;
+    /// Starts the shim. The caller waits for its first word.
+    fn launch(&mut self, launch: &LaunchSpec) -> Result<(), LaunchError>;
 
     /// Changes nothing, so any command may ask.
     fn liveness(&mut self) -> Liveness;
@@ -73,7 +73,7 @@ pub trait Runtime: Send {
     }
 
     /// Whether somebody has cancelled it by the runtime's own means, as of the last [`Runtime::liveness`].
-    fn is_called_off(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         false
     }
 
@@ -137,9 +137,9 @@ impl Placement {
 /// The scheduler that the job is handed to, if any.
 pub fn cluster(config: &Config) -> Option<&dyn Cluster> {
     match config.place() {
-        Place::Slurm(settings) => Some(settings),
-        Place::Ray(settings) => Some(settings),
-        Place::Here | Place::Hosts(_) => None,
+        Backend::Slurm(settings) => Some(settings),
+        Backend::Ray(settings) => Some(settings),
+        Backend::Here | Backend::Hosts(_) => None,
     }
 }
 
@@ -153,8 +153,8 @@ pub fn for_nodes(
     let (runtime_dir, attempt_id) = (runtime_dir.to_owned(), attempt_id.to_owned());
     let first = Placement { snapshot: snapshot.clone(), runtime_dir, attempt_id, folders: folders.into(), node: 0 };
     let all: Vec<Placement> = (0..folders.len()).map(|node| Placement { node, ..first.clone() }).collect();
-    match (&snapshot.foreign, cluster(&snapshot.config)) {
-        (Some(job), _) => vec![Box::new(foreign::Attached::new(first, job.clone()))],
+    match (&snapshot.attached_job, cluster(&snapshot.config)) {
+        (Some(job), _) => vec![Box::new(attached::Attached::new(first, job.clone()))],
         (_, Some(cluster)) => scheduled::nodes(cluster.job(first), all),
         _ if snapshot.config.docker.is_some() => all.into_iter().map(docker::at).collect(),
         _ => vec![Box::new(process::Processes::new(first))],
@@ -163,13 +163,13 @@ pub fn for_nodes(
 
 /// The launch as a line for a shell, with values that look secret left out.
 pub fn describe(snapshot: &Snapshot) -> Result<String, String> {
-    let (config, launch) = (&snapshot.config, Launch::of(&snapshot.config)?);
-    let mut env = environment(config, &launch);
+    let config = &snapshot.config;
+    let LaunchSpec { argv, mut env, .. } = LaunchSpec::new(config, Variables::new())?;
     hide_secrets(&mut env);
     Ok(match (cluster(config), &config.docker) {
-        (Some(cluster), _) => cluster.describe(config, &launch.argv, env),
-        (_, Some(settings)) => docker::describe(snapshot, settings, &launch.argv, env),
-        (_, None) => process::describe(config, &launch.argv, &env),
+        (Some(cluster), _) => cluster.describe(config, &argv, env),
+        (_, Some(settings)) => docker::describe(snapshot, settings, &argv, env),
+        (_, None) => process::describe(config, &argv, &env),
     })
 }
 
@@ -178,30 +178,7 @@ fn hide_secrets(env: &mut Variables) {
     secrets.for_each(|(_, value)| text::HIDDEN.clone_into(value));
 }
 
-pub fn environment(config: &Config, launch: &Launch) -> Variables {
-    let mut env: Variables = Launch::defaults(config).into_iter().chain(launch.env.clone()).collect();
-    if config.node_count() > 1 {
-        let port = config.master_port().to_string();
-        env.extend(
-            [
-                protocol::rendezvous("NNODES", config.node_count().to_string()),
-                protocol::rendezvous("MASTER_PORT", port),
-            ]
-            .concat(),
-        );
-        env.extend(
-            config
-                .job
-                .nproc_per_node
-                .map(|ranks| protocol::rendezvous("NPROC_PER_NODE", ranks.to_string()))
-                .into_iter()
-                .flatten(),
-        );
-    }
-    env
-}
-
-fn spec(config: &Config, argv: Vec<String>) -> Spec {
+fn shim_spec(config: &Config, argv: Vec<String>) -> Spec {
     Spec {
         argv,
         workdir: config.workdir.to_string_lossy().into_owned(),
@@ -270,8 +247,8 @@ fn host_pids_among(processes: &[ProcessId], is_inside: impl Fn(&Process) -> bool
 pub fn launch_error(error: impl Into<anyhow::Error>) -> LaunchError {
     let error = error.into();
     let cause = match &error {
-        error if docker::is_unreachable(error) => LaunchFailure::RuntimeAway,
-        error if reading::is_transient(error) => LaunchFailure::MountAway,
+        error if docker::is_unreachable(error) => LaunchFailure::RuntimeUnreachable,
+        error if reading::is_transient(error) => LaunchFailure::MountUnavailable,
         _ => LaunchFailure::Refused,
     };
     LaunchError { message: format!("{error:#}"), cause }

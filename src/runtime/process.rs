@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::errand::{self, Errands};
-use super::{Liveness, Placement, Runtime, ShimsTurn, Variables};
-use crate::config::{Config, Launch};
-use crate::run::LaunchError;
+use super::one_shot::{self, OneShot};
+use super::{LaunchSpec, Liveness, Placement, Runtime, ShimsTurn, Variables};
+use crate::config::Config;
+use crate::domain::run::LaunchError;
 use crate::shim::Access;
 use crate::shim::protocol::{self, SignalRequest};
 use crate::sys::procfs::{Process, ProcessId, Table};
@@ -37,8 +37,8 @@ impl Processes {
         Self { placement, shims_turn: ShimsTurn::default() }
     }
 
-    fn errands(&self) -> Errands {
-        Errands::OnHost(self.placement.folder().file(protocol::PROGRAM))
+    fn one_shot(&self) -> OneShot {
+        OneShot::OnHost(self.placement.folder().file(protocol::PROGRAM))
     }
 
     /// The processes that carry the attempt's mark, the `recorded` ones, and all below them.
@@ -60,22 +60,21 @@ impl Processes {
         Ok(self.placement.folder().shim_holds_its_lock()? || self.family(Vec::new()).iter().any(is_a_shim))
     }
 
-    fn start(&self, passed: &Variables) -> Result<()> {
+    fn start(&self, launch: &LaunchSpec) -> Result<()> {
         let (Placement { snapshot, attempt_id, .. }, folder) = (&self.placement, self.placement.folder());
         let config = &snapshot.config;
-        let launch = Launch::of(config).map_err(anyhow::Error::msg)?;
         let unwritable = || format!("cannot write to {}", folder.path().display());
-        folder.prepare(&super::spec(config, launch.argv.clone()), Access::Owner).with_context(unwritable)?;
+        folder.prepare(&super::shim_spec(config, launch.argv.clone()), Access::Owner).with_context(unwritable)?;
 
         let mut command = Command::new(folder.file(protocol::PROGRAM));
         command.arg("run").arg(folder.path()).current_dir("/").stdin(Stdio::null()).stdout(Stdio::null());
         command.stderr(File::create(folder.file(SHIM_OUTPUT)).with_context(unwritable)?);
         command
-            .envs(super::environment(config, &launch))
-            .envs(passed)
+            .envs(&launch.env)
+            .envs(&launch.passed)
             .env(protocol::ATTEMPT_VARIABLE, attempt_id)
             .env("PWD", &config.workdir);
-        let mut shim = errand::spawn_shim(&mut command)?;
+        let mut shim = one_shot::spawn_shim(&mut command)?;
 
         while folder.is_claimed() != Ok(true) {
             if shim.try_wait()?.is_some() && !folder.is_claimed()? {
@@ -114,8 +113,8 @@ fn kill_all(processes: &[ProcessId]) -> bool {
 }
 
 impl Runtime for Processes {
-    fn launch(&mut self, passed: &Variables) -> Result<(), LaunchError> {
-        self.start(passed).map_err(super::launch_error)
+    fn launch(&mut self, launch: &LaunchSpec) -> Result<(), LaunchError> {
+        self.start(launch).map_err(super::launch_error)
     }
 
     fn liveness(&mut self) -> Liveness {
@@ -125,7 +124,7 @@ impl Runtime for Processes {
     fn stand_in(&mut self) -> Result<()> {
         let folder = self.placement.folder();
         if super::by_shim(folder)?.is_none() && folder.is_claimed()? && !self.shim_lives()? {
-            self.errands().keep_survey(folder, &self.members()?)?;
+            self.one_shot().keep_survey(folder, &self.members()?)?;
         }
         Ok(())
     }
@@ -135,7 +134,7 @@ impl Runtime for Processes {
         if self.shim_lives()? && folder.request_signal(request).is_ok() {
             return Ok(());
         }
-        self.errands().signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
+        self.one_shot().signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
     }
 
     fn kill(&mut self) -> Result<()> {

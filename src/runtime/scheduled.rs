@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::remote::{Beat, Recent};
-use super::{Liveness, Placement, Runtime, ShimsTurn, Variables};
-use crate::config::Launch;
+use super::{LaunchSpec, Liveness, Placement, Runtime, ShimsTurn, Variables};
 use crate::config::{Accelerator, Config};
-use crate::run::{Exit, LaunchError};
+use crate::domain::run::{Exit, LaunchError};
 use crate::shim::protocol::{self, SignalRequest};
 use crate::shim::{Access, NodeFolder};
 use crate::store::Snapshot;
@@ -177,13 +176,12 @@ impl Node {
 }
 
 impl Runtime for Node {
-    fn launch(&mut self, passed: &Variables) -> Result<(), LaunchError> {
+    fn launch(&mut self, launch: &LaunchSpec) -> Result<(), LaunchError> {
         let Placement { snapshot, folders, node: 0, .. } = &self.placement else { return Ok(()) };
-        let launch = Launch::of(&snapshot.config).map_err(LaunchError::refused)?;
-        let spec = super::spec(&snapshot.config, launch.argv.clone());
+        let spec = super::shim_spec(&snapshot.config, launch.argv.clone());
         folders.iter().try_for_each(|folder| folder.prepare(&spec, Access::Owner)).map_err(super::launch_error)?;
-        let mut env = super::environment(&snapshot.config, &launch);
-        env.extend(passed.clone());
+        let mut env = launch.env.clone();
+        env.extend(launch.passed.clone());
         self.job().scheduler.submit(env)
     }
 
@@ -247,7 +245,7 @@ impl Runtime for Node {
         }
     }
 
-    fn is_called_off(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         matches!(self.job().state.last(), Some(Ok(JobState::Over { is_cancelled: true, .. })))
             && self.placement.folders[0].has(CANCELLED) == Ok(false)
     }

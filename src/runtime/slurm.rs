@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::scheduled::{Cluster, JobState, Scheduler};
 use super::{Placement, Variables};
 use crate::config::{self, Accelerator, Config};
-use crate::run::LaunchError;
+use crate::domain::run::LaunchError;
 use crate::shim::{log, protocol};
 use crate::store::Snapshot;
 use crate::sys::{child, raw, text_file};
@@ -43,11 +43,11 @@ const STRAY_VARIABLES: [&str; 4] = ["SBATCH_CLUSTERS", "SBATCH_WAIT", "SBATCH_AR
 
 pub struct Batch {
     first: Placement,
-    settings: config::Slurm,
+    settings: config::SlurmConfig,
 }
 
 impl Batch {
-    pub fn new(first: Placement, settings: config::Slurm) -> Self {
+    pub fn new(first: Placement, settings: config::SlurmConfig) -> Self {
         Self { first, settings }
     }
 
@@ -130,7 +130,7 @@ impl Scheduler for Batch {
     }
 }
 
-impl Cluster for config::Slurm {
+impl Cluster for config::SlurmConfig {
     fn job(&self, first: Placement) -> Box<dyn Scheduler> {
         Box::new(Batch::new(first, self.clone()))
     }
@@ -172,13 +172,13 @@ impl Cluster for config::Slurm {
     }
 }
 
-fn sbatch(config: &Config, settings: &config::Slurm) -> Command {
+fn sbatch(config: &Config, settings: &config::SlurmConfig) -> Command {
     let mut sbatch = command("sbatch");
     sbatch.args(sbatch_options(config, settings));
     sbatch
 }
 
-fn sbatch_options(config: &Config, settings: &config::Slurm) -> Vec<String> {
+fn sbatch_options(config: &Config, settings: &config::SlurmConfig) -> Vec<String> {
     let ours = [
         format!("--nodes={}", settings.nodes),
         "--ntasks-per-node=1".to_owned(),
@@ -198,7 +198,7 @@ fn sbatch_options(config: &Config, settings: &config::Slurm) -> Vec<String> {
 }
 
 /// One task on each node has all that the job has there, and outlives the other nodes' for as long as it saves.
-fn srun_line(settings: &config::Slurm) -> Vec<String> {
+fn srun_line(settings: &config::SlurmConfig) -> Vec<String> {
     let ours = ["srun", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0"].map(str::to_owned);
     ours.into_iter().chain(settings.srun_args.iter().map(|word| word.0.clone())).collect()
 }

@@ -9,12 +9,12 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::remote::Beat;
-use super::{Liveness, Runtime, Variables};
-use crate::accelerator;
-use crate::config::{Accelerator, Gpus, Span, Word};
-use crate::data::{Workplace, look};
-use crate::observer::Observer;
-use crate::run::Exit;
+use super::{LaunchSpec, Liveness, Runtime, Variables};
+use crate::config::{Accelerator, Gpus, HumanDuration, Scalar};
+use crate::data::{StagingDir, user_paths};
+use crate::domain::run::{Exit, LaunchError};
+use crate::progress_sink::ProgressSink;
+use crate::runtime::accelerator;
 use crate::shim::{NodeFolder, log, protocol};
 use crate::store::{Snapshot, Store};
 use crate::sys::{self, files, holders, lock, mounts, reading};
@@ -28,10 +28,10 @@ const LAST_LINES: usize = 12;
 pub struct Task {
     /// For people. Two of one name do not run at once.
     pub name: String,
-    pub command: Vec<Word>,
+    pub command: Vec<Scalar>,
     pub env: Vec<(&'static str, String)>,
     pub takes_gpus: bool,
-    pub timeout: Span,
+    pub timeout: HumanDuration,
 }
 
 /// The runtime refused it, as it would the job.
@@ -39,32 +39,32 @@ pub struct Task {
 #[error("{0}")]
 pub struct NotStarted(String);
 
-pub struct Ran {
+pub struct TaskOutput {
     pub reports: Vec<Value>,
     pub log: PathBuf,
 }
 
 impl Task {
-    pub fn new(name: impl Into<String>, command: Vec<Word>, timeout: Span) -> Self {
+    pub fn new(name: impl Into<String>, command: Vec<Scalar>, timeout: HumanDuration) -> Self {
         Self { name: name.into(), command, env: Vec::new(), takes_gpus: false, timeout }
     }
 
     /// Its failure is an error that shows the end of its log.
-    pub fn run(&self, store: &Store, snapshot: &Snapshot, observer: &dyn Observer) -> Result<Ran> {
+    pub fn run(&self, store: &Store, snapshot: &Snapshot, sink: &dyn ProgressSink) -> Result<TaskOutput> {
         let snapshot = Arc::new(self.in_the_jobs_place(snapshot));
         let host = snapshot.config.docker.as_ref().and_then(|docker| docker.hosts.first());
         let key = host.map_or_else(|| self.name.clone(), |host| format!("{} on {}", self.name, host.name));
         let home = store.file("tasks").join(crate::data::digest(&key));
         files::create_private_dir(&home).with_context(|| format!("cannot create {}", home.display()))?;
         let waiting = |holder: &str| {
-            observer.progress(&format!("waiting for {holder}, which runs {}", self.name));
-            !observer.is_called_off()
+            sink.progress(&format!("waiting for {holder}, which runs {}", self.name));
+            !sink.is_cancelled()
         };
         let _lock = lock::wait_for(&home.join("lock"), false, waiting)?;
         // That lock may hold for this host alone.
-        let alone = || Workplace::open_alone(&watchers(&home), &format!("running {}", self.name), observer);
+        let alone = || StagingDir::open_alone(&watchers(&home), &format!("running {}", self.name), sink);
         let _watching = (!mounts::is_local(&home)).then(alone).transpose()?;
-        observer.go_on()?;
+        sink.check_cancelled()?;
         // A container has it mounted.
         if let Some(dir) = snapshot.config.checkpoint_home().filter(|_| snapshot.config.docker.is_some()) {
             files::create_dir_all(dir).with_context(|| format!("cannot create checkpoints.dir {}", dir.display()))?;
@@ -86,8 +86,10 @@ impl Task {
         let mut runtime = at(folder.path().to_owned());
         let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
         let passed: Variables = snapshot.config.job.pass_env.iter().filter_map(value).collect();
-        let launched = runtime.launch(&passed).map_err(|error| NotStarted(error.message).into());
-        let ran = launched.and_then(|()| self.watch(&mut *runtime, &folder, observer));
+        let launch = LaunchSpec::new(&snapshot.config, passed).map_err(LaunchError::refused);
+        let launched =
+            launch.and_then(|launch| runtime.launch(&launch)).map_err(|error| NotStarted(error.message).into());
+        let ran = launched.and_then(|()| self.watch(&mut *runtime, &folder, sink));
         end(&mut *runtime)?;
         folder.tidy();
         let _ = folder.request("closed");
@@ -97,7 +99,7 @@ impl Task {
     fn in_the_jobs_place(&self, snapshot: &Snapshot) -> Snapshot {
         let mut snapshot = snapshot.clone();
         snapshot.config = snapshot.config.on_one_node(None);
-        snapshot.config.slurm.iter_mut().for_each(|slurm| slurm.save_before = Span(Duration::ZERO));
+        snapshot.config.slurm.iter_mut().for_each(|slurm| slurm.save_before = HumanDuration(Duration::ZERO));
         let visible_variable = accelerator::of(&snapshot.config).terms().visible_variable;
         let has_no_driver = snapshot.config.job.accelerator == Accelerator::Nvidia
             && !snapshot.config.is_remote()
@@ -111,7 +113,7 @@ impl Task {
         // They are hidden and not left out, because NVIDIA's libraries need the driver even to be imported.
         let hidden = (!self.takes_gpus).then(|| (visible_variable, String::new()));
         let set: Vec<_> = self.env.iter().cloned().chain(hidden).collect();
-        job.env.extend(set.iter().map(|(name, value)| ((*name).to_owned(), Word(value.clone()))));
+        job.env.extend(set.iter().map(|(name, value)| ((*name).to_owned(), Scalar(value.clone()))));
         job.pass_env.retain(|name| !set.iter().any(|(own, _)| own == name));
         if let Some(docker) = snapshot.config.docker.as_mut().filter(|_| has_no_driver) {
             docker.gpus = Gpus::None;
@@ -119,7 +121,7 @@ impl Task {
         snapshot
     }
 
-    fn watch(&self, runtime: &mut dyn Runtime, folder: &NodeFolder, observer: &dyn Observer) -> Result<Ran> {
+    fn watch(&self, runtime: &mut dyn Runtime, folder: &NodeFolder, sink: &dyn ProgressSink) -> Result<TaskOutput> {
         let log = folder.file(protocol::LOG);
         let (mut began, mut offset, mut reports, mut last_lines) = (Instant::now(), 0, Vec::new(), Vec::new());
         loop {
@@ -132,7 +134,7 @@ impl Task {
                 Some(report) => {
                     if let Some(lock) = report["waits_for"].as_str() {
                         let holder = holders::of_lock(&runtime.host_path(Path::new(lock)).unwrap_or_default());
-                        observer.note(&format!("{}: waiting for {holder}, which holds {lock}", self.name));
+                        sink.note(&format!("{}: waiting for {holder}, which holds {lock}", self.name));
                     }
                     reports.push(report);
                 }
@@ -143,12 +145,12 @@ impl Task {
                 }
             };
             offset = log::read_lines(&log, offset, is_over, take_in).unwrap_or(offset);
-            observer.go_on()?;
+            sink.check_cancelled()?;
             if let Some(error) = reports.iter().find_map(|report| report["error"].as_str()).filter(|_| is_over) {
                 bail!("{}: {error}", self.name);
             }
             let failure = match liveness {
-                Liveness::Exited(Exit { code: Some(0), .. }) => return Ok(Ran { reports, log }),
+                Liveness::Exited(Exit { code: Some(0), .. }) => return Ok(TaskOutput { reports, log }),
                 Liveness::Exited(Exit { not_started: Some(why), .. }) if !why.contains(protocol::CHECK_THE_PROGRAM) => {
                     bail!(NotStarted(format!("{} could not start: {why}", self.name)))
                 }
@@ -162,7 +164,7 @@ impl Task {
                     if runtime.patience_with_its_queue().is_some() && folder.is_claimed() == Ok(false) =>
                 {
                     let held = runtime.held_back().map(|why| format!(": {why}")).unwrap_or_default();
-                    observer.progress(&format!("{} waits in the queue{held}", self.name));
+                    sink.progress(&format!("{} waits in the queue{held}", self.name));
                     std::thread::sleep(Duration::from_millis(100));
                     began = Instant::now();
                     continue;
@@ -173,7 +175,7 @@ impl Task {
                 _ => {
                     let line = last_lines.last().map_or("running", String::as_str);
                     if began.elapsed() > Duration::from_secs(2) {
-                        observer.progress(&format!("[{}] {}: {line}", text::span(began.elapsed()), self.name));
+                        sink.progress(&format!("[{}] {}: {line}", text::span(began.elapsed()), self.name));
                     }
                     std::thread::sleep(
                         (began.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(100)),
@@ -192,7 +194,7 @@ pub fn end_abandoned_tasks(store: &Store) -> Vec<NodeFolder> {
     let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_unwatched = |home: &PathBuf| {
         lock::is_held(&home.join("lock")).is_ok_and(|held| !held)
-            && Workplace::is_attended(&watchers(home)).is_ok_and(|attended| !attended)
+            && StagingDir::is_attended(&watchers(home)).is_ok_and(|attended| !attended)
     };
     let unwatched = entries(store.file("tasks")).filter(is_unwatched);
     let folders = unwatched.flat_map(|home| runs_in(&home)).flatten().map(NodeFolder::new);
@@ -210,7 +212,7 @@ fn watchers(home: &Path) -> PathBuf {
 
 /// The folder of each run of a task that has not been cleared away.
 fn runs_in(home: &Path) -> Result<Vec<PathBuf>> {
-    let names = look::names(home)?.into_iter().flatten();
+    let names = user_paths::names(home)?.into_iter().flatten();
     Ok(names.filter(|name| name != "lock").map(|name| home.join(name)).collect())
 }
 

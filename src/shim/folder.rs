@@ -2,12 +2,11 @@
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use super::protocol::{self, ProbeReport, ShimEvent, SignalRequest, Spec, Survey};
-use crate::run::{Exit, Pulse};
+use crate::domain::run::{Exit, StepCounter};
 use crate::sys::procfs::{self, ProcessId};
 use crate::sys::reading::{self, Reading, Unknown};
 use crate::sys::{files, lock};
@@ -96,7 +95,8 @@ impl NodeFolder {
             files::create_private_dir(&self.file(dir))?;
             fs::set_permissions(self.file(dir), Permissions::from_mode(0o700 | shared))?;
         }
-        let names = [protocol::LOG, protocol::LOCK, protocol::SHIM_EVENTS, protocol::PROBE_EVENTS, protocol::PULSE];
+        let names =
+            [protocol::LOG, protocol::LOCK, protocol::SHIM_EVENTS, protocol::PROBE_EVENTS, protocol::STEP_COUNTER];
         for name in names.into_iter().chain(spec.is_remote.then_some(protocol::BEAT)) {
             let file = OpenOptions::new().create(true).append(true).open(self.file(name))?;
             file.set_permissions(Permissions::from_mode(0o600 | shared & 0o066))?;
@@ -211,12 +211,12 @@ impl NodeFolder {
         Ok(ProbeReport::parse(&self.read(protocol::PROBE_EVENTS)?.unwrap_or_default()))
     }
 
-    pub fn pulse(&self) -> Result<Option<Pulse>, Unknown> {
+    pub fn step_counter(&self) -> Result<Option<StepCounter>, Unknown> {
         let parse = |text: String| {
             let (count, doing) = text.trim().split_once(' ')?;
-            Some(Pulse { count: count.parse().ok()?, evaluating: doing == "eval" })
+            Some(StepCounter { count: count.parse().ok()?, evaluating: doing == "eval" })
         };
-        Ok(self.read(protocol::PULSE)?.and_then(parse))
+        Ok(self.read(protocol::STEP_COUNTER)?.and_then(parse))
     }
 
     /// Speaks for a shim that is not there.

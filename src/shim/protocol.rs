@@ -25,7 +25,7 @@ pub const TORN: &str = "\x18\n";
 pub const PROBE_EVENTS: &str = "probe.events";
 pub const PROBE_DIR: &str = "probe";
 /// Rewritten in place by a node's first rank: a count that grows with each step, and `eval` or `step`.
-pub const PULSE: &str = "pulse";
+pub const STEP_COUNTER: &str = "pulse";
 /// A count that the shim raises each second, for a supervisor on another host, where its lock may not show.
 pub const BEAT: &str = "beat";
 /// The name of the machine, where that is not settled before the launch.

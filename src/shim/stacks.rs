@@ -1,13 +1,12 @@
 //! Has the probe say where each rank is, and tells which rank is somewhere else than the others.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use super::{NodeFolder, protocol};
-use crate::run::Rank;
+use crate::domain::run::Rank;
 use crate::sys::procfs::Process;
 
 const ANSWERS_WITHIN: Duration = Duration::from_secs(5);

@@ -27,13 +27,13 @@ pub fn render(fields: &[(&str, String)]) -> String {
 }
 
 /// An `active_training.txt` that the user's own launcher wrote, in whatever format.
-pub struct ForeignFile {
+pub struct ExternalFile {
     text: String,
     /// Seconds since the epoch.
     written: u64,
 }
 
-impl ForeignFile {
+impl ExternalFile {
     pub fn names_container(&self, id: &str, name: &str) -> bool {
         words(&self.text).any(|word| word == name || word.len() >= 12 && id.starts_with(word))
     }
@@ -61,11 +61,11 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 }
 
 /// `None` also where it cannot be told, so this serves only as a clue.
-pub fn foreign(store: &Store) -> Option<ForeignFile> {
-    read_foreign(store).ok().flatten()
+pub fn external(store: &Store) -> Option<ExternalFile> {
+    read_external(store).ok().flatten()
 }
 
-fn read_foreign(store: &Store) -> Result<Option<ForeignFile>, Unknown> {
+fn read_external(store: &Store) -> Result<Option<ExternalFile>, Unknown> {
     let path = path(store);
     let Some(entry) = reading::of(&path, |path| fs::metadata(path)).known()? else { return Ok(None) };
     let mut bytes = Vec::new();
@@ -76,18 +76,18 @@ fn read_foreign(store: &Store) -> Result<Option<ForeignFile>, Unknown> {
         _ => {}
     }
     let (text, written) = (String::from_utf8_lossy(&bytes).into_owned(), entry.mtime().try_into().unwrap_or(0));
-    Ok((!text.starts_with(HEADER)).then_some(ForeignFile { text, written }))
+    Ok((!text.starts_with(HEADER)).then_some(ExternalFile { text, written }))
 }
 
 /// Keeps a foreign file whose job has ended under another name.
-pub fn retire_foreign(store: &Store) -> io::Result<()> {
+pub fn retire_external(store: &Store) -> io::Result<()> {
     fs::rename(path(store), path(store).with_extension("txt.previous"))
 }
 
 /// Writes it, or with `None` removes it. A foreign file is left alone.
 pub fn publish(store: &Store, text: Option<&str>) -> io::Result<()> {
     match text {
-        _ if read_foreign(store)?.is_some() => Ok(()),
+        _ if read_external(store)?.is_some() => Ok(()),
         Some(text) => files::replace(&path(store), text.as_bytes(), files::READABLE),
         None => Ok(reading::of(&path(store), |path| fs::remove_file(path)).known().map(drop)?),
     }

@@ -8,9 +8,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, journal};
-use crate::framework::Progress;
-use crate::retention::{Forecast, LossWatch};
-use crate::run::{Rank, Run};
+use crate::domain::framework::Progress;
+use crate::domain::loss_watch::LossWatch;
+use crate::domain::retention::Forecast;
+use crate::domain::run::{Rank, Run};
 use crate::sys::files;
 
 const FILE: &str = "cache.json";
@@ -25,7 +26,8 @@ pub struct Cache {
     written_by: String,
     pub journal_length: u64,
     pub run: Run,
-    pub bookmark: Bookmark,
+    #[serde(rename = "bookmark")]
+    pub cursor: LogCursor,
     /// Of the save that a stop is waiting for.
     pub bytes_arrived: u64,
     pub armed: bool,
@@ -34,7 +36,7 @@ pub struct Cache {
 
 /// What one attempt's logs had shown, up to these offsets.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Bookmark {
+pub struct LogCursor {
     pub attempt_id: String,
     /// One for each node.
     pub offsets: Vec<u64>,
@@ -44,8 +46,8 @@ pub struct Bookmark {
 }
 
 impl Cache {
-    pub fn new(run: Run, bookmark: Bookmark) -> Self {
-        Self { written_by: WRITTEN_BY.clone(), run, bookmark, ..Self::default() }
+    pub fn new(run: Run, cursor: LogCursor) -> Self {
+        Self { written_by: WRITTEN_BY.clone(), run, cursor, ..Self::default() }
     }
 
     /// With `run` brought up to date, by the journal and by the records that are waiting to be written to it.
@@ -64,7 +66,8 @@ impl Cache {
         struct Seen {
             armed: bool,
             bytes_arrived: u64,
-            bookmark: SeenRanks,
+            #[serde(rename = "bookmark")]
+            cursor: SeenRanks,
         }
         #[derive(Deserialize)]
         struct SeenRanks {
@@ -72,10 +75,10 @@ impl Cache {
             offsets: Vec<u64>,
             ranks: Vec<Rank>,
         }
-        let Seen { armed, bytes_arrived, bookmark: SeenRanks { attempt_id, offsets, ranks } } =
+        let Seen { armed, bytes_arrived, cursor: SeenRanks { attempt_id, offsets, ranks } } =
             serde_json::from_slice(bytes).ok()?;
-        let bookmark = Bookmark { attempt_id, offsets: vec![0; offsets.len()], ranks, ..Bookmark::default() };
-        Some(Self { armed, bytes_arrived, bookmark, ..Self::default() })
+        let cursor = LogCursor { attempt_id, offsets: vec![0; offsets.len()], ranks, ..LogCursor::default() };
+        Some(Self { armed, bytes_arrived, cursor, ..Self::default() })
     }
 
     pub fn save(&self, store: &Store) -> Result<()> {

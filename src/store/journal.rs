@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::{Backlog, Store};
-use crate::run::{Entry, Run};
+use crate::domain::run::{JournalEntry, Run};
 use crate::sys::reading::{self, Unknown};
 use crate::sys::{files, format, mounts};
 
@@ -41,12 +41,12 @@ struct End {
 }
 
 /// Calls `each` for the entries from `offset` on, and returns where the last whole line ends.
-pub fn read_journal(store: &Store, offset: u64, each: impl FnMut(Entry)) -> Result<u64> {
+pub fn read_journal(store: &Store, offset: u64, each: impl FnMut(JournalEntry)) -> Result<u64> {
     let end = read(store, offset, each)?;
     Ok(offset.max(end.offset + end.waiting.len() as u64))
 }
 
-fn read(store: &Store, offset: u64, mut each: impl FnMut(Entry)) -> Result<End> {
+fn read(store: &Store, offset: u64, mut each: impl FnMut(JournalEntry)) -> Result<End> {
     let (path, backlog) = (store.file(FILE), store.host().and_then(|host| host.backlog()));
     let unreadable = |error: io::Error| Unknown::new(&path, &error);
     let Some(file) = reading::of(&path, |path| File::open(path)).known()? else { return Ok(End::default()) };
@@ -172,7 +172,7 @@ fn create(path: &Path) -> Result<()> {
 }
 
 impl Backlog {
-    pub fn push(&mut self, entry: &Entry) -> serde_json::Result<()> {
+    pub fn push(&mut self, entry: &JournalEntry) -> serde_json::Result<()> {
         self.lines += &(serde_json::to_string(entry)? + "\n");
         Ok(())
     }
@@ -183,7 +183,7 @@ mod tests {
     use std::io::Write;
 
     use super::*;
-    use crate::run::Record;
+    use crate::domain::run::Record;
 
     fn store_with(journal: &str) -> (tempfile::TempDir, Store) {
         let dir = tempfile::TempDir::new().unwrap();
@@ -201,7 +201,7 @@ mod tests {
         let (journal, run, mut backlog) = Journal::open(&store).unwrap();
         assert_eq!(run.checkpoint.unwrap().step, 5);
 
-        backlog.push(&Entry { at: jiff::Timestamp::UNIX_EPOCH, record: Record::HandlerArmed }).unwrap();
+        backlog.push(&JournalEntry { at: jiff::Timestamp::UNIX_EPOCH, record: Record::HandlerArmed }).unwrap();
         journal.append(&backlog).unwrap();
         let mut records = Vec::new();
         let end = read_journal(&store, 0, |entry| records.push(entry.record)).unwrap();

@@ -4,8 +4,11 @@ pub mod active_file;
 mod cache;
 mod host;
 mod journal;
+pub mod owner;
+mod owner_mutex;
 pub mod preparing;
 mod snapshot;
+pub mod state_dir;
 mod supervisor_lock;
 pub mod timeline;
 
@@ -14,13 +17,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-pub use cache::{Bookmark, Cache};
+pub use cache::{Cache, LogCursor};
 pub use host::{Backlog, HostRun, Summary};
 pub use journal::{Journal, read_journal};
-pub use snapshot::{ForeignContainer, ForeignJob, Snapshot};
+pub use snapshot::{AttachedContainer, AttachedJob, Snapshot};
 pub use supervisor_lock::SupervisorLock;
 
-use crate::run::Attempt;
+use crate::domain::run::Attempt;
 use crate::shim::{NodeFolder, protocol};
 use crate::sys::{files, host_folder, reading, user};
 
@@ -73,9 +76,9 @@ impl Store {
 
     /// One log for each node.
     pub fn log_paths(&self, snapshot: &Snapshot, attempt: &Attempt) -> Vec<PathBuf> {
-        let foreign = snapshot.foreign.as_ref().and_then(|job| job.log.clone());
+        let attached_job = snapshot.attached_job.as_ref().and_then(|job| job.log.clone());
         let own = |node| self.node_folder(&attempt.id(), node).file(protocol::LOG);
-        (0..attempt.plan.nodes.len()).map(|node| foreign.clone().unwrap_or_else(|| own(node))).collect()
+        (0..attempt.spec.nodes.len()).map(|node| attached_job.clone().unwrap_or_else(|| own(node))).collect()
     }
 
     pub fn check_access(&self) -> Result<()> {

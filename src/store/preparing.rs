@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::Store;
+use crate::domain::run::{Attempt, Run};
 use crate::error::Refusal;
-use crate::run::{Attempt, Run};
 use crate::sys::procfs::{self, ProcessId};
 use crate::sys::{files, lock};
 

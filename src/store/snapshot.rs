@@ -9,9 +9,9 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use crate::config::{self, Blend, Config, Launch, Mount, Override};
+use crate::config::{self, BindMount, Blend, CommandLine, Config, Override};
+use crate::domain::run::RunSpec;
 use crate::error::Refusal;
-use crate::run::Plan;
 use crate::sys::reading::{self, Unknown};
 use crate::sys::{self, files, format};
 
@@ -37,7 +37,8 @@ pub struct Snapshot {
     pub ray_token: Option<String>,
     /// For a scratch run: the real checkpoints, which a container gets read-only.
     pub protected: Option<PathBuf>,
-    pub foreign: Option<ForeignJob>,
+    #[serde(rename = "foreign")]
+    pub attached_job: Option<AttachedJob>,
     /// Where `config.blend` is kept on the disk.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     blend: Option<Blend>,
@@ -45,13 +46,13 @@ pub struct Snapshot {
 
 /// A job that something else launched.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ForeignJob {
+pub struct AttachedJob {
     pub boot_id: String,
     /// Its launcher, as the host sees it.
     pub pid: u32,
     pub inner_pid: u32,
     pub start: u64,
-    pub container: Option<ForeignContainer>,
+    pub container: Option<AttachedContainer>,
     /// As the job sees it.
     pub workdir: PathBuf,
     /// A file on the host. With none, a container's own log is followed.
@@ -59,7 +60,7 @@ pub struct ForeignJob {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ForeignContainer {
+pub struct AttachedContainer {
     pub id: String,
     pub name: String,
     /// `uid:gid` of the job: not even root in a container can read another user's environment.
@@ -68,16 +69,16 @@ pub struct ForeignContainer {
     pub mounts: Vec<(PathBuf, PathBuf)>,
 }
 
-impl ForeignJob {
+impl AttachedJob {
     pub fn host_path(&self, path: &std::path::Path) -> Option<PathBuf> {
         let path = self.workdir.join(path);
         let Some(container) = &self.container else { return Some(path) };
-        let mount = |(source, target): &(PathBuf, PathBuf)| Mount {
+        let mount = |(source, target): &(PathBuf, PathBuf)| BindMount {
             source: source.clone(),
             target: Some(target.clone()),
             read_only: false,
         };
-        Mount::host_path(&container.mounts.iter().map(mount).collect::<Vec<_>>(), &path)
+        BindMount::host_path(&container.mounts.iter().map(mount).collect::<Vec<_>>(), &path)
     }
 }
 
@@ -92,7 +93,7 @@ impl Snapshot {
             launched_from: config.is_remote().then(sys::host_name),
             ray_token: config.ray.as_ref().and_then(|_| std::env::var("RAY_AUTH_TOKEN").ok()),
             protected: None,
-            foreign: None,
+            attached_job: None,
             blend: None,
             config,
         }
@@ -111,7 +112,7 @@ impl Snapshot {
     }
 
     /// Stores it, and returns what the machine needs of it. `previous` is the plan of the latest attempt.
-    pub fn save(&self, store: &Store, previous: Option<&Plan>) -> Result<Plan> {
+    pub fn save(&self, store: &Store, previous: Option<&RunSpec>) -> Result<RunSpec> {
         let deadline = self.deadline()?;
         let name = sys::unique_token();
         let path = path(store, &name);
@@ -122,15 +123,15 @@ impl Snapshot {
             .with_context(|| format!("cannot write {}", path.display()))?;
 
         // Another line would launch a run again that has finished.
-        let is_the_same_line = match previous.map(|plan| Self::load(store, &plan.snapshot)) {
+        let is_the_same_line = match previous.map(|spec| Self::load(store, &spec.snapshot)) {
             Some(Err(error)) if reading::is_transient(&error) => return Err(error),
             before => before.is_some_and(|before| before.is_ok_and(|before| before.launches_as(self))),
         };
         // A smoke run is watched, and should fail at once.
         let is_real = self.protected.is_none();
         let restart = &self.config.restart;
-        Ok(Plan {
-            restart: config::Restart {
+        Ok(RunSpec {
+            restart: config::RestartConfig {
                 max_without_progress: if is_real { restart.max_without_progress } else { 0 },
                 ..restart.clone()
             },
@@ -139,7 +140,7 @@ impl Snapshot {
             has_alerts: is_real && !self.config.alert.is_empty(),
             heartbeat: self.config.heartbeat.as_ref().filter(|_| is_real).map(|heartbeat| heartbeat.every),
             name: self.config.name.clone(),
-            line: previous.filter(|_| is_the_same_line).map_or_else(|| name.clone(), |plan| plan.line.clone()),
+            line: previous.filter(|_| is_the_same_line).map_or_else(|| name.clone(), |spec| spec.line.clone()),
             snapshot: name,
             nodes: self.config.node_names().unwrap_or_else(|| vec![sys::host_name()]),
             stop: self.config.stop.clone(),
@@ -165,7 +166,7 @@ impl Snapshot {
     /// When a run that is launched now is to have stopped.
     pub fn deadline(&self) -> Result<Option<Timestamp>> {
         let (stop, now) = (&self.config.stop, Timestamp::now());
-        let at = stop.at.filter(|_| self.foreign.is_none()).and_then(|at| at.resolve(now, &TimeZone::system()));
+        let at = stop.at.filter(|_| self.attached_job.is_none()).and_then(|at| at.resolve(now, &TimeZone::system()));
         if at.is_some_and(|at| at <= now) {
             bail!(Refusal::Usage("the time in stop.at has passed; change it, or remove it".to_owned()));
         }
@@ -173,15 +174,15 @@ impl Snapshot {
     }
 
     /// For one that was saved and then not used.
-    pub fn discard(store: &Store, plan: &Plan) {
-        let _ = fs::remove_file(path(store, &plan.snapshot));
+    pub fn discard(store: &Store, spec: &RunSpec) {
+        let _ = fs::remove_file(path(store, &spec.snapshot));
     }
 
     pub fn launches_as(&self, other: &Self) -> bool {
         let line = |snapshot: &Self| {
-            (Launch::of(&snapshot.config), snapshot.config.docker.as_ref().map(|docker| docker.image.clone()))
+            (CommandLine::of(&snapshot.config), snapshot.config.docker.as_ref().map(|docker| docker.image.clone()))
         };
-        self.foreign.is_none() && other.foreign.is_none() && line(self) == line(other)
+        self.attached_job.is_none() && other.attached_job.is_none() && line(self) == line(other)
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::control::{self, Answer};
-use crate::run::{Command, Reply, Request};
+use crate::domain::run::{Command, Reply, Request};
 use crate::shim::protocol::ATTEMPT_VARIABLE;
 use crate::store::Store;
 use crate::sys::{self, files, raw, user};

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::event_loop::Message;
-use crate::run::Reply;
+use crate::domain::run::Reply;
 use crate::store::{HostRun, Store};
 use crate::sys::socket;
 

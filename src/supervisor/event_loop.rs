@@ -12,22 +12,22 @@ use jiff::Timestamp;
 use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use super::checkpoint_workers::CheckpointWorkers;
 use super::client;
 use super::control::{self, Answer};
 use super::exporter::Exporter;
-use super::health::{Health, Probes};
-use super::job_lane::JobLane;
-use super::lanes::{self, Lane, Whereabouts};
+use super::job_worker::JobWorker;
+use super::mount_monitor::{MountMonitor, Probes};
 use super::notifier::{Notifier, Recipients};
 use super::publish::Publisher;
-use super::upkeep::Upkeep;
+use super::workers::{self, Whereabouts, Worker};
 use super::writer::{Batch, Writer};
-use crate::run::{
-    self, Action, Attempt, Command, Entry, Event, JobOperation, JobReport, Now, Record, Reply, Request, Run,
+use crate::domain::run::{
+    self, Action, Attempt, Command, Event, JobOperation, JobReport, JournalEntry, Now, Record, Reply, Request, Run,
     ScanRequest, State, StopKind,
 };
 use crate::runtime::Variables;
-use crate::store::{Bookmark, Cache, Journal, Snapshot, Store, SupervisorLock};
+use crate::store::{Cache, Journal, LogCursor, Snapshot, Store, SupervisorLock};
 use crate::sys::{self, mounts, systemd};
 
 /// A supervisor whose caller died before saying what it wanted leaves the run as it is.
@@ -42,7 +42,7 @@ pub enum Message {
     Opened(Whereabouts, Variables),
     /// The config that is in force from now on.
     Configured(Arc<Snapshot>, Box<Recipients>),
-    Observed(Box<(JobReport, Bookmark)>),
+    Observed(Box<(JobReport, LogCursor)>),
     Signal(i32),
     HostShutdown,
     WrappedUp,
@@ -60,21 +60,21 @@ struct Supervisor {
     publisher: Publisher,
     notifier: Notifier,
     exporter: Exporter,
-    health: Health,
+    health: MountMonitor,
     probes: Option<Probes>,
     /// The snapshot that was last asked for, and the way to ask.
     snapshot: (String, Sender<String>),
-    job: Lane<(JobOperation, Variables)>,
-    signals: Lane<JobOperation>,
-    direct_kills: Lane<JobOperation>,
+    job: Worker<(JobOperation, Variables)>,
+    signals: Worker<JobOperation>,
+    direct_kills: Worker<JobOperation>,
     /// For a launch that is under way.
     stop_is_wanted: Arc<AtomicBool>,
     /// From the callers whose requests have led to a launch, for the launches that follow.
     variables: Variables,
     /// By request, until its launch.
     offered: HashMap<String, Variables>,
-    checkpoints: Lane<ScanRequest>,
-    upkeep: Upkeep,
+    checkpoints: Worker<ScanRequest>,
+    maintenance: CheckpointWorkers,
     /// It has seen an attempt to its close.
     has_closed: bool,
     callers: HashMap<String, UnixStream>,
@@ -183,19 +183,23 @@ impl Supervisor {
         let store =
             &host.clone().map_or_else(|| store.clone(), |host| Store::remembered(store.runtime_dir().into(), host));
         let (journal, run, backlog) = Journal::open(store)?;
-        let bookmark = Cache::load(store)?.bookmark;
-        let (health, controls, stop_is_wanted) = (Health::default(), Arc::default(), Arc::default());
+        let cursor = Cache::load(store)?.cursor;
+        let (health, controls, stop_is_wanted) = (MountMonitor::default(), Arc::default(), Arc::default());
         let on_the_host = host.as_ref().filter(|_| !mounts::is_local(store.runtime_dir()));
         let log_folder = on_the_host.map_or_else(|| store.private_dir(), |host| host.path().to_owned());
         let notifier = Notifier::new(store.clone(), log_folder, inbox.clone());
         let writer = Writer::start(store.clone(), journal, backlog, host.clone(), health.clone());
         let started = Record::SupervisorStarted { pid: std::process::id(), version: env!("CARGO_PKG_VERSION").into() };
-        writer.submit(Batch { entries: vec![Entry { at: Timestamp::now(), record: started }], ..Batch::default() });
+        writer.submit(Batch {
+            entries: vec![JournalEntry { at: Timestamp::now(), record: started }],
+            ..Batch::default()
+        });
         control::listen(store, host.as_ref(), inbox)?;
-        let control_lane = || lanes::control_lane(store.clone(), Arc::clone(&controls), health.clone(), inbox.clone());
-        let job = JobLane {
+        let control_worker =
+            || workers::control_worker(store.clone(), Arc::clone(&controls), health.clone(), inbox.clone());
+        let job = JobWorker {
             store: store.clone(),
-            bookmark: bookmark.clone(),
+            cursor: cursor.clone(),
             stop_is_wanted: Arc::clone(&stop_is_wanted),
             controls: Arc::clone(&controls),
             writer: writer.clone(),
@@ -205,17 +209,17 @@ impl Supervisor {
         Ok(Self {
             state: State::recover(run),
             writer,
-            publisher: Publisher::new(store.runtime_dir().to_owned(), host, bookmark),
+            publisher: Publisher::new(store.runtime_dir().to_owned(), host, cursor),
             notifier,
             exporter: Exporter::new(store.clone(), inbox.clone()),
             probes: None,
-            snapshot: (String::new(), lanes::snapshot_lane(store.clone(), inbox.clone())),
+            snapshot: (String::new(), workers::snapshot_worker(store.clone(), inbox.clone())),
             job: job.start(),
-            signals: control_lane(),
-            direct_kills: control_lane(),
+            signals: control_worker(),
+            direct_kills: control_worker(),
             stop_is_wanted,
-            checkpoints: lanes::checkpoint_lane(store.clone(), health.clone(), inbox.clone()),
-            upkeep: Upkeep::new(store, inbox),
+            checkpoints: workers::checkpoint_worker(store.clone(), health.clone(), inbox.clone()),
+            maintenance: CheckpointWorkers::new(store, inbox),
             health,
             has_closed: false,
             callers: HashMap::new(),
@@ -246,9 +250,10 @@ impl Supervisor {
     /// Prunes after the last save and hashes it, with every receipt given and the run free for its next supervisor.
     fn wrap_up(&self, messages: &Receiver<Message>) {
         let saves_here = self.state.checkpoints().is_some_and(|report| report.elsewhere.is_none());
-        let last = self.state.run.attempt.clone().filter(|attempt| self.has_closed && attempt.launched && saves_here);
+        let last =
+            self.state.run.attempt.clone().filter(|attempt| self.has_closed && attempt.was_launched() && saves_here);
         if let Some(attempt) = last.filter(|_| !self.state.host_is_going_down) {
-            self.upkeep.wrap_up(attempt);
+            self.maintenance.wrap_up(attempt);
             // A caller that got in at the last moment is dropped, and asks a new supervisor.
             messages.iter().find(|message| {
                 matches!(message, Message::WrappedUp | Message::HostShutdown | Message::Signal(SIGTERM | SIGINT))
@@ -278,8 +283,8 @@ impl Supervisor {
                 Event::Tick
             }
             Message::Observed(observed) => {
-                let (report, bookmark) = *observed;
-                self.publisher.bookmark = bookmark;
+                let (report, cursor) = *observed;
+                self.publisher.cursor = cursor;
                 Event::Job(Box::new(report))
             }
             Message::Signal(SIGHUP) => {
@@ -308,14 +313,15 @@ impl Supervisor {
         // First, so that the machine knows of a mount's trouble when it hears of a read that has failed.
         self.state.note_mounts(self.health.trouble(), now.uptime);
         let actions = run::step(&mut self.state, now, event);
-        let entry = |action: &Action| if let Action::Record(entry) = action { Some(Entry::clone(entry)) } else { None };
-        let entries: Vec<Entry> = actions.iter().filter_map(entry).collect();
+        let entry =
+            |action: &Action| if let Action::Record(entry) = action { Some(JournalEntry::clone(entry)) } else { None };
+        let entries: Vec<JournalEntry> = actions.iter().filter_map(entry).collect();
         self.has_closed |= entries.iter().any(|entry| matches!(entry.record, Record::Closed { .. }));
         let is_stopping = self.state.run.open_attempt().is_some_and(|attempt| attempt.stop.is_some());
         self.stop_is_wanted.store(is_stopping, Ordering::Relaxed);
-        if let Some(plan) = self.state.run.plan().filter(|plan| plan.snapshot != self.snapshot.0) {
-            self.snapshot.0.clone_from(&plan.snapshot);
-            let _ = self.snapshot.1.send(plan.snapshot.clone());
+        if let Some(spec) = self.state.run.spec().filter(|spec| spec.snapshot != self.snapshot.0) {
+            self.snapshot.0.clone_from(&spec.snapshot);
+            let _ = self.snapshot.1.send(spec.snapshot.clone());
         }
         // Records come before the actions that depend on them.
         self.writer.submit(self.publisher.publish(&self.state, entries));
@@ -325,7 +331,7 @@ impl Supervisor {
             match action {
                 Action::OnJob(attempt, operation) => self.hand_out(attempt, operation),
                 Action::Scan(attempt, request) => drop(self.checkpoints.send((attempt, request))),
-                Action::Round(attempt, round) => self.upkeep.make(attempt, round),
+                Action::Round(attempt, round) => self.maintenance.make(attempt, round),
                 Action::Reply { request, reply } => replies.push((request, reply)),
                 Action::Alert(incident) => self.notifier.alert(*incident),
                 Action::Exit => finished = true,

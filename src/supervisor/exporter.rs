@@ -17,8 +17,8 @@ use tokio::time::{sleep, timeout};
 
 use super::event_loop::Message;
 use super::{View, metrics};
-use crate::config::Metrics;
-use crate::run::Event;
+use crate::config::MetricsConfig;
+use crate::domain::run::Event;
 use crate::store::{Snapshot, Store};
 use crate::sys::{files, mounts, parallel};
 
@@ -32,7 +32,7 @@ const LAST_WRITE_WITHIN: Duration = Duration::from_secs(2);
 pub struct Exporter {
     store: Store,
     inbox: Sender<Message>,
-    settings: Option<Metrics>,
+    settings: Option<MetricsConfig>,
     /// Dropping the first ends the thread, which then drops the sender of the second.
     thread: Option<(oneshot::Sender<()>, Receiver<()>)>,
 }
@@ -73,7 +73,7 @@ impl Exporter {
     }
 }
 
-async fn export(store: &Store, settings: &Metrics, inbox: &Sender<Message>, mut ended: oneshot::Receiver<()>) {
+async fn export(store: &Store, settings: &MetricsConfig, inbox: &Sender<Message>, mut ended: oneshot::Receiver<()>) {
     let (mut unserved, mut is_over, mut is_the_first_try) = (settings.listen, false, true);
     let warn = |message| drop(inbox.send(Message::Event(Event::Trouble(message))));
     loop {

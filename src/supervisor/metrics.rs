@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::View;
-use crate::run::Phase;
+use crate::domain::run::Phase;
 
 const STATES: [Phase; 9] = [
     Phase::New,
@@ -20,12 +20,12 @@ const STATES: [Phase; 9] = [
 
 /// What is not known is left out.
 pub fn render(view: &View) -> String {
-    let name = view.run.plan().map_or("", |plan| &plan.name);
+    let name = view.run.spec().map_or("", |spec| &spec.name);
     let run = format!("run=\"{}\"", name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));
     let whole = |number: Option<u64>| number.map(|number| number as f64);
     let flag = |holds: bool| Some(f64::from(u8::from(holds)));
     let seconds = |time: SystemTime| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs_f64());
-    let (live, disk) = (view.run.open_attempt().filter(|attempt| attempt.exit.is_none()), view.forecast.as_ref());
+    let (live, disk) = (view.run.open_attempt().filter(|attempt| attempt.is_live()), view.forecast.as_ref());
     let stepped = view.stepped_at.map(|at| at.as_millisecond() as f64 / 1e3);
     let metrics = [
         ("supervised", "Whether a supervisor is running.", flag(view.supervised)),

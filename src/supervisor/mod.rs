@@ -6,19 +6,18 @@
 //!
 //! It only reads the job's files, so watching a job and adopting one are the same code.
 
+mod checkpoint_workers;
 pub mod client;
 mod control;
 mod event_loop;
 mod exporter;
-pub mod health;
-mod job;
-mod job_lane;
-mod lanes;
+mod job_worker;
 pub mod metrics;
+pub mod mount_monitor;
 mod notifier;
 mod publish;
-mod upkeep;
 mod view;
+mod workers;
 mod writer;
 
 pub use event_loop::{Finish, keep_signals_for_the_supervisor, supervise};

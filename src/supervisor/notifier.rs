@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use super::client;
 use super::event_loop::Message;
-use crate::config::{Alert, Heartbeat};
-use crate::run::{Event, Incident, Outage, Run};
+use crate::config::{AlertConfig, HeartbeatConfig};
+use crate::domain::run::{Event, Incident, Outage, Run};
 use crate::store::{Snapshot, Store};
 use crate::sys::{child, mounts, text_file};
 
@@ -29,8 +29,8 @@ const FIRST_BEAT: Duration = Duration::from_secs(15);
 /// What `trainctl deliver` gets on its input. The installed binary may be newer, so this only ever grows.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Parcel {
-    pub alerts: Vec<Alert>,
-    pub heartbeat: Option<Heartbeat>,
+    pub alerts: Vec<AlertConfig>,
+    pub heartbeat: Option<HeartbeatConfig>,
     pub workdir: PathBuf,
     /// `None` for a heartbeat.
     pub incident: Option<Incident>,
@@ -139,7 +139,7 @@ impl Notifier {
         for incident in self.unsent.drain(..) {
             let _ = self.parcels.send(recipients.parcel(Some(incident), outage));
         }
-        let Some(every) = run.plan().and_then(|plan| plan.heartbeat).map(|every| every.0) else { return };
+        let Some(every) = run.spec().and_then(|spec| spec.heartbeat).map(|every| every.0) else { return };
         let is_due = self.last_beat.map_or(self.began.elapsed() >= every.min(FIRST_BEAT), |at| at.elapsed() >= every);
         if is_due && run.phase(true).is_active() {
             self.last_beat = Some(Instant::now());

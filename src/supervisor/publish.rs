@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::lanes::Whereabouts;
+use super::workers::Whereabouts;
 use super::writer::Batch;
-use crate::run::{Entry, State};
-use crate::store::{Bookmark, Cache, HostRun, Snapshot, Summary, active_file};
+use crate::domain::run::{JournalEntry, State};
+use crate::store::{Cache, HostRun, LogCursor, Snapshot, Summary, active_file};
 use crate::sys::systemd;
 
 /// `status` reads this much of a log by itself sooner than the supervisor could write a file.
@@ -13,7 +13,7 @@ const UNPUBLISHED_LOG: u64 = 32 * 1024;
 
 pub struct Publisher {
     pub whereabouts: Whereabouts,
-    pub bookmark: Bookmark,
+    pub cursor: LogCursor,
     host: Option<HostRun>,
     /// As it should be, and as the host has it.
     summary: Summary,
@@ -25,11 +25,11 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(runtime_dir: PathBuf, host: Option<HostRun>, bookmark: Bookmark) -> Self {
+    pub fn new(runtime_dir: PathBuf, host: Option<HostRun>, cursor: LogCursor) -> Self {
         let saved_summary = host.as_ref().and_then(HostRun::summary).unwrap_or_default();
         Self {
             whereabouts: Whereabouts::default(),
-            bookmark,
+            cursor,
             host,
             summary: Summary { runtime_dir, ..saved_summary.clone() },
             saved_summary,
@@ -44,7 +44,7 @@ impl Publisher {
     }
 
     /// Writes what goes to this host's own disk, and returns the rest with this turn's `entries`.
-    pub fn publish(&mut self, state: &State, entries: Vec<Entry>) -> Batch {
+    pub fn publish(&mut self, state: &State, entries: Vec<JournalEntry>) -> Batch {
         let line = status_line(state);
         let has_moved = line != self.status_line;
         if has_moved {
@@ -79,28 +79,29 @@ impl Publisher {
     }
 
     fn cache_of(&self, state: &State) -> Cache {
-        let mut cache = Cache::new(state.run.clone(), self.bookmark.clone());
+        let mut cache = Cache::new(state.run.clone(), self.cursor.clone());
         (cache.bytes_arrived, cache.armed) = (bytes_arrived(state), state.is_armed());
         cache.forecast = state.forecast().cloned();
         cache
     }
 
     fn cache_is_stale(&self, state: &State) -> bool {
-        let read = |bookmark: &Bookmark| bookmark.offsets.iter().sum::<u64>();
+        let read = |cursor: &LogCursor| cursor.offsets.iter().sum::<u64>();
         self.cache.as_ref().is_none_or(|old| {
             (old.bytes_arrived, old.armed) != (bytes_arrived(state), state.is_armed())
                 || old.forecast.as_ref() != state.forecast()
-                || old.bookmark.ranks != self.bookmark.ranks
-                || read(&old.bookmark).abs_diff(read(&self.bookmark)) >= UNPUBLISHED_LOG
+                || old.cursor.ranks != self.cursor.ranks
+                || read(&old.cursor).abs_diff(read(&self.cursor)) >= UNPUBLISHED_LOG
         })
     }
 
     fn active_text(&self, state: &State) -> Option<String> {
-        let attempt = state.run.open_attempt().filter(|attempt| attempt.launched && self.whereabouts.log.is_some())?;
+        let attempt =
+            state.run.open_attempt().filter(|attempt| attempt.was_launched() && self.whereabouts.log.is_some())?;
         let path = |path: Option<&PathBuf>| path.map(|path| path.display().to_string()).unwrap_or_default();
         let rank_pid = state.job().and_then(|job| job.ranks.first()?.local_pid());
         Some(active_file::render(&[
-            ("RUN_NAME", attempt.plan.name.clone()),
+            ("RUN_NAME", attempt.spec.name.clone()),
             ("STATE", state.run.phase(true).to_string()),
             ("ATTEMPT", attempt.number.to_string()),
             ("CONFIG", path(Some(&self.whereabouts.config))),
@@ -127,7 +128,7 @@ fn status_line(state: &State) -> String {
         progress.and_then(|progress| progress.loss).map(|loss| format!("loss {loss:.4}")),
         run.checkpoint.as_ref().map(|checkpoint| format!("checkpoint {}", checkpoint.step)),
         run.outage.as_ref().map(|(_, outage)| format!("waiting for {}", outage.mount.display())),
-        run.attempt.as_ref().and_then(|attempt| Some(attempt.end.as_ref()?.failure.as_ref()?.class.clone())),
+        run.attempt.as_ref().and_then(|attempt| Some(attempt.result()?.failure.as_ref()?.class.to_string())),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -7,13 +7,15 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::health;
-use super::job::Job;
+use super::mount_monitor;
+use crate::domain::framework::Progress;
+use crate::domain::retention::Forecast;
+use crate::domain::run::{
+    self, Action, Event, JobOperation, JobReport, Now, Outage, Phase, Presence, Rank, Run, State,
+};
 use crate::error::Refusal;
-use crate::framework::Progress;
-use crate::retention::Forecast;
-use crate::review::pace::{self, Pace};
-use crate::run::{self, Action, Event, JobOperation, JobReport, Now, Outage, Phase, Presence, Rank, Run, State};
+use crate::job::Job;
+use crate::report::step_time::{self, StepTime};
 use crate::shim::NodeFolder;
 use crate::store::preparing::Preparing;
 use crate::store::timeline::Timeline;
@@ -49,7 +51,7 @@ pub struct View {
     pub nodes: Vec<String>,
     pub is_queued: bool,
     /// Of a job that runs.
-    pub pace: Option<Pace>,
+    pub pace: Option<StepTime>,
     pub stepped_at: Option<Timestamp>,
     pub supervisor_pid: Option<u32>,
     /// The job's log cannot grow, so `progress` may be behind.
@@ -63,7 +65,7 @@ impl View {
         store.check_access()?;
         // The lock first: a supervisor that exits in between has by then journaled the end.
         let supervised = store.is_supervised()?;
-        let Cache { journal_length, run, bookmark, bytes_arrived, armed, forecast, .. } = Cache::load(store)?;
+        let Cache { journal_length, run, cursor, bytes_arrived, armed, forecast, .. } = Cache::load(store)?;
         let supervised = supervised || store.is_supervised()?;
         let unsettled = run.open_attempt().is_some();
         let mut view = Self { run, supervised, unsettled, journal_length, bytes_arrived, armed, ..Self::default() };
@@ -72,7 +74,7 @@ impl View {
         view.preparing = Preparing::of(store, &view.run);
         let Some(attempt) = &view.run.attempt else { return Ok(view) };
 
-        let mut job = Job::open(store, attempt, &bookmark)?;
+        let mut job = Job::open(store, attempt, &cursor)?;
         view.other_host = job.other_host()?.filter(|_| unsettled).map(str::to_owned);
         if unsettled && !supervised {
             view.preview(&mut job)?;
@@ -80,27 +82,31 @@ impl View {
             job.skim_logs();
         }
         let lives = |rank: &Rank| rank.local_pid().is_none_or(|pid| ProcessId { pid, start: rank.start }.is_alive());
-        let running = view.run.open_attempt().is_some_and(|attempt| attempt.exit.is_none());
-        view.ranks = job.bookmark.ranks.iter().filter(|rank| running && lives(rank)).cloned().collect();
+        let running = view.run.open_attempt().is_some_and(|attempt| attempt.is_live());
+        view.ranks = job.cursor.ranks.iter().filter(|rank| running && lives(rank)).cloned().collect();
         view.container = job.container().filter(|_| running);
         view.log = job.log().map(ToOwned::to_owned);
         view.folders = job.folders().cloned().collect();
         view.nodes = job.node_names();
-        let has_launched = view.run.attempt.as_ref().is_some_and(|attempt| attempt.launched);
+        let has_launched = view.run.attempt.as_ref().is_some_and(|attempt| attempt.was_launched());
         view.is_queued = running && has_launched && job.is_queued();
         if running {
             view.log_is_full =
                 disk::free(store.runtime_dir()).is_ok_and(|free| free.is_some_and(|(bytes, _)| bytes == 0));
-            let marks = Timeline::of(store, &job.bookmark.attempt_id).last(pace::RECENT);
-            view.pace = Pace::of(&marks);
+            let marks = Timeline::of(store, &job.cursor.attempt_id).last(step_time::RECENT);
+            view.pace = StepTime::of(&marks);
             // With no supervisor, the marks fall behind.
             let last = marks.windows(2).rfind(|pair| pair[0].step != pair[1].step).filter(|_| supervised);
             view.stepped_at = last.map(|pair| pair[1].at);
         }
-        view.progress = job.bookmark.progress;
+        view.progress = job.cursor.progress;
         view.snapshot = Some(Snapshot::clone(&job.snapshot));
         // The log can be a moment ahead of the supervisor.
-        view.run.attempt.iter_mut().for_each(|attempt| attempt.training |= view.progress.training_began());
+        if let Some(attempt) = &mut view.run.attempt
+            && view.progress.training_began()
+        {
+            attempt.note_training();
+        }
         Ok(view)
     }
 
@@ -114,16 +120,16 @@ impl View {
 
     /// It reads nothing but this host's own disk. `None` if no supervisor has left anything there.
     pub fn remembered(host: &HostRun) -> Option<Self> {
-        let (summary, Cache { run, bookmark, bytes_arrived, armed, forecast, .. }) = (host.summary()?, host.cache()?);
+        let (summary, Cache { run, cursor, bytes_arrived, armed, forecast, .. }) = (host.summary()?, host.cache()?);
         let supervised = host.is_locked().ok()?;
-        let running = run.open_attempt().is_some_and(|attempt| attempt.exit.is_none());
+        let running = run.open_attempt().is_some_and(|attempt| attempt.is_live());
         Some(Self {
             supervised,
             supervisor_pid: host.supervisor_pid().filter(|_| supervised),
             unsettled: run.open_attempt().is_some(),
-            nodes: run.plan().map(|plan| plan.nodes.clone()).unwrap_or_default(),
-            ranks: if running { bookmark.ranks } else { Vec::new() },
-            progress: bookmark.progress,
+            nodes: run.spec().map(|spec| spec.nodes.clone()).unwrap_or_default(),
+            ranks: if running { cursor.ranks } else { Vec::new() },
+            progress: cursor.progress,
             container: summary.container.filter(|_| running),
             log: summary.log,
             is_remembered: true,
@@ -162,7 +168,7 @@ impl View {
                         let scan = || parallel::within(SCAN_ENDS_WITHIN, move || scanner.scan(&request));
                         self.unreachable.is_none().then(scan).flatten().map(Event::Checkpoints)
                     }
-                    Action::Round(_, round) => Some(Event::Round(round.chore, Box::default())),
+                    Action::Round(_, round) => Some(Event::Round(round.task, Box::default())),
                     _ => None,
                 });
             }
@@ -208,7 +214,7 @@ impl View {
         if self.run.rolled_back {
             return self.run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
         }
-        let at_end = attempt.end.as_ref().and_then(|end| end.step);
+        let at_end = attempt.result().and_then(|end| end.step);
         at_end.or(self.progress.step).or(self.progress.first_step).or(self
             .run
             .checkpoint
@@ -220,5 +226,5 @@ impl View {
 /// A scan of a healthy folder may take long, so a hung one is told by a quick probe first.
 fn checkpoint_folder_trouble(job: &Job) -> Result<Option<Outage>> {
     let dir = job.snapshot.config.checkpoints.dir.as_ref().filter(|dir| !mounts::is_local(dir));
-    Ok(dir.map(|dir| health::probe_from_a_command(dir)).transpose()?.flatten())
+    Ok(dir.map(|dir| mount_monitor::probe_from_a_command(dir)).transpose()?.flatten())
 }

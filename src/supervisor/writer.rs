@@ -4,8 +4,8 @@
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::health::Health;
-use crate::run::Entry;
+use super::mount_monitor::MountMonitor;
+use crate::domain::run::JournalEntry;
 use crate::store::{Backlog, Cache, HostRun, Journal, Store, active_file};
 use crate::sys::reading::Unknown;
 use crate::text;
@@ -18,7 +18,7 @@ const TASK: &str = "writing";
 /// What one turn of the event loop wants written.
 #[derive(Default)]
 pub struct Batch {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<JournalEntry>,
     pub cache: Option<Cache>,
     /// The text of `active_training.txt`, or `None` inside to remove it.
     pub active_file: Option<Option<String>>,
@@ -49,7 +49,13 @@ struct Queue {
 }
 
 impl Writer {
-    pub fn start(store: Store, journal: Journal, backlog: Backlog, host: Option<HostRun>, health: Health) -> Self {
+    pub fn start(
+        store: Store,
+        journal: Journal,
+        backlog: Backlog,
+        host: Option<HostRun>,
+        health: MountMonitor,
+    ) -> Self {
         let saved_backlog = host.as_ref().and_then(HostRun::backlog).unwrap_or_default();
         let queue = Mutex::new(Queue { backlog, saved_backlog, ..Queue::default() });
         let writer = Self(Arc::new(Shared { queue, changed: Condvar::new(), host }));
@@ -97,7 +103,7 @@ impl Writer {
     }
 
     /// Waits for work, and does it. Returns false once the writer is closed.
-    fn write_once(&self, store: &Store, journal: &Journal, health: &Health) -> bool {
+    fn write_once(&self, store: &Store, journal: &Journal, health: &MountMonitor) -> bool {
         let is_idle = |queue: &mut Queue| queue.tried == queue.submitted && !queue.is_closed;
         let queue = self.queue();
         let mut queue = if queue.backlog.lines.is_empty() && queue.active_file.is_none() {

@@ -12,6 +12,7 @@ pub mod http;
 pub mod kernel;
 pub mod lock;
 pub mod mounts;
+pub mod network_fs;
 pub mod pages;
 pub mod parallel;
 pub mod paths;

@@ -15,7 +15,8 @@ pub fn with_variable<T>(name: &str, value: &str, read_it: impl FnOnce() -> T) {
 
 /// Runs `work` with as many open files as the system allows.
 pub fn with_many_open_files<T>(work: impl FnOnce() -> T) -> T {
-    use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+    use nix::sys::resource::Resource::RLIMIT_NOFILE;
+    use nix::sys::resource::{getrlimit, setrlimit};
     let before = getrlimit(RLIMIT_NOFILE).ok().filter(|(_, hard)| setrlimit(RLIMIT_NOFILE, *hard, *hard).is_ok());
     let done = work();
     before.into_iter().for_each(|(soft, hard)| _ = setrlimit(RLIMIT_NOFILE, soft, hard));

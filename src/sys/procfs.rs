@@ -1,9 +1,8 @@
 //! Reads `/proc`. The shim compiles this file too, so it uses the standard library alone.
 
 use std::collections::HashMap;
-use std::fmt;
-use std::fs;
 use std::path::PathBuf;
+use std::{fmt, fs};
 
 /// A process within one boot. The start time tells it from a later one with the same pid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

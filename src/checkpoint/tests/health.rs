@@ -5,7 +5,7 @@ fn at_no_point_of_a_save_is_it_called_corrupt_or_good_too_soon() {
     for format in FORMATS {
         let (disk, files) = (Disk::with(format, &[10]), format.files(20));
         for (index, (name, bytes)) in files.iter().enumerate() {
-            assert!(!disk.healths(&Activity::default()).contains(&Corrupt), "{format:?} before {name}");
+            assert!(!disk.healths(&JobActivity::default()).contains(&Corrupt), "{format:?} before {name}");
             let catalog = Catalog::read(&disk.folder, &LIVE).unwrap();
             assert_eq!(catalog.facts().iter().filter(|facts| facts.is_good()).count(), 1 + is_done(&files, index));
             disk.write(name, bytes);
@@ -52,7 +52,7 @@ fn a_save_in_the_background_is_writing_until_its_line_however_far_the_job_has_tr
     let log = "saving checkpoint at iteration 20 to x\n  scheduled an async checkpoint save at iteration 20 to x\n \
                iteration 27/ 99 | consumed samples: 1 | lm loss: 1.0 |";
     assert_eq!(disk.healths(&disk.logging(log)), [Complete, Writing]);
-    assert_eq!(disk.healths(&Activity::default()), [Complete, Incomplete]);
+    assert_eq!(disk.healths(&JobActivity::default()), [Complete, Incomplete]);
 }
 
 #[test]

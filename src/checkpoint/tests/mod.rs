@@ -17,12 +17,12 @@ use super::shards::tests::metadata;
 use super::trackers::{STATE, TEXT};
 use super::*;
 use crate::config::FrameworkName::{self, Generic, MegatronBridge, MegatronLm};
-use crate::config::{Checkpoints, Job};
-use crate::retention::Health::{self, Complete, Corrupt, Incomplete, Writing};
+use crate::config::{CheckpointsConfig, JobConfig};
+use crate::domain::health::Health::{self, Complete, Corrupt, Incomplete, Writing};
 
 const SHARD: &str = "__0_0.distcp";
-const LIVE: Activity =
-    Activity { live: true, logs: Vec::new(), loading: None, stopped_at: None, finished: None, named: Vec::new() };
+const LIVE: JobActivity =
+    JobActivity { live: true, logs: Vec::new(), loading: None, stopped_at: None, finished: None, named: Vec::new() };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Format {
@@ -76,7 +76,7 @@ const FORMATS: [Format; 5] =
     [Format::Bridge, Format::OldBridge, Format::FsdpDtensor, Format::TorchDist, Format::Legacy];
 
 struct Disk {
-    folder: Folder,
+    folder: CheckpointFolder,
     _root: TempDir,
 }
 
@@ -85,8 +85,8 @@ impl Disk {
         let root = TempDir::new().unwrap();
         let [dir, state_dir] = ["ckpt", "ckpt.trainctl"].map(|name| root.path().canonicalize().unwrap().join(name));
         fs::create_dir(&dir).unwrap();
-        let framework = crate::framework::of(&Job { framework, ..Job::default() }).unwrap();
-        Self { folder: Folder::new(framework, dir, state_dir), _root: root }
+        let framework = crate::domain::framework::of(&JobConfig { framework, ..JobConfig::default() }).unwrap();
+        Self { folder: CheckpointFolder::new(framework, dir, state_dir), _root: root }
     }
 
     fn with(format: Format, steps: &[u64]) -> Self {
@@ -141,16 +141,16 @@ impl Disk {
     }
 
     /// A job whose log has these lines.
-    fn logging(&self, lines: &str) -> Activity {
+    fn logging(&self, lines: &str) -> JobActivity {
         self.write("../job.log", format!("{lines}\n"));
-        Activity { logs: vec![self.path("../job.log")], ..LIVE }
+        JobActivity { logs: vec![self.path("../job.log")], ..LIVE }
     }
 
     fn catalog(&self) -> Catalog {
-        Catalog::read(&self.folder, &Activity::default()).unwrap()
+        Catalog::read(&self.folder, &JobActivity::default()).unwrap()
     }
 
-    fn entry(&self, step: u64) -> Entry {
+    fn entry(&self, step: u64) -> CatalogEntry {
         self.catalog().entries.into_iter().find(|entry| entry.found.step == step).unwrap()
     }
 
@@ -158,12 +158,12 @@ impl Disk {
         self.catalog().entries.iter().map(|entry| entry.found.step).collect()
     }
 
-    fn healths(&self, activity: &Activity) -> Vec<Health> {
+    fn healths(&self, activity: &JobActivity) -> Vec<Health> {
         Catalog::read(&self.folder, activity).unwrap().entries.iter().map(|entry| entry.facts.health).collect()
     }
 
     fn deep(&self, step: u64) -> Verdict {
-        checksums::deep_pass(&self.folder, &self.entry(step).found, Pass::Compare, Effort::FULL).unwrap()
+        checksums::deep_pass(&self.folder, &self.entry(step).found, Pass::Compare, HashOptions::FULL).unwrap()
     }
 
     fn set_aside(&self) -> Vec<u64> {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::checkpoint::owner::{self, Owner};
+use crate::store::owner::{self, Owner};
 use crate::sys::reading::{self, Unknown};
 
 fn attempt(name: &str) -> Owner {

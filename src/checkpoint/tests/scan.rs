@@ -1,10 +1,10 @@
 use super::*;
-use crate::run::ScanRequest;
+use crate::domain::run::ScanRequest;
 
 fn scanner(disk: &Disk) -> Scanner {
     Scanner::new(
         disk.folder.framework.clone(),
-        Checkpoints { dir: Some(disk.folder.dir.clone()), ..Default::default() },
+        CheckpointsConfig { dir: Some(disk.folder.dir.clone()), ..Default::default() },
     )
 }
 

@@ -9,11 +9,11 @@ use serde::Serialize;
 
 use super::{Access, open};
 use crate::checkpoint::aside::{self, Cause};
-use crate::checkpoint::{Catalog, Entry, Folder, Kind};
+use crate::checkpoint::manager::CheckpointManager;
+use crate::checkpoint::{Catalog, CatalogEntry, CheckpointFolder, CheckpointKind};
 use crate::cli::output::{self, Format};
 use crate::cli::project::Selection;
-use crate::keeper::Keeper;
-use crate::retention::Health;
+use crate::domain::health::Health;
 
 #[derive(clap::Args, Default)]
 pub struct Args {
@@ -32,7 +32,7 @@ pub struct Row {
     pub health: Health,
     suspect: bool,
     pub problem: Option<String>,
-    kind: Kind,
+    kind: CheckpointKind,
     saved_at: Option<Timestamp>,
     tracked: bool,
     pinned: bool,
@@ -54,27 +54,27 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let opened = open(selection, Access::Read)?;
     opened.note_a_move();
     if args.set_aside {
-        return list_set_aside(&opened.keeper.folder, &args.format);
+        return list_set_aside(&opened.manager.folder, &args.format);
     }
-    let catalog = opened.keeper.catalog()?;
-    show(&opened.keeper, &catalog, &catalog.entries.iter().map(Row::of).collect::<Vec<_>>(), &args.format)
+    let catalog = opened.manager.catalog()?;
+    show(&opened.manager, &catalog, &catalog.entries.iter().map(Row::of).collect::<Vec<_>>(), &args.format)
 }
 
-pub fn show(keeper: &Keeper, catalog: &Catalog, rows: &[Row], format: &Format) -> Result<()> {
+pub fn show(manager: &CheckpointManager, catalog: &Catalog, rows: &[Row], format: &Format) -> Result<()> {
     if format.json {
         output::json(&rows)?;
     } else if rows.is_empty() {
-        output::print(format_args!("{} has no checkpoints.", keeper.folder.dir.display()))?;
+        output::print(format_args!("{} has no checkpoints.", manager.folder.dir.display()))?;
     } else {
         output::table([">STEP", "HEALTH", ">SIZE", "SAVED", "NOTES"], rows.iter().map(Row::cells))?;
     }
-    keeper.tracker_warning(catalog).into_iter().for_each(output::warn);
+    manager.tracker_warning(catalog).into_iter().for_each(output::warn);
     Ok(())
 }
 
 impl Row {
-    pub fn of(entry: &Entry) -> Self {
-        let Entry { found, facts, .. } = entry;
+    pub fn of(entry: &CatalogEntry) -> Self {
+        let CatalogEntry { found, facts, .. } = entry;
         Self {
             step: found.step,
             path: found.path.clone(),
@@ -94,8 +94,8 @@ impl Row {
 
     fn cells(&self) -> [String; 5] {
         let marks = [
-            (self.kind == Kind::Release, "release"),
-            (self.kind == Kind::NonPersistent, "non-persistent"),
+            (self.kind == CheckpointKind::Release, "release"),
+            (self.kind == CheckpointKind::NonPersistent, "non-persistent"),
             (self.tracked, "tracked"),
             (self.pinned, "pinned"),
             (self.from_a_stop, "from a stop"),
@@ -124,7 +124,7 @@ struct SetAside {
     set_aside_at: Timestamp,
 }
 
-fn list_set_aside(folder: &Folder, format: &Format) -> Result<()> {
+fn list_set_aside(folder: &CheckpointFolder, format: &Format) -> Result<()> {
     let batches = aside::batches(folder)?;
     let items = batches.iter().flat_map(|batch| batch.items.iter().map(move |item| (batch, item)));
     let rows: Vec<SetAside> = items

@@ -30,19 +30,19 @@ pub fn run(selection: &Selection, command: &Command) -> Result<()> {
         Command::List(args) => list::run(selection, args),
         Command::Verify(args) => verify::run(selection, args),
         Command::Pin { step } => {
-            let keeper = open(selection, Access::Write)?.keeper;
-            pins::pin(&keeper.folder, *step)?
+            let manager = open(selection, Access::Write)?.manager;
+            pins::pin(&manager.folder, *step)?
                 .iter()
                 .try_for_each(|path| output::print(format_args!("Pinned {}.", path.display())))?;
-            keeper
+            manager
                 .catalog()
                 .ok()
-                .and_then(|catalog| keeper.upstream_retention(&catalog))
+                .and_then(|catalog| manager.upstream_retention(&catalog))
                 .into_iter()
                 .for_each(output::warn);
             Ok(())
         }
-        Command::Unpin { step } => match pins::unpin(&open(selection, Access::Write)?.keeper.folder, *step)? {
+        Command::Unpin { step } => match pins::unpin(&open(selection, Access::Write)?.manager.folder, *step)? {
             true => output::print(format_args!("Unpinned step {step}.")),
             false => output::print(format_args!("Step {step} was not pinned.")),
         },

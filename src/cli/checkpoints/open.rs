@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytesize::ByteSize;
 
-use crate::checkpoint::{Catalog, Effort, doubt};
+use crate::checkpoint::manager::CheckpointManager;
+use crate::checkpoint::{Catalog, HashOptions};
 use crate::cli::output::{self, Ticker};
 use crate::cli::project::{self, Project, Selection};
 use crate::config;
 use crate::error::Refusal;
-use crate::keeper::Keeper;
 use crate::store::{Snapshot, Store};
 use crate::supervisor::View;
-use crate::sys::paths;
+use crate::sys::{network_fs, paths};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -23,7 +23,7 @@ pub enum Access {
 }
 
 pub struct Opened {
-    pub keeper: Keeper,
+    pub manager: CheckpointManager,
     pub store: Store,
     pub view: View,
     /// The last attempt saved to another folder than the config names.
@@ -34,21 +34,21 @@ pub fn open(selection: &Selection, access: Access) -> Result<Opened> {
     let project = Project::find(selection)?;
     let store = project.store();
     // Root's cron must not leave files that the run's owner cannot replace.
-    if access == Access::Write && doubt::exists(&project.real.private_dir())? {
+    if access == Access::Write && network_fs::exists(&project.real.private_dir())? {
         project.real.open_for_writing()?;
     }
     let view = View::of(&store)?;
     let snapshot = governing(&project, &view, selection)?;
     let launched_with = view.snapshot.as_ref().and_then(|launched| launched.config.checkpoints.dir.as_ref());
     let moved = launched_with.is_some_and(|dir| Some(dir) != snapshot.config.checkpoints.dir.as_ref());
-    let keeper = Keeper::new(&snapshot)?.knowing(&store, &view.run, view.snapshot.as_ref());
-    Ok(Opened { keeper, store, view, moved })
+    let manager = CheckpointManager::new(&snapshot)?.knowing(&store, &view.run, view.snapshot.as_ref());
+    Ok(Opened { manager, store, view, moved })
 }
 
 impl Opened {
     /// An empty folder looks the same as one whose disk is not mounted.
     pub fn missing(&self, catalog: &Catalog) -> Option<String> {
-        let dir = &self.keeper.folder.dir;
+        let dir = &self.manager.folder.dir;
         let known = self
             .view
             .run
@@ -67,7 +67,7 @@ impl Opened {
         if let Some(before) = before.filter(|_| self.moved) {
             output::note(format_args!(
                 "note: this is {}; the last attempt saved to {}, which --set checkpoints.dir=... selects",
-                self.keeper.folder.dir.display(),
+                self.manager.folder.dir.display(),
                 before.display()
             ));
         }
@@ -89,7 +89,7 @@ fn governing(project: &Project, view: &View, selection: &Selection) -> Result<Sn
         snapshot.docker_host = view.snapshot.as_ref().and_then(|launched| launched.docker_host.clone());
         anyhow::Ok(snapshot)
     };
-    let is_as_launched = view.phase().is_active() || !doubt::exists(&source)?;
+    let is_as_launched = view.phase().is_active() || !network_fs::exists(&source)?;
     let Some(launched) = view.snapshot.as_ref().filter(|_| is_as_launched) else {
         return from_file();
     };
@@ -110,7 +110,7 @@ fn governing(project: &Project, view: &View, selection: &Selection) -> Result<Sn
 }
 
 /// Shows how far hashing has come, once it has taken a moment.
-pub fn with_progress<T>(in_background: bool, quiet: bool, work: impl FnOnce(Effort<'_>) -> T) -> T {
+pub fn with_progress<T>(in_background: bool, quiet: bool, work: impl FnOnce(HashOptions<'_>) -> T) -> T {
     let (began, ticker) = (Instant::now(), Mutex::new(Ticker::new()));
     let progress = |step, done, total| {
         if let Some(mut ticker) = ticker.try_lock().ok().filter(|_| !quiet && began.elapsed() > Duration::from_secs(1))
@@ -118,5 +118,5 @@ pub fn with_progress<T>(in_background: bool, quiet: bool, work: impl FnOnce(Effo
             ticker.show(format_args!("reading step {step}: {} of {}", ByteSize(done), ByteSize(total)));
         }
     };
-    work(Effort { in_background, progress: &progress, ..Effort::FULL })
+    work(HashOptions { in_background, progress: &progress, ..HashOptions::FULL })
 }

@@ -5,10 +5,10 @@ use anyhow::{Result, bail};
 use super::list::{self, Checksums, Row};
 use super::{Access, open, with_progress};
 use crate::checkpoint::checksums::{self, Pass, Verdict};
-use crate::checkpoint::{Effort, Entry, Folder, doubt};
+use crate::checkpoint::{CatalogEntry, CheckpointFolder, HashOptions};
 use crate::cli::output::Format;
 use crate::cli::project::Selection;
-use crate::retention::{Apart, Health};
+use crate::domain::health::{Exclusion, Health};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -30,25 +30,25 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let pass = if args.accept { Some(Pass::RecordAnew) } else { args.deep.then_some(Pass::Compare) };
     let opened = open(selection, if pass.is_some() { Access::Write } else { Access::Read })?;
     opened.note_a_move();
-    let (keeper, catalog) = (&opened.keeper, opened.keeper.catalog()?);
-    let dir = keeper.folder.dir.display();
+    let (manager, catalog) = (&opened.manager, opened.manager.catalog()?);
+    let dir = manager.folder.dir.display();
     if let Some(step) = args.steps.iter().find(|step| !catalog.entries.iter().any(|entry| entry.found.step == **step)) {
         bail!("{dir} has no checkpoint of step {step}; see `trainctl checkpoints list`");
     }
     let chosen = catalog.entries.iter().filter(|entry| args.steps.is_empty() || args.steps.contains(&entry.found.step));
     let (mut damaged, mut errors) = (Vec::new(), Vec::new());
-    let rows: Vec<Row> = with_progress(false, false, |effort| {
-        let check = |entry: &Entry| {
+    let rows: Vec<Row> = with_progress(false, false, |hash_options| {
+        let check = |entry: &CatalogEntry| {
             let mut row = Row::of(entry);
-            errors.extend(pass.and_then(|pass| read(&keeper.folder, entry, pass, effort, &mut row).err()));
-            errors.extend(entry.flaw.as_ref().and_then(doubt::behind).map(anyhow::Error::new));
+            errors.extend(pass.and_then(|pass| read(&manager.folder, entry, pass, hash_options, &mut row).err()));
+            errors.extend(entry.flaw.as_ref().and_then(crate::checkpoint::flaw::failed_read).map(anyhow::Error::new));
             let is_damaged = matches!(row.health, Health::Incomplete | Health::Corrupt);
-            damaged.extend((is_damaged && entry.facts.apart != Some(Apart::Unrecognised)).then_some(row.step));
+            damaged.extend((is_damaged && entry.facts.exclusion != Some(Exclusion::Unrecognised)).then_some(row.step));
             row
         };
         chosen.map(check).collect()
     });
-    list::show(keeper, &catalog, &rows, &args.format)?;
+    list::show(manager, &catalog, &rows, &args.format)?;
 
     let damage = (!damaged.is_empty()).then(|| {
         format!(
@@ -61,13 +61,19 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     if problems.is_empty() { Ok(()) } else { bail!("{}", problems.join("\n")) }
 }
 
-fn read(folder: &Folder, entry: &Entry, pass: Pass, effort: Effort<'_>, row: &mut Row) -> Result<()> {
+fn read(
+    folder: &CheckpointFolder,
+    entry: &CatalogEntry,
+    pass: Pass,
+    hash_options: HashOptions<'_>,
+    row: &mut Row,
+) -> Result<()> {
     // One that a pass found corrupt may have been restored since.
     let is_worth_reading = entry.is_finished() || entry.has_checksums && entry.facts.health == Health::Corrupt;
     if !is_worth_reading {
         return Ok(());
     }
-    (row.health, row.problem, row.checksums) = match checksums::deep_pass(folder, &entry.found, pass, effort)? {
+    (row.health, row.problem, row.checksums) = match checksums::deep_pass(folder, &entry.found, pass, hash_options)? {
         Verdict::Intact => (Health::Complete, None, Some(Checksums::Matched)),
         Verdict::Recorded => (Health::Complete, None, Some(Checksums::Recorded)),
         Verdict::Damaged(why) => (Health::Corrupt, Some(why), row.checksums),

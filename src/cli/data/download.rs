@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 
 use crate::cli::console::Console;
 use crate::cli::output::{self, Format};
-use crate::config::{Download, Shards};
+use crate::config::{DownloadConfig, ShardRanges};
 use crate::data::download::{self, Fetched};
 use crate::error::Refusal;
 use crate::text;
@@ -24,7 +24,7 @@ pub struct Args {
     revision: Option<String>,
     /// Only these numbers of the range, or these places among the files that match, as in 0-49
     #[arg(long, value_name = "RANGE")]
-    shards: Option<Shards>,
+    shards: Option<ShardRanges>,
     #[arg(short, long, alias = "local-dir", value_name = "DIR", default_value = ".")]
     output: PathBuf,
     #[command(flatten)]
@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
         .or(Some(args.source.as_str()).filter(|source| !source.contains("://")));
     // `owner/name/en/*` has a pattern in it.
     let split = repo.and_then(|repo| repo.match_indices('/').nth(1).map(|(at, _)| (&repo[..at], &repo[at + 1..])));
-    let wanted = Download {
+    let wanted = DownloadConfig {
         url: repo.is_none().then(|| args.source.clone()),
         repo: split.map(|(repo, _)| repo).or(repo).map(str::to_owned),
         include: args

@@ -9,8 +9,8 @@ use serde::Serialize;
 use crate::cli::output::{self, Format};
 use crate::cli::project::{self, Project, Selection};
 use crate::data::indexed::{self, Dataset, Summary};
-use crate::data::{Tokenizer, look};
-use crate::preflight::datasets;
+use crate::data::{Tokenizer, user_paths};
+use crate::prelaunch::checks::datasets;
 use crate::text;
 
 const IDS_SHOWN: usize = 24;
@@ -55,7 +55,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let tokenizer = args.tokenizer.as_deref().map(Tokenizer::load).transpose()?.or_else(configured);
     let mismatch = tokenizer.as_ref().and_then(|tokenizer| datasets::mismatch(&dataset, tokenizer, None));
     let read = |index| {
-        let ids = dataset.document(index, u64::MAX).map_err(|error| match look::has_failed(&error) {
+        let ids = dataset.document(index, u64::MAX).map_err(|error| match user_paths::has_failed(&error) {
             true => error,
             false => error.context(format!("there is no document {index}")),
         })?;

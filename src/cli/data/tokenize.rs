@@ -10,11 +10,11 @@ use serde::Serialize;
 
 use crate::cli::console::Console;
 use crate::cli::output::Format;
-use crate::data::convert::{self, Converted, Job, Output, Settings};
+use crate::data::convert::{self, Conversion, Converted, Output, Settings};
 use crate::data::indexed::{self, Writer};
-use crate::data::{Tokenizer, Workplace, look, sources};
+use crate::data::{StagingDir, Tokenizer, sources, user_paths};
 use crate::error::Refusal;
-use crate::observer::Observer;
+use crate::progress_sink::ProgressSink;
 use crate::sys::holders;
 use crate::text;
 
@@ -110,7 +110,8 @@ pub fn run(args: &Args) -> Result<()> {
         with_digest: false,
     };
 
-    let (job, done) = (Job { files, text_columns: args.json_keys.clone(), category_column: None }, Mutex::new(None));
+    let (job, done) =
+        (Conversion { files, text_columns: args.json_keys.clone(), category_column: None }, Mutex::new(None));
     let keep = |_, converted| {
         *done.lock().unwrap_or_else(PoisonError::into_inner) = Some(converted);
         Ok(())
@@ -140,9 +141,9 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// A folder beside the output, which the next run clears if this one is killed.
-fn claim(prefix: &Path) -> Result<Workplace> {
+fn claim(prefix: &Path) -> Result<StagingDir> {
     let home = prefix.with_file_name(format!(".{}.part", prefix.file_name().unwrap_or_default().display()));
-    let staging = Workplace::open(&home)?;
+    let staging = StagingDir::open(&home)?;
     if let Some(other) = staging.others()?.first() {
         let (who, way_out) = (other.who(), other.way_out());
         bail!("{who} is writing {} too; choose another --output-prefix, or {way_out}", prefix.display());
@@ -152,7 +153,7 @@ fn claim(prefix: &Path) -> Result<Workplace> {
 
 fn refuse_under_a_reader(prefixes: &[PathBuf]) -> Result<()> {
     let files = prefixes.iter().flat_map(|prefix| indexed::files_of(prefix));
-    let files = files.filter_map(|file| look::with(&file, Path::canonicalize).transpose());
+    let files = files.filter_map(|file| user_paths::with(&file, Path::canonicalize).transpose());
     let files = files.collect::<Result<Vec<PathBuf>, _>>()?;
     match holders::reader_of(&files) {
         Some((reader, file)) => bail!("{reader} is reading {}; choose another --output-prefix", file.display()),

@@ -14,7 +14,7 @@ use super::output::{self, Format};
 use super::project::{Project, Selection};
 use super::{checkpoints, events, logs, prepare, prune, start, status, stop, wait};
 use crate::config;
-use crate::run::Phase;
+use crate::domain::run::Phase;
 use crate::store::Store;
 use crate::supervisor::View;
 use crate::sys::procfs::ProcessId;

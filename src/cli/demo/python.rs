@@ -1,10 +1,9 @@
 //! Finds a Python that has PyTorch, or makes one.
 
-use std::env;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 

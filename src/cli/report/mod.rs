@@ -14,10 +14,11 @@ use serde::Serialize;
 use super::output;
 use super::project::{Project, Selection};
 use super::status::{self, Status};
+use crate::domain::failure::FailureClass;
+use crate::domain::run::{JournalEntry, Outcome, Record};
 use crate::error::Refusal;
-use crate::review::ledger::Ledger;
-use crate::review::{Logged, Review, Reviewed, pace, story};
-use crate::run::{Entry, Outcome, Record};
+use crate::report::time_accounting::TimeAccounting;
+use crate::report::{AttemptHistory, Logged, RunHistory, events, step_time};
 use crate::store::timeline::Mark;
 
 const USUAL_FILE: &str = "trainctl-report.html";
@@ -39,7 +40,7 @@ pub struct Args {
 struct Report {
     made_at: Timestamp,
     status: Status,
-    ledger: Ledger,
+    ledger: TimeAccounting,
     attempts: Vec<AttemptReport>,
     checkpoints: Vec<Saved>,
     incidents: Vec<IncidentReport>,
@@ -73,7 +74,7 @@ struct Saved {
 struct IncidentReport {
     at: Timestamp,
     attempt: u32,
-    class: Option<String>,
+    class: Option<FailureClass>,
     text: String,
     evidence: Vec<String>,
     remedy: Option<String>,
@@ -81,7 +82,7 @@ struct IncidentReport {
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let (store, view) = Project::find(selection)?.current()?;
-    let mut review = Review::of(&store)?;
+    let mut review = RunHistory::of(&store)?;
     if review.attempts.is_empty() {
         bail!(Refusal::WrongState("the run has nothing to report yet; `trainctl start` launches it".to_owned()));
     }
@@ -94,7 +95,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     if args.json {
         return write(path, |out| writeln!(out, "{}", serde_json::to_string(&report)?));
     }
-    let page = page::render(&report, &story::lines(&story::tell(&store, &review.entries), true))?;
+    let page = page::render(&report, &events::lines(&events::tell(&store, &review.entries), true))?;
     write(path, |out| out.write_all(page.as_bytes()))
 }
 
@@ -111,12 +112,12 @@ fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Re
     output::print(format_args!("Wrote {}.", path.display()))
 }
 
-fn csv(review: &mut Review, out: &mut dyn Write) -> io::Result<()> {
+fn csv(review: &mut RunHistory, out: &mut dyn Write) -> io::Result<()> {
     let mut written = writeln!(out, "attempt,step,kept,loss,validation_loss,seconds_per_step,tokens_per_second");
     for (limit, one) in review.kept_through().into_iter().zip(&mut review.attempts) {
         let attempt = one.attempt.number;
         one.read_logs(|Logged { step, loss, validation, tokens }, marks: &[Mark]| {
-            let seconds = pace::seconds_at(marks, step).filter(|_| loss.is_some());
+            let seconds = step_time::seconds_at(marks, step).filter(|_| loss.is_some());
             let tokens = tokens.zip(seconds).map(|(tokens, seconds)| (tokens as f64 / seconds).round());
             let seconds = seconds.map(|seconds| (seconds * 1e6).round() / 1e6);
             let cells =
@@ -130,13 +131,13 @@ fn csv(review: &mut Review, out: &mut dyn Write) -> io::Result<()> {
 }
 
 impl Report {
-    fn of(review: &mut Review, status: Status) -> Self {
+    fn of(review: &mut RunHistory, status: Status) -> Self {
         let (made_at, mut attempt) = (Timestamp::now(), 1);
-        let saved = |entry: &Entry| match entry.record {
+        let saved = |entry: &JournalEntry| match entry.record {
             Record::CheckpointSaved { step, .. } => Some(Saved { at: entry.at, step }),
             _ => None,
         };
-        let incident = |Entry { at, record }: &Entry| {
+        let incident = |JournalEntry { at, record }: &JournalEntry| {
             let (class, evidence, remedy) = match record {
                 Record::Launching { attempt: number } | Record::Attached { attempt: number, .. } => {
                     attempt = *number;
@@ -163,17 +164,17 @@ impl Report {
 }
 
 impl AttemptReport {
-    fn of((kept_through, one): (u64, &mut Reviewed)) -> Self {
+    fn of((kept_through, one): (u64, &mut AttemptHistory)) -> Self {
         one.read_logs(|_, _| {});
         let (attempt, loss) = (&one.attempt, one.loss.points());
-        let last_step = attempt.end.as_ref().and_then(|end| end.step).or(loss.last().map(|(step, _)| *step));
+        let last_step = attempt.result().and_then(|end| end.step).or(loss.last().map(|(step, _)| *step));
         Self {
             attempt: attempt.number,
             began: attempt.began,
             resumed_from: attempt.non_persistent.or(attempt.resumes_from),
             kept_through: Some(kept_through).filter(|kept| Some(*kept) < last_step),
             last_step,
-            outcome: attempt.end.as_ref().map(|end| end.outcome),
+            outcome: attempt.result().map(|end| end.outcome),
             loss,
             nan_steps: one.loss.nans().collect(),
             validation_loss: one.validation.points(),

@@ -9,8 +9,8 @@ use plotters::style::RGBColor;
 use super::plot::{self, Plot};
 use super::{AttemptReport, IncidentReport, Report};
 use crate::cli::output::{self, Tone};
-use crate::review::ledger::{Ledger, Use};
-use crate::review::story::Line;
+use crate::report::events::Line;
+use crate::report::time_accounting::{TimeAccounting, Use};
 use crate::text;
 
 const MOST_STRETCHES: usize = 2000;
@@ -86,7 +86,7 @@ fn figure(svg: Option<String>, otherwise: &str) -> Markup {
     html! { @if let Some(svg) = svg { figure { (PreEscaped(svg)) } } @else { p.faint { (otherwise) } } }
 }
 
-fn ledger(ledger: &Ledger) -> Markup {
+fn ledger(ledger: &TimeAccounting) -> Markup {
     let span = |seconds| text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
     let class = |on: &Use| on.to_string().replace(' ', "-");
     let percent = |seconds: f64| 100.0 * seconds / ledger.total_seconds.max(f64::MIN_POSITIVE);
@@ -117,7 +117,7 @@ fn incident(incident: &IncidentReport) -> Markup {
     html! {
         section.incident {
             h3 {
-                (incident.class.as_deref().map_or("warning".to_owned(), clean)) " "
+                (incident.class.as_ref().map_or("warning".to_owned(), |class| clean(&class.to_string()))) " "
                 span.faint { "attempt " (incident.attempt) ", " (output::local_time(incident.at)) }
             }
             p { (clean(&incident.text)) }

@@ -5,7 +5,7 @@ use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
 use plotters::prelude::*;
 
 use super::{AttemptReport, Points, Report};
-use crate::review::curve::bounds;
+use crate::report::curve::bounds;
 use crate::text;
 
 pub const KEPT: RGBColor = RGBColor(37, 99, 235);

@@ -1,7 +1,7 @@
 //! `trainctl top`
 
 mod screen;
-mod sight;
+mod sources;
 
 use std::io::IsTerminal;
 use std::sync::Arc;
@@ -17,13 +17,13 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::project::{Project, Selection};
 use crate::error::Refusal;
 use screen::{Page, Sights};
-use sight::News;
+use sources::News;
 
 pub fn run(selection: &Selection) -> Result<()> {
     if !std::io::stdout().is_terminal() {
         bail!(Refusal::Usage("`top` needs a terminal; use `ssh -t`, or `trainctl status`".to_owned()));
     }
-    let news = sight::watch(Project::find(selection)?)?;
+    let news = sources::watch(Project::find(selection)?)?;
     let is_told_to_leave = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT] {
         signal_hook::flag::register(signal, is_told_to_leave.clone())?;

@@ -8,9 +8,9 @@ use ratatui::symbols::Marker;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Axis, Block, Borders, Chart, Dataset, GraphType, Paragraph, Wrap};
 
-use super::sight::{Lines, News, Past, Sight};
+use super::sources::{Lines, News, Past, Sight};
 use crate::cli::output::Tone;
-use crate::review::curve::bounds;
+use crate::report::curve::bounds;
 use crate::text;
 
 const KEYS: &str = "q quit  s status  p plots  e events  l log";

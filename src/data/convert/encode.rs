@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Job, Output, Settings};
+use super::{Conversion, Output, Settings};
 use crate::data::indexed::Documents;
 use crate::data::rows::{Batch, Cell, Row};
 
@@ -25,7 +25,7 @@ impl Encoded {
     }
 }
 
-pub fn encode(batch: &Batch, file: &Path, job: &Job, settings: &Settings<'_>) -> Encoded {
+pub fn encode(batch: &Batch, file: &Path, job: &Conversion, settings: &Settings<'_>) -> Encoded {
     let mut encoded = Encoded::default();
     batch.for_each(&job.columns(), |number, row| {
         encoded.rows += 1;
@@ -42,7 +42,7 @@ pub fn encode(batch: &Batch, file: &Path, job: &Job, settings: &Settings<'_>) ->
 /// Adds the row to every output or to none, so that their documents stay in step.
 fn add(
     row: Row<'_>,
-    job: &Job,
+    job: &Conversion,
     settings: &Settings<'_>,
     outputs: &mut BTreeMap<Output, Documents>,
 ) -> Result<(), String> {

@@ -18,7 +18,7 @@ use anyhow::{Context, Result};
 use super::Tokenizer;
 use super::indexed::{Dtype, Written};
 use super::rows::{Batch, Reader};
-use crate::observer::{self, Observer};
+use crate::progress_sink::{self, ProgressSink};
 use crate::sys::{parallel, process};
 pub use sample::check_inputs_and_room;
 use sink::Sink;
@@ -29,7 +29,7 @@ const MOST_JOBS_AT_ONCE: usize = 16;
 const BATCHES_IN_A_SHIFT: usize = 64;
 
 /// Files whose documents go, in order, into one dataset for each text column and category.
-pub struct Job {
+pub struct Conversion {
     pub files: Vec<PathBuf>,
     pub text_columns: Vec<String>,
     pub category_column: Option<String>,
@@ -61,7 +61,7 @@ pub struct Converted {
     pub first_skipped: Option<String>,
 }
 
-impl Job {
+impl Conversion {
     fn columns(&self) -> Vec<String> {
         self.text_columns.iter().chain(&self.category_column).cloned().collect()
     }
@@ -69,16 +69,16 @@ impl Job {
 
 /// `publish` gets each job's index and datasets as soon as it is done.
 pub fn convert(
-    jobs: &[Job],
+    jobs: &[Conversion],
     settings: &Settings<'_>,
-    observer: &dyn Observer,
+    sink: &dyn ProgressSink,
     publish: &(dyn Fn(usize, Converted) -> Result<()> + Sync),
 ) -> Result<()> {
     let workers = settings.workers.unwrap_or_else(parallel::cores).clamp(1, 1024);
     let total = check_inputs_and_room(jobs, settings, false)?;
     let queue = Mutex::new(Queue { free: VecDeque::new(), reading: 0, next_job: 0, unwritten: 0, error: None });
     let (done, began) = (AtomicU64::new(0), Instant::now());
-    let pool = Pool { jobs, settings, observer, publish, workers, queue, changed: Condvar::new(), total, done, began };
+    let pool = Pool { jobs, settings, sink, publish, workers, queue, changed: Condvar::new(), total, done, began };
     process::with_many_open_files(|| parallel::map(&vec![(); workers], workers, || (), |(), ()| pool.work()));
     locked(&pool.queue).error.take().map_or(Ok(()), Err)
 }
@@ -88,9 +88,9 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 struct Pool<'a> {
-    jobs: &'a [Job],
+    jobs: &'a [Conversion],
     settings: &'a Settings<'a>,
-    observer: &'a dyn Observer,
+    sink: &'a dyn ProgressSink,
     publish: &'a (dyn Fn(usize, Converted) -> Result<()> + Sync),
     workers: usize,
     queue: Mutex<Queue>,
@@ -119,7 +119,7 @@ struct Source {
 }
 
 impl Source {
-    fn next(&mut self, job: &Job) -> Result<Option<Batch>> {
+    fn next(&mut self, job: &Conversion) -> Result<Option<Batch>> {
         while let Some(file) = job.files.get(self.file) {
             let mut reader = self.reader.take().map_or_else(|| Reader::open(file, &job.columns()), Ok)?;
             if let Some(batch) = reader.next(file)? {
@@ -141,7 +141,7 @@ impl Pool<'_> {
     fn one_shift(&self) -> bool {
         for _ in 0..BATCHES_IN_A_SHIFT {
             let Some(source) = self.take_a_source() else { return false };
-            let written = self.observer.go_on().and_then(|()| {
+            let written = self.sink.check_cancelled().and_then(|()| {
                 // The other workers would wait for its batch for ever.
                 process::without_panic(|| self.one_batch(source)).context("the tokenizer broke down on some text")?
             });
@@ -209,7 +209,7 @@ impl Pool<'_> {
 
         let bytes = batch.map_or(0, |batch| batch.bytes);
         let done = self.done.fetch_add(bytes, Ordering::Relaxed) + bytes;
-        self.observer.progress(&format!("tokenizing: {}", observer::rate_and_time_left(done, self.total, self.began)));
+        self.sink.progress(&format!("tokenizing: {}", progress_sink::rate_and_time_left(done, self.total, self.began)));
         Ok(written)
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 
-use super::{Job, Settings, encode};
+use super::{Conversion, Settings, encode};
 use crate::data::indexed::Documents;
 use crate::data::rows::Reader;
 use crate::data::sources::Stamp;
@@ -14,10 +14,10 @@ use crate::sys::{disk, parallel};
 const SAMPLED_FILES: usize = 16;
 
 /// Returns the bytes to read. A missing column in the last file is found before the first is converted.
-pub fn check_inputs_and_room(jobs: &[Job], settings: &Settings<'_>, always_sample: bool) -> Result<u64> {
-    let files: Vec<(&Job, &PathBuf)> =
+pub fn check_inputs_and_room(jobs: &[Conversion], settings: &Settings<'_>, always_sample: bool) -> Result<u64> {
+    let files: Vec<(&Conversion, &PathBuf)> =
         jobs.iter().flat_map(|job| job.files.iter().map(move |file| (job, file))).collect();
-    let size = |(): &mut (), (job, file): &(&Job, &PathBuf)| {
+    let size = |(): &mut (), (job, file): &(&Conversion, &PathBuf)| {
         Reader::open(file, &job.columns())?;
         anyhow::Ok(Stamp::of(file)?.size)
     };

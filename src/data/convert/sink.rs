@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use anyhow::{Context, Result, bail};
 
 use super::encode::Encoded;
-use super::{Converted, Job, Output, Settings};
+use super::{Conversion, Converted, Output, Settings};
 use crate::data::indexed::Writer;
 
 /// Each holds three files open.
@@ -31,7 +31,7 @@ impl Sink {
         &mut self,
         number: u64,
         batch: Option<(usize, Encoded)>,
-        job: &Job,
+        job: &Conversion,
         settings: &Settings<'_>,
     ) -> Result<usize> {
         self.early.insert(number, batch);
@@ -50,7 +50,7 @@ impl Sink {
         Ok(written)
     }
 
-    fn write(&mut self, file: usize, encoded: Encoded, job: &Job, settings: &Settings<'_>) -> Result<()> {
+    fn write(&mut self, file: usize, encoded: Encoded, job: &Conversion, settings: &Settings<'_>) -> Result<()> {
         encoded.refuse_a_bad_row(settings)?;
         let Encoded { outputs, rows, bad_rows, first_bad_row } = encoded;
         if rows > 0 {

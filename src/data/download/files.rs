@@ -9,7 +9,7 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::transfer::Client;
-use crate::config::{Download, Shards};
+use crate::config::{DownloadConfig, ShardRanges};
 use crate::sys::paths::stays_inside;
 
 const MOST_FILES: usize = 1_000_000;
@@ -21,7 +21,7 @@ pub struct Remote {
     pub size: Option<u64>,
 }
 
-pub fn of(download: &Download, client: &Client<'_>) -> Result<Vec<Remote>> {
+pub fn of(download: &DownloadConfig, client: &Client<'_>) -> Result<Vec<Remote>> {
     let files = match (&download.url, &download.repo) {
         (Some(pattern), _) => {
             numbered(pattern, download.shards.as_ref())?.iter().map(|url| plain(url)).collect::<Result<_>>()?
@@ -38,7 +38,7 @@ pub fn of(download: &Download, client: &Client<'_>) -> Result<Vec<Remote>> {
 }
 
 /// `{00000..01023}` as in a shell, or `{shard}` and `{shard:05}` for the numbers of `shards`.
-fn numbered(pattern: &str, shards: Option<&Shards>) -> Result<Vec<String>> {
+fn numbered(pattern: &str, shards: Option<&ShardRanges>) -> Result<Vec<String>> {
     let range = Regex::new(r"\{(?:([0-9]{1,18})\.\.([0-9]{1,18})|(?:shard|i|n)?(?::0?([0-9]{1,2})d?)?)\}")?;
     let Some(found) = range.captures(pattern) else {
         ensure!(
@@ -71,7 +71,7 @@ fn plain(address: &str) -> Result<Remote> {
     Ok(Remote { path: percent_encoding::percent_decode_str(name).decode_utf8_lossy().as_ref().into(), size: None, url })
 }
 
-fn of_dataset(repo: &str, download: &Download, client: &Client<'_>) -> Result<Vec<Remote>> {
+fn of_dataset(repo: &str, download: &DownloadConfig, client: &Client<'_>) -> Result<Vec<Remote>> {
     let hub = Hub { client, repo, revision: download.revision.as_deref().unwrap_or("main") };
     let mut files = Vec::new();
     let everything = ["*".to_owned()];

@@ -12,9 +12,9 @@ use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-use super::{Workplace, look};
-use crate::config::Download;
-use crate::observer::{self, Observer};
+use super::{StagingDir, user_paths};
+use crate::config::DownloadConfig;
+use crate::progress_sink::{self, ProgressSink};
 use crate::sys::{self, disk, parallel};
 use transfer::Client;
 
@@ -40,26 +40,28 @@ struct Ledger {
     done: BTreeMap<String, BTreeMap<PathBuf, u64>>,
 }
 
-fn request(download: &Download) -> String {
-    super::digest(&Download { output: PathBuf::new(), ..download.clone() })
+fn request(download: &DownloadConfig) -> String {
+    super::digest(&DownloadConfig { output: PathBuf::new(), ..download.clone() })
 }
 
-fn ledger(download: &Download) -> Result<Ledger> {
-    let ledger = serde_json::from_slice(&look::text_bytes(&download.output.join(LEDGER))?.unwrap_or_default());
+fn ledger(download: &DownloadConfig) -> Result<Ledger> {
+    let ledger = serde_json::from_slice(&user_paths::text_bytes(&download.output.join(LEDGER))?.unwrap_or_default());
     Ok(ledger.ok().filter(|ledger: &Ledger| ledger.format <= FORMAT).unwrap_or_default())
 }
 
-pub fn is_done(download: &Download) -> Result<bool> {
+pub fn is_done(download: &DownloadConfig) -> Result<bool> {
     let Some(sizes) = ledger(download)?.done.remove(&request(download)) else { return Ok(false) };
-    sizes.iter().try_fold(true, |all, (file, size)| Ok(all && look::size(&download.output.join(file))? == Some(*size)))
+    sizes
+        .iter()
+        .try_fold(true, |all, (file, size)| Ok(all && user_paths::size(&download.output.join(file))? == Some(*size)))
 }
 
-pub fn fetch(download: &Download, observer: &dyn Observer) -> Result<Fetched> {
-    let (output, client) = (&download.output, Client::new(download.repo.is_some(), observer)?);
+pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<Fetched> {
+    let (output, client) = (&download.output, Client::new(download.repo.is_some(), sink)?);
     let files = files::of(download, &client)?;
     let unwritable = || format!("cannot write to {}", output.display());
     // Two at once would append to the same files.
-    let _alone = Workplace::open_alone(&output.join(WORK), &format!("downloading to {}", output.display()), observer)?;
+    let _alone = StagingDir::open_alone(&output.join(WORK), &format!("downloading to {}", output.display()), sink)?;
     let missing: u64 = files
         .iter()
         .map(|file| file.size.unwrap_or(0).saturating_sub(transfer::bytes_so_far(&output.join(&file.path))))
@@ -81,8 +83,8 @@ pub fn fetch(download: &Download, observer: &dyn Observer) -> Result<Fetched> {
         let to_come =
             their_bytes.load(Ordering::Relaxed).checked_div(finished).unwrap_or(0) * (files.len() as u64 - finished);
         let total = if missing > 0 { missing } else { arrived + to_come };
-        let rate = observer::rate_and_time_left(arrived, total.max(arrived), began);
-        observer.progress(&format!("downloading: {finished} of {} files, {rate}", files.len()));
+        let rate = progress_sink::rate_and_time_left(arrived, total.max(arrived), began);
+        sink.progress(&format!("downloading: {finished} of {} files, {rate}", files.len()));
     };
     let one = |(): &mut (), file: &files::Remote| {
         let done =
@@ -92,7 +94,7 @@ pub fn fetch(download: &Download, observer: &dyn Observer) -> Result<Fetched> {
         anyhow::Ok(done)
     };
     let results = parallel::map(&files, AT_ONCE, || (), one);
-    observer.go_on()?;
+    sink.check_cancelled()?;
     let (results, failures): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
     let count = failures.len();
     if let Some(first) = failures.into_iter().find_map(Result::err) {

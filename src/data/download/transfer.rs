@@ -11,8 +11,8 @@ use reqwest::header::{self, HeaderName};
 use reqwest::{StatusCode, Url};
 
 use super::files::Remote;
-use crate::data::look;
-use crate::observer::Observer;
+use crate::data::user_paths;
+use crate::progress_sink::ProgressSink;
 use crate::sys::files;
 
 const HUB: &str = "https://huggingface.co";
@@ -27,7 +27,7 @@ pub struct Client<'a> {
     http: reqwest::blocking::Client,
     pub hub: Url,
     token: Option<String>,
-    observer: &'a dyn Observer,
+    sink: &'a dyn ProgressSink,
 }
 
 enum Failure {
@@ -61,7 +61,7 @@ fn text_of(response: &Response, name: HeaderName) -> Option<&str> {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(needs_the_hub: bool, observer: &'a dyn Observer) -> Result<Self> {
+    pub fn new(needs_the_hub: bool, sink: &'a dyn ProgressSink) -> Result<Self> {
         let variable =
             |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
         let hub =
@@ -70,7 +70,7 @@ impl<'a> Client<'a> {
                 hub => hub.context("HF_ENDPOINT is not an address; write it with its https://")?,
             };
         let http = crate::sys::http::client(SILENCE, |builder| builder)?;
-        Ok(Self { http, hub, token: variable("HF_TOKEN"), observer })
+        Ok(Self { http, hub, token: variable("HF_TOKEN"), sink })
     }
 
     /// The token goes to the hub alone. reqwest drops it on a redirect to another host.
@@ -109,7 +109,7 @@ impl<'a> Client<'a> {
     ) -> Result<T> {
         let (mut failures, mut furthest) = (0, progress());
         loop {
-            self.observer.go_on()?;
+            self.sink.check_cancelled()?;
             let (error, asked) = match attempt() {
                 Ok(done) => return Ok(done),
                 Err(Failure::Lasting(error)) => return Err(error),
@@ -121,7 +121,7 @@ impl<'a> Client<'a> {
                 return Err(error.context(format!("it failed {TRIES} times in a row")));
             }
             let until = Instant::now() + asked.unwrap_or(FIRST_PAUSE * 2_u32.pow(failures - 1)).min(LONGEST_PAUSE);
-            while Instant::now() < until && !self.observer.is_called_off() {
+            while Instant::now() < until && !self.sink.is_cancelled() {
                 std::thread::sleep(Duration::from_millis(20));
             }
         }
@@ -142,7 +142,7 @@ impl<'a> Client<'a> {
 
     /// Returns the file's size, and whether any of it had to be fetched.
     pub fn download(&self, remote: &Remote, path: &Path, tell: &dyn Fn(u64)) -> Result<(u64, bool)> {
-        if let Some(size) = look::size(path)? {
+        if let Some(size) = user_paths::size(path)? {
             match self.with_retries(|| 0, || self.compare(remote, path, size))? {
                 None => {
                     anyhow::bail!("another file of that name is there; move it away, or download to another folder")
@@ -195,7 +195,7 @@ impl<'a> Client<'a> {
             .into_iter()
             .find_map(|name| text_of(&response, name))
             .unwrap_or_default();
-        let before = look::with(&beside(path, "version"), |file| fs::read(file));
+        let before = user_paths::with(&beside(path, "version"), |file| fs::read(file));
         let is_the_same = before.map_err(|why| Failure::Lasting(why.into()))?.is_none_or(|it| it == version.as_bytes());
         let begins_here =
             text_of(&response, header::CONTENT_RANGE).is_some_and(|range| range.starts_with(&format!("bytes {size}-")));
@@ -209,7 +209,7 @@ impl<'a> Client<'a> {
         }
         let mut buffer = vec![0; 1 << 18];
         loop {
-            self.observer.go_on().map_err(Failure::Lasting)?;
+            self.sink.check_cancelled().map_err(Failure::Lasting)?;
             let read =
                 response.read(&mut buffer).map_err(|error| passing(format_args!("the connection broke: {error}")))?;
             if read == 0 {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use super::{Dtype, HEADER, MAGIC, VERSION, file_of, files_of};
-use crate::data::look;
+use crate::data::user_paths;
 use crate::sys::reading::Unknown;
 use crate::sys::{mounts, pages};
 use crate::text;
@@ -58,7 +58,7 @@ pub(super) fn numbers<const N: usize>(
 /// Says which prefix was most likely meant, if `typed` is none.
 pub fn find_prefix(typed: &Path) -> Result<()> {
     let [bin, idx] = files_of(typed);
-    match (look::is_file(&bin)?, look::is_file(&idx)?) {
+    match (user_paths::is_file(&bin)?, user_paths::is_file(&idx)?) {
         (true, true) => return Ok(()),
         (true, false) => {
             bail!("{} has no .idx beside it, so its conversion did not finish; convert it again", bin.display())
@@ -84,7 +84,7 @@ pub fn find_prefix(typed: &Path) -> Result<()> {
 impl Dataset {
     pub fn open(prefix: &Path) -> Result<Self> {
         find_prefix(prefix)?;
-        let open = |path: PathBuf| File::open(&path).map_err(|error| Unknown::new(&look::real(&path), &error));
+        let open = |path: PathBuf| File::open(&path).map_err(|error| Unknown::new(&user_paths::real(&path), &error));
         let [bin, idx] = files_of(prefix).map(open);
         let (bin, idx) = (bin?, idx?);
         let (dtype, sequences, documents) = read_header(&idx, prefix).map_err(|error| damaged(prefix, error))?;
@@ -165,7 +165,7 @@ impl Dataset {
         let start = start_of(index)?.max(end.saturating_sub(limit.saturating_mul(width as u64)));
         let mut bytes = vec![0; usize::try_from(end.saturating_sub(start))?];
         pages::read_gently(&self.bin, &mut bytes, start)
-            .map_err(|error| Unknown::new(&look::real(&file_of(&self.prefix, "bin")), &error))?;
+            .map_err(|error| Unknown::new(&user_paths::real(&file_of(&self.prefix, "bin")), &error))?;
         let is_signed = self.dtype.name.starts_with('i');
         let id = |bytes: &[u8]| {
             let mut wide = [if is_signed && bytes[width - 1] > 127 { 255 } else { 0 }; 8];
@@ -179,7 +179,7 @@ impl Dataset {
 /// A read that fails says nothing against the dataset.
 fn damaged(prefix: &Path, error: anyhow::Error) -> anyhow::Error {
     let verdict = format!("{} cannot be trained on, and needs to be copied or converted again", prefix.display());
-    look::without_a_verdict(&file_of(prefix, "idx"), error.context(verdict))
+    user_paths::without_a_verdict(&file_of(prefix, "idx"), error.context(verdict))
 }
 
 /// The type, and the numbers of sequences and documents.
@@ -187,9 +187,9 @@ fn read_header(idx: &File, prefix: &Path) -> Result<(Dtype, u64, u64)> {
     let (mut header, size) = ([0; 34], idx.metadata()?.len());
     ensure!(size >= HEADER, "its .idx has only {size} bytes");
     pages::read_gently(idx, &mut header, 0)?;
-    if header == [0; 34] && !mounts::is_local(&look::real(prefix)) {
+    if header == [0; 34] && !mounts::is_local(&user_paths::real(prefix)) {
         let why = "it reads as zeros; check its mount, and if that is sound, copy or convert it anew";
-        bail!(Unknown::implausible(&look::real(&file_of(prefix, "idx")), why));
+        bail!(Unknown::implausible(&user_paths::real(&file_of(prefix, "idx")), why));
     }
     ensure!(!header.starts_with(b"TNTIDX"), "it is in the old `lazy` or `cached` format, not `mmap`");
     ensure!(header.starts_with(MAGIC), "its .idx does not begin as Megatron's do");

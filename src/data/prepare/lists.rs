@@ -9,22 +9,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use super::Plan;
-use crate::config::{Config, Mount};
+use super::DataPlan;
+use crate::config::{BindMount, Config};
 use crate::data::listing::{self, Listed};
-use crate::data::{Prefix, Split, indexed, look};
+use crate::data::{Prefix, Split, indexed, user_paths};
 use crate::sys::reading::Unknown;
 use crate::sys::text_file;
 
 const LARGEST_MEBIBYTES: u64 = 256;
 
-impl Plan<'_> {
+impl DataPlan<'_> {
     /// With `adds`, its prefixes join the data; otherwise it only describes them. Those that are `given` have their
     /// category from the config.
     pub(super) fn take_in_list(&mut self, config: &Config, path: &Path, adds: bool, given: &[PathBuf]) -> Result<()> {
         let text = text_file::read_up_to(path, LARGEST_MEBIBYTES).map_err(|why| {
             // That gives only words, and a caller may want to know an outage from a bad file.
-            let failed = look::with(path, |path| File::open(path)?.read(&mut [0])).err();
+            let failed = user_paths::with(path, |path| File::open(path)?.read(&mut [0])).err();
             failed.map_or_else(|| anyhow::Error::msg(why), anyhow::Error::new)
         })?;
         let folder = path.parent().unwrap_or(path);
@@ -98,7 +98,7 @@ impl Finder<'_> {
     /// Such a list often has a container's paths, or has been moved with its data.
     fn find(&self, typed: &str) -> Option<PathBuf> {
         let (Self { config, folder, .. }, typed) = (self, Path::new(typed));
-        let mounted = config.docker.as_ref().and_then(|docker| Mount::host_path(&docker.mounts, typed));
+        let mounted = config.docker.as_ref().and_then(|docker| BindMount::host_path(&docker.mounts, typed));
         let endings =
             (1..typed.iter().count()).map(|skipped| folder.join(typed.iter().skip(skipped).collect::<PathBuf>()));
         let places = [folder.join(typed), config.workdir.join(typed)].into_iter().chain(mounted).chain(endings);
@@ -118,11 +118,11 @@ impl Finder<'_> {
             (Err(error), Some((folder, name))) if error.kind() == ErrorKind::NotFound => {
                 let mut all = self.names.borrow_mut();
                 let names =
-                    all.entry(folder.to_owned()).or_insert_with(|| Ok(look::names(folder)?.unwrap_or_default()));
+                    all.entry(folder.to_owned()).or_insert_with(|| Ok(user_paths::names(folder)?.unwrap_or_default()));
                 let is_absent = names.as_ref().is_ok_and(|names| names.binary_search(&name.to_owned()).is_err());
-                Ok(!is_absent && look::is_file(&idx)?)
+                Ok(!is_absent && user_paths::is_file(&idx)?)
             }
-            _ => look::is_file(&idx),
+            _ => user_paths::is_file(&idx),
         }
     }
 

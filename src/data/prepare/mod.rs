@@ -12,13 +12,13 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 
-pub use plan::Plan;
+pub use plan::DataPlan;
 
 use super::convert::{self, Settings};
 use super::manifest::{INDEX_CACHE, Manifest};
 use super::shards::{self, Group, Input};
-use super::{Tokenizer, Workplace, look};
-use crate::observer::Observer;
+use super::{StagingDir, Tokenizer, user_paths};
+use crate::progress_sink::ProgressSink;
 use crate::sys::reading::Unknown;
 use crate::sys::{files, lock};
 
@@ -43,7 +43,7 @@ impl FromStr for Part {
     }
 }
 
-impl Plan<'_> {
+impl DataPlan<'_> {
     /// The groups of files that are still to be converted, each with its place among all.
     pub fn to_do(&self) -> Result<Vec<(usize, Vec<Input>)>> {
         let groups = self.shelf.groups(&self.inputs)?.into_iter().enumerate();
@@ -57,7 +57,7 @@ impl Plan<'_> {
         &self,
         to_do: &[(usize, Vec<Input>)],
         staging: &Path,
-        work: impl FnOnce(&[convert::Job], &Settings<'_>) -> Result<()>,
+        work: impl FnOnce(&[convert::Conversion], &Settings<'_>) -> Result<()>,
     ) -> Result<()> {
         let data = self.data;
         let tokenizer = Tokenizer::load(data.tokenizer.as_ref().context("there is no data.tokenizer")?)?;
@@ -80,22 +80,22 @@ impl Plan<'_> {
 
     /// Tries the tokenizer, the first rows of some files and the room, and writes nothing.
     pub fn rehearse(&self) -> Result<()> {
-        let place = look::nearest(&self.data.output)?;
+        let place = user_paths::nearest(&self.data.output)?;
         self.with_settings(&self.to_do()?, place, |jobs, settings| {
             convert::check_inputs_and_room(jobs, settings, true).map(drop)
         })
     }
 
     /// Returns how many files it converted.
-    pub fn convert(&self, part: Option<Part>, observer: &dyn Observer) -> Result<usize> {
+    pub fn convert(&self, part: Option<Part>, sink: &dyn ProgressSink) -> Result<usize> {
         if self.to_do()?.is_empty() {
             // It clears what a killed run left. Data that is ready may be read-only.
-            let _ = self.work().exists().then(|| Workplace::open(&self.work())?.others());
+            let _ = self.work().exists().then(|| StagingDir::open(&self.work())?.others());
             return Ok(0);
         }
         let name = part.map_or_else(|| "all".to_owned(), |Part { index, of }| format!("{index}-of-{of}"));
-        let _locks = (self.lock("prepare", part.is_some(), observer)?, self.lock(&name, false, observer)?);
-        let workplace = Workplace::open(&self.work()).with_context(|| self.unwritable())?;
+        let _locks = (self.lock("prepare", part.is_some(), sink)?, self.lock(&name, false, sink)?);
+        let workplace = StagingDir::open(&self.work()).with_context(|| self.unwritable())?;
         let others = workplace.others()?;
 
         let mut to_do = self.to_do()?;
@@ -105,11 +105,11 @@ impl Plan<'_> {
         }
         // Both make the same shards, so this costs only time.
         for other in others.iter().take(1).filter(|_| part.is_none()) {
-            observer.note(&format!("note: {} may be preparing this too, and its work is left alone", other.who()));
+            sink.note(&format!("note: {} may be preparing this too, and its work is left alone", other.who()));
         }
         let publish = |index: usize, converted| self.shelf.publish(&to_do[index].1, converted);
         self.with_settings(&to_do, workplace.path(), |jobs, settings| {
-            convert::convert(jobs, settings, observer, &publish)
+            convert::convert(jobs, settings, sink, &publish)
         })?;
         Ok(to_do.iter().map(|(_, inputs)| inputs.len()).sum())
     }
@@ -119,19 +119,19 @@ impl Plan<'_> {
     }
 
     /// It only saves doing the same work twice, so where it cannot be had the work goes on without it.
-    fn lock(&self, name: &str, is_shared: bool, observer: &dyn Observer) -> Result<Option<File>> {
+    fn lock(&self, name: &str, is_shared: bool, sink: &dyn ProgressSink) -> Result<Option<File>> {
         let folder = shards::own_folder(&self.data.output);
         files::create_dir_all(&folder).with_context(|| self.unwritable())?;
         let waiting = |holder: &str| {
-            observer.progress(&format!("waiting for {holder}, which is preparing {}", self.data.output.display()));
-            !observer.is_called_off()
+            sink.progress(&format!("waiting for {holder}, which is preparing {}", self.data.output.display()));
+            !sink.is_cancelled()
         };
         let lock = match lock::wait_for(&folder.join(format!("{name}.lock")), is_shared, waiting) {
             // It is a teammate's.
             Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
             lock => lock.with_context(|| self.unwritable())?,
         };
-        observer.go_on().map(|()| lock)
+        sink.check_cancelled().map(|()| lock)
     }
 
     fn unwritable(&self) -> String {
@@ -146,7 +146,7 @@ impl Plan<'_> {
         let lines = used.filter_map(|path| Some(format!("{}\n", path.strip_prefix(&self.data.output).ok()?.display())));
         let text = format!("# {}\n{}", user.replace('\n', " "), lines.collect::<String>());
         let path = self.users().join(super::digest(&user));
-        if look::text_bytes(&path)?.is_some_and(|old| old == text.as_bytes()) {
+        if user_paths::text_bytes(&path)?.is_some_and(|old| old == text.as_bytes()) {
             return Ok(());
         }
         let written = files::create_dir_all(&self.users())
@@ -161,10 +161,11 @@ impl Plan<'_> {
     /// The shards and index caches that no config has used since it was last prepared. Call it after `publish`.
     pub fn leftovers(&self) -> Result<Vec<PathBuf>> {
         let (mut in_use, users) = (HashSet::new(), self.users());
-        let names = look::names(&users)?.filter(|names| !names.is_empty());
+        let names = user_paths::names(&users)?.filter(|names| !names.is_empty());
         for name in names.ok_or_else(|| Unknown::implausible(&users, "it lacks what was just written there"))? {
             let path = users.join(name);
-            let bytes = look::text_bytes(&path)?.filter(|bytes| bytes.starts_with(b"# ") && bytes.ends_with(b"\n"));
+            let bytes =
+                user_paths::text_bytes(&path)?.filter(|bytes| bytes.starts_with(b"# ") && bytes.ends_with(b"\n"));
             let bytes = bytes.ok_or_else(|| Unknown::implausible(&path, "it is not whole; remove it if that lasts"))?;
             in_use.extend(String::from_utf8_lossy(&bytes).lines().map(|line| self.data.output.join(line)));
         }
@@ -174,7 +175,7 @@ impl Plan<'_> {
                 .is_some_and(|name| name.len() == 16 && u64::from_str_radix(name, 16).is_ok())
         };
         let folder = self.data.output.join(INDEX_CACHE);
-        let caches = look::names(&folder)?.into_iter().flatten().map(|name| folder.join(name));
+        let caches = user_paths::names(&folder)?.into_iter().flatten().map(|name| folder.join(name));
         Ok(self
             .shelf
             .leftovers(&in_use)?
@@ -184,9 +185,9 @@ impl Plan<'_> {
     }
 
     /// Returns the bytes that it freed.
-    pub fn clean(&self, observer: &dyn Observer) -> Result<u64> {
-        let _lock = self.lock("prepare", false, observer)?;
-        let workplace = Workplace::open(&self.work()).with_context(|| self.unwritable())?;
+    pub fn clean(&self, sink: &dyn ProgressSink) -> Result<u64> {
+        let _lock = self.lock("prepare", false, sink)?;
+        let workplace = StagingDir::open(&self.work()).with_context(|| self.unwritable())?;
         // No config is known to use the shards that it has finished so far.
         if let Some(other) = workplace.others()?.first() {
             bail!("{} is preparing data there, so clean up later; {}", other.who(), other.way_out());

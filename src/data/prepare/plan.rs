@@ -5,19 +5,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use crate::config::{Config, Data};
+use crate::config::{Config, DataConfig};
 use crate::data::manifest::{self, Prefix, Split};
 use crate::data::shards::{Input, Shelf};
 use crate::data::sources::{self, Found, Stamp};
-use crate::data::{Tokenizer, digest, indexed, look};
+use crate::data::{Tokenizer, digest, indexed, user_paths};
 use crate::sys::reading::Unknown;
 use crate::text;
 
 /// Raise it when the same text would get other ids.
 const METHOD: u32 = 1;
 
-pub struct Plan<'a> {
-    pub data: &'a Data,
+pub struct DataPlan<'a> {
+    pub data: &'a DataConfig,
     pub shelf: Shelf<'a>,
     pub inputs: Vec<Input>,
     /// Data that was indexed elsewhere, with the token counts that its list claims.
@@ -31,9 +31,9 @@ pub struct Plan<'a> {
     empty_folders: Vec<PathBuf>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> DataPlan<'a> {
     /// A path for which `is_to_come` holds is passed over while it is missing.
-    pub fn of(config: &'a Config, data: &'a Data, is_to_come: &dyn Fn(&Path) -> bool) -> Self {
+    pub fn of(config: &'a Config, data: &'a DataConfig, is_to_come: &dyn Fn(&Path) -> bool) -> Self {
         let shelf = Shelf { output: &data.output, workdir: &config.workdir, method: String::new() };
         let (inputs, indexed, problems, warnings, understood, is_in_the_users_folder, empty_folders) =
             Default::default();
@@ -99,7 +99,7 @@ impl<'a> Plan<'a> {
 
     /// A file system in trouble may list nothing, and give no error. The files that were there before are the witness.
     fn doubt_empty_folders(&mut self) -> Result<()> {
-        self.empty_folders.retain(|folder| !look::real(folder).starts_with(&self.data.output));
+        self.empty_folders.retain(|folder| !user_paths::real(folder).starts_with(&self.data.output));
         let Some(first) = self.empty_folders.first() else { return Ok(()) };
         self.warnings.push(format!("{} is empty; fill it, mount it, or remove it", first.display()));
         let sources = self.shelf.earlier_inputs()?.into_iter().map(|input| self.shelf.workdir.join(input.path));
@@ -107,10 +107,10 @@ impl<'a> Plan<'a> {
             let is_shown = |below: &Path| !below.as_os_str().as_encoded_bytes().starts_with(b".");
             let holder = self.empty_folders.iter().find(|folder| file.strip_prefix(folder).is_ok_and(is_shown));
             if let Some(folder) = holder
-                && look::exists(&file)?
+                && user_paths::exists(&file)?
             {
                 let why = format!("it is listed as empty, and holds {}", file.display());
-                bail!(Unknown::implausible(&look::real(folder), &why));
+                bail!(Unknown::implausible(&user_paths::real(folder), &why));
             }
         }
         Ok(())
@@ -124,21 +124,21 @@ impl<'a> Plan<'a> {
         let is_contradicted = |input: &&Input| empty.get(&input.path).is_some_and(|now| now.contradicts(&input.stamp));
         let Some(input) = earlier.iter().find(is_contradicted) else { return Ok(()) };
         let why = "it shows as empty, though it was not and has not changed; check its mount";
-        bail!(Unknown::implausible(&look::real(&self.shelf.workdir.join(&input.path)), why))
+        bail!(Unknown::implausible(&user_paths::real(&self.shelf.workdir.join(&input.path)), why))
     }
 
     /// Text, or data that is indexed already.
     fn add_validation(&mut self, path: &Path) -> Result<()> {
         let [bin, idx] = indexed::files_of(&indexed::prefix_of(path));
-        if look::is_file(&bin)? || look::is_file(&idx)? {
+        if user_paths::is_file(&bin)? || user_paths::is_file(&idx)? {
             return self.add_indexed(path, Split::Valid, &None);
         }
         match self.add_raw(path, Split::Valid, &None) {
-            Err(error) if look::has_failed(&error) => Err(error),
+            Err(error) if user_paths::has_failed(&error) => Err(error),
             Err(_) if files_if_any(path)?.files.iter().any(|file| is_idx(file)) => {
                 self.add_indexed(path, Split::Valid, &None)
             }
-            Err(error) if path.extension().is_none() && !look::exists(path)? => {
+            Err(error) if path.extension().is_none() && !user_paths::exists(path)? => {
                 indexed::find_prefix(path).and(Err(error))
             }
             added => added,
@@ -168,7 +168,7 @@ impl<'a> Plan<'a> {
     fn add_indexed(&mut self, path: &Path, split: Split, category: &Option<String>) -> Result<()> {
         let mut prefixes = vec![indexed::prefix_of(path)];
         if let Err(error) = indexed::find_prefix(&prefixes[0]) {
-            if look::has_failed(&error) {
+            if user_paths::has_failed(&error) {
                 return Err(error);
             }
             let Found { files, empty_folders, .. } = files_if_any(path)?;
@@ -214,7 +214,7 @@ impl<'a> Plan<'a> {
 
 /// With its links followed, if it exists.
 fn real(path: &Path) -> Result<PathBuf> {
-    Ok(look::with(path, Path::canonicalize)?.unwrap_or_else(|| path.to_owned()))
+    Ok(user_paths::with(path, Path::canonicalize)?.unwrap_or_else(|| path.to_owned()))
 }
 
 /// `facts` gives an item's file, split and category. Returns a file that has two categories, if there is one.
@@ -241,5 +241,5 @@ fn is_idx(file: &Path) -> bool {
 }
 
 fn files_if_any(path: &Path) -> Result<Found> {
-    sources::files(path).or_else(|error| if look::has_failed(&error) { Err(error) } else { Ok(Found::default()) })
+    sources::files(path).or_else(|error| if user_paths::has_failed(&error) { Err(error) } else { Ok(Found::default()) })
 }

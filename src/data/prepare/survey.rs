@@ -2,12 +2,12 @@
 
 use anyhow::anyhow;
 
-use super::Plan;
+use super::DataPlan;
 use crate::data::blend::{self, Category};
 use crate::data::indexed::Dataset;
-use crate::data::look;
 use crate::data::manifest::{Manifest, Prefix, Split};
 use crate::data::shards::Group;
+use crate::data::user_paths;
 use crate::sys::parallel;
 use crate::text;
 
@@ -25,7 +25,7 @@ pub struct Checked {
     skipped_rows: u64,
 }
 
-impl Plan<'_> {
+impl DataPlan<'_> {
     pub fn datasets(&self) -> Checked {
         let (mut checked, mut listed, mut first_skipped) = (Checked::default(), Vec::new(), None);
         let groups = self.shelf.groups(&self.inputs).map_err(|error| checked.problems.push(error));
@@ -56,8 +56,8 @@ impl Plan<'_> {
         for (entry, summary) in listed.into_iter().zip(summaries) {
             let name = entry.prefix.display();
             match summary {
-                Err(error) if look::has_failed(&error) => checked.problems.push(error),
-                Err(error) if !self.indexed.iter().any(|foreign| foreign.prefix == entry.prefix) => {
+                Err(error) if user_paths::has_failed(&error) => checked.problems.push(error),
+                Err(error) if !self.indexed.iter().any(|attached_job| attached_job.prefix == entry.prefix) => {
                     checked
                         .problems
                         .push(anyhow!("{error:#}. Delete its .bin and .idx, and `trainctl prepare` makes them anew"));

@@ -85,7 +85,7 @@ impl Reader {
 
 /// A file that cannot be read is not called damaged.
 fn failure(path: &Path, error: anyhow::Error) -> anyhow::Error {
-    super::look::without_a_verdict(path, error.context(path.display().to_string()))
+    super::user_paths::without_a_verdict(path, error.context(path.display().to_string()))
 }
 
 impl Batch {

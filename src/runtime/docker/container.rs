@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::recipe::{self, Recipe};
+use super::container_spec::{self, ContainerSpec};
 use super::site::Site;
 use super::{Engine, is_unreachable};
-use crate::config::Launch;
-use crate::run::{Exit, LaunchError};
-use crate::runtime::{self, Liveness, Placement, Runtime, Variables};
+use crate::domain::run::{Exit, LaunchError};
+use crate::runtime::{self, LaunchSpec, Liveness, Placement, Runtime, Variables};
 use crate::shim::protocol::SignalRequest;
 use crate::sys::procfs::ProcessId;
 
@@ -23,13 +22,13 @@ impl Container {
         Self { name: placement.name(), site: Site::new(placement) }
     }
 
-    fn start(&self, passed: &Variables) -> Result<()> {
+    fn start(&self, launch: &LaunchSpec) -> Result<()> {
         let (Placement { snapshot, runtime_dir, .. }, folder) = (&self.site.placement, self.site.folder());
         let (engine, settings) = (self.site.engine()?, self.site.settings());
         // Left by an earlier attempt that ended while the engine was down, or on a node that was given up for dead.
         let may_go = |is_running: bool| !is_running || self.site.is_remote();
         for (id, _) in engine
-            .labelled(recipe::RUNTIME_LABEL, &runtime_dir.to_string_lossy())?
+            .labelled(container_spec::RUNTIME_LABEL, &runtime_dir.to_string_lossy())?
             .iter()
             .filter(|(_, running)| may_go(*running))
         {
@@ -38,15 +37,16 @@ impl Container {
         let image = engine.image(&settings.image)?;
         let image =
             image.with_context(|| format!("the image {} is gone; `trainctl start` pulls it", settings.image))?;
-        let launch = Launch::of(&snapshot.config).map_err(anyhow::Error::msg)?;
-        let mut recipe = Recipe::new(snapshot, settings, self.site.environment(&launch)?);
+        let mut recipe = ContainerSpec::new(snapshot, settings, self.site.environment(launch)?);
         recipe.read_seccomp_profiles()?;
 
         // NVIDIA's entry point sets up CUDA's forward compatibility, so it keeps its place in front of the job.
-        let argv = [settings.entrypoint.clone().or(image.entrypoint).unwrap_or_default(), launch.argv].concat();
-        folder.prepare(&runtime::spec(&snapshot.config, argv), recipe.access(image.user.as_deref()))?;
+        let argv = [settings.entrypoint.clone().or(image.entrypoint).unwrap_or_default(), launch.argv.clone()].concat();
+        folder.prepare(&runtime::shim_spec(&snapshot.config, argv), recipe.access(image.user.as_deref()))?;
         loop {
-            let Err(error) = engine.run(&self.name, recipe.body(&self.site.placement, passed)) else { return Ok(()) };
+            let Err(error) = engine.run(&self.name, recipe.body(&self.site.placement, &launch.passed)) else {
+                return Ok(());
+            };
             let said = format!("{error:#}");
             if !recipe.drop_absent_infiniband(&said) {
                 let Some(dropped) = recipe.drop_refused_ulimit(&said) else {
@@ -60,8 +60,8 @@ impl Container {
 }
 
 impl Runtime for Container {
-    fn launch(&mut self, passed: &Variables) -> Result<(), LaunchError> {
-        self.start(passed).map_err(runtime::launch_error)
+    fn launch(&mut self, launch: &LaunchSpec) -> Result<(), LaunchError> {
+        self.start(launch).map_err(runtime::launch_error)
     }
 
     fn liveness(&mut self) -> Liveness {

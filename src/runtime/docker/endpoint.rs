@@ -1,8 +1,7 @@
 //! Which engine the `docker` command would talk to. bollard does not read Docker's contexts.
 
-use std::env;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use super::ssh::Ssh;
 use crate::config::{Host, Route};
-use crate::run::Exit;
+use crate::domain::run::Exit;
 
 /// Creating a container from a large image on a busy disk is slow.
 const REQUEST_TIMEOUT_SECONDS: u64 = 300;

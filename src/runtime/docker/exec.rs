@@ -5,16 +5,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::recipe::Recipe;
+use super::container_spec::ContainerSpec;
 use super::site::Site;
 use super::{Engine, mounts};
-use crate::config::{self, Launch, Mount};
-use crate::run::{Exit, LaunchError};
-use crate::runtime::errand::Errands;
-use crate::runtime::{self, Liveness, Placement, Runtime, Variables};
+use crate::config::{self, BindMount};
+use crate::domain::run::{Exit, LaunchError};
+use crate::runtime::one_shot::OneShot;
+use crate::runtime::{self, LaunchSpec, Liveness, Placement, Runtime};
 use crate::shim::Access;
 use crate::shim::protocol::{self, SignalRequest};
-use crate::store::{ForeignContainer, Snapshot};
+use crate::store::{AttachedContainer, Snapshot};
 use crate::sys::procfs::ProcessId;
 
 /// Docker's ids of the container, and of the shim in it. A container may be replaced under its name.
@@ -26,7 +26,7 @@ pub struct Exec {
 }
 
 /// Returns its id, if it runs and sees what the job needs where this machine does.
-pub fn check_container(engine: &Engine, snapshot: &Snapshot, settings: &config::Docker) -> Result<String> {
+pub fn check_container(engine: &Engine, snapshot: &Snapshot, settings: &config::DockerConfig) -> Result<String> {
     let name = settings.container.as_deref().unwrap_or_default();
     let found = engine
         .inspect(name)?
@@ -36,18 +36,20 @@ pub fn check_container(engine: &Engine, snapshot: &Snapshot, settings: &config::
         "container {name} is not running; run `docker start {name}`"
     );
     let bound = |mount: &bollard::models::MountPoint| {
-        Some(Mount {
+        Some(BindMount {
             source: mount.source.clone()?.into(),
             target: Some(mount.destination.clone()?.into()),
             read_only: false,
         })
     };
-    let has: Vec<Mount> = found.mounts.iter().flatten().filter_map(bound).collect();
+    let has: Vec<BindMount> = found.mounts.iter().flatten().filter_map(bound).collect();
     let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    for needed in mounts(snapshot, settings).into_iter().chain([Mount::in_place(&snapshot.config.runtime_dir, false)]) {
+    for needed in
+        mounts(snapshot, settings).into_iter().chain([BindMount::in_place(&snapshot.config.runtime_dir, false)])
+    {
         let (source, target) = (needed.source.display(), needed.target().display());
         ensure!(
-            Mount::host_path(&has, needed.target()).is_some_and(|path| real(&path) == real(&needed.source)),
+            BindMount::host_path(&has, needed.target()).is_some_and(|path| real(&path) == real(&needed.source)),
             "container {name} does not see {source} at {target}; create it with `-v {source}:{target}`, or with a folder above it"
         );
     }
@@ -59,14 +61,13 @@ impl Exec {
         Self { site: Site::new(placement), name }
     }
 
-    fn start(&self, passed: &Variables) -> Result<()> {
+    fn start(&self, launch: &LaunchSpec) -> Result<()> {
         let (snapshot, settings, folder) = (&self.site.placement.snapshot, self.site.settings(), self.site.folder());
         let engine = self.site.engine()?;
         let container = check_container(&engine, snapshot, settings)?;
-        let launch = Launch::of(&snapshot.config).map_err(anyhow::Error::msg)?;
-        let options =
-            Recipe::new(snapshot, settings, self.site.environment(&launch)?).exec(&self.site.placement, passed);
-        folder.prepare(&runtime::spec(&snapshot.config, launch.argv), Access::Owner)?;
+        let options = ContainerSpec::new(snapshot, settings, self.site.environment(launch)?)
+            .exec(&self.site.placement, &launch.passed);
+        folder.prepare(&runtime::shim_spec(&snapshot.config, launch.argv.clone()), Access::Owner)?;
         engine.exec_detached(&container, options, |exec| Ok(folder.note(IDS, &format!("{container} {exec}"))?))
     }
 }
@@ -77,38 +78,39 @@ fn ids(site: &Site) -> Result<Option<(String, String)>> {
 }
 
 /// `None` where the container is not running, and so has nothing of the job.
-fn errands(site: &Site, engine: Engine) -> Result<Option<Errands>> {
-    ids(site)?.map_or(Ok(None), |(id, _)| errands_in(site, engine, id))
+fn one_shot(site: &Site, engine: Engine) -> Result<Option<OneShot>> {
+    ids(site)?.map_or(Ok(None), |(id, _)| one_shot_in(site, engine, id))
 }
 
-fn errands_in(site: &Site, engine: Engine, id: String) -> Result<Option<Errands>> {
+fn one_shot_in(site: &Site, engine: Engine, id: String) -> Result<Option<OneShot>> {
     let is_running = engine.state(&id)?.is_some_and(|state| state.running);
-    let (name, user) = (site.settings().container.clone().unwrap_or_default(), super::recipe::user_of(site.settings()));
-    let container = ForeignContainer { id, name, user: user.unwrap_or_default(), mounts: Vec::new() };
-    Ok(is_running.then(|| Errands::InContainer(Box::new(engine), container)))
+    let (name, user) =
+        (site.settings().container.clone().unwrap_or_default(), super::container_spec::user_of(site.settings()));
+    let container = AttachedContainer { id, name, user: user.unwrap_or_default(), mounts: Vec::new() };
+    Ok(is_running.then(|| OneShot::InContainer(Box::new(engine), container)))
 }
 
 /// Every process of the attempt, found without the shim's help.
-fn members(site: &Site, errands: &Errands) -> Result<Vec<ProcessId>> {
-    family(site, errands, &site.folder().report()?.processes())
+fn members(site: &Site, one_shot: &OneShot) -> Result<Vec<ProcessId>> {
+    family(site, one_shot, &site.folder().report()?.processes())
 }
 
 /// The processes that carry the attempt's mark, the `recorded` ones, and all below them.
-fn family(site: &Site, errands: &Errands, recorded: &[ProcessId]) -> Result<Vec<ProcessId>> {
+fn family(site: &Site, one_shot: &OneShot, recorded: &[ProcessId]) -> Result<Vec<ProcessId>> {
     let arguments = [site.placement.attempt_id.clone()].into_iter().chain(recorded.iter().map(ProcessId::to_string));
-    Ok(errands.run("members", arguments.collect())?.lines().filter_map(ProcessId::parse).collect())
+    Ok(one_shot.run("members", arguments.collect())?.lines().filter_map(ProcessId::parse).collect())
 }
 
 /// Returns whether there were any.
 fn kill_members(site: &Site) -> Result<bool> {
-    let Some(errands) = errands(site, site.engine()?)? else { return Ok(false) };
-    let members = members(site, &errands)?;
-    errands.run("kill", members.iter().map(ProcessId::to_string).collect()).map(|_| !members.is_empty())
+    let Some(one_shot) = one_shot(site, site.engine()?)? else { return Ok(false) };
+    let members = members(site, &one_shot)?;
+    one_shot.run("kill", members.iter().map(ProcessId::to_string).collect()).map(|_| !members.is_empty())
 }
 
 impl Runtime for Exec {
-    fn launch(&mut self, passed: &Variables) -> Result<(), LaunchError> {
-        self.start(passed).map_err(runtime::launch_error)
+    fn launch(&mut self, launch: &LaunchSpec) -> Result<(), LaunchError> {
+        self.start(launch).map_err(runtime::launch_error)
     }
 
     fn liveness(&mut self) -> Liveness {
@@ -125,7 +127,7 @@ impl Runtime for Exec {
                 let why = "the shim could not start in the container; its user must be root or you, so set docker.user";
                 return Ok(Liveness::Exited(Exit { not_started: Some(why.to_owned()), ..Exit::default() }));
             }
-            let members = errands(site, engine)?.map(|errands| members(site, &errands)).transpose()?;
+            let members = one_shot(site, engine)?.map(|one_shot| members(site, &one_shot)).transpose()?;
             Ok(if folder.report()?.lives_among(&members.unwrap_or_default()) {
                 Liveness::Running
             } else {
@@ -140,8 +142,8 @@ impl Runtime for Exec {
         if asked.is_ok() && (folder.shim_holds_its_lock()? || self.site.is_remote()) {
             return Ok(());
         }
-        let errands = errands(&self.site, self.site.engine()?)?.context("its container is not running")?;
-        errands.signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
+        let one_shot = one_shot(&self.site, self.site.engine()?)?.context("its container is not running")?;
+        one_shot.signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
     }
 
     fn kill(&mut self) -> Result<()> {
@@ -151,9 +153,9 @@ impl Runtime for Exec {
     fn kill_directly(&mut self) -> Result<bool> {
         let mut is_gone = true;
         for engine in self.site.possible_engines() {
-            let Some(errands) = errands_in(&self.site, engine?, self.name.clone())? else { continue };
-            let members = family(&self.site, &errands, &[])?;
-            errands.run("kill", members.iter().map(ProcessId::to_string).collect())?;
+            let Some(one_shot) = one_shot_in(&self.site, engine?, self.name.clone())? else { continue };
+            let members = family(&self.site, &one_shot, &[])?;
+            one_shot.run("kill", members.iter().map(ProcessId::to_string).collect())?;
             is_gone &= members.is_empty();
         }
         Ok(is_gone)

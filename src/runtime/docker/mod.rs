@@ -4,12 +4,12 @@
 //! restart of the engine. So a job can be watched and stopped while the engine is down.
 
 mod container;
+mod container_spec;
 mod endpoint;
 mod engine;
 mod exec;
 mod infiniband;
 mod pull;
-mod recipe;
 mod site;
 mod ssh;
 
@@ -18,18 +18,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+pub use container_spec::{describe, mounts};
 pub use endpoint::resolve_host;
 pub use engine::{Engine, is_unreachable};
 pub use exec::check_container;
 pub use pull::ensure_image;
-pub use recipe::{describe, mounts};
 
 use super::{Placement, Runtime};
-use crate::checkpoint::Reach;
 use crate::config::Host;
 use crate::store::Snapshot;
 use crate::sys::user;
-use recipe::Recipe;
+use container_spec::ContainerSpec;
 
 pub fn at(placement: Placement) -> Box<dyn Runtime> {
     match placement.snapshot.config.execs_in().map(str::to_owned) {
@@ -48,7 +47,7 @@ pub fn engine_of(snapshot: &Snapshot, host: Option<&Host>) -> Result<Engine> {
 }
 
 pub fn runs_attempt(host: &str, attempt_id: &str) -> Result<bool> {
-    Ok(Engine::connect(host)?.labelled(recipe::ATTEMPT_LABEL, attempt_id)?.iter().any(|(_, running)| *running))
+    Ok(Engine::connect(host)?.labelled(container_spec::ATTEMPT_LABEL, attempt_id)?.iter().any(|(_, running)| *running))
 }
 
 /// Deletes what is in `folder` as the job's user, who may be root where the caller is not.
@@ -56,9 +55,16 @@ pub fn empty_folder(snapshot: &Snapshot, folder: &Path) -> Result<()> {
     find_in(snapshot, folder, None, &["-mindepth", "1", "-delete"])
 }
 
+/// How much of a folder changes owner.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ChownScope {
+    Itself,
+    AllBelow,
+}
+
 /// Makes the caller the owner of folders that a container wrote. That is all it takes to move them and delete files.
-pub fn take_over(snapshot: &Snapshot, folder: &Path, reach: Reach) -> Result<()> {
-    let depth: &[&str] = if reach == Reach::Itself { &["-maxdepth", "0"] } else { &[] };
+pub fn take_over(snapshot: &Snapshot, folder: &Path, reach: ChownScope) -> Result<()> {
+    let depth: &[&str] = if reach == ChownScope::Itself { &["-maxdepth", "0"] } else { &[] };
     let chown = ["-type", "d", "-exec", "chown", "-h", &user::uid().to_string(), "{}", "+"];
     find_in(snapshot, folder, Some("0"), &[depth, &chown].concat())
 }
@@ -74,9 +80,9 @@ fn find_in(snapshot: &Snapshot, folder: &Path, user: Option<&str>, expression: &
             .chain(expression)
             .map(|word| (*word).to_owned())
             .collect();
-        let user = user.map(str::to_owned).or(recipe::user_of(settings)).unwrap_or_default();
+        let user = user.map(str::to_owned).or(container_spec::user_of(settings)).unwrap_or_default();
         return engine.exec(&check_container(&engine, snapshot, settings)?, &user, line, &[]).map(drop);
     }
-    let body = Recipe::new(snapshot, settings, BTreeMap::new()).body_to_find(folder, user, expression);
+    let body = ContainerSpec::new(snapshot, settings, BTreeMap::new()).body_to_find(folder, user, expression);
     engine.run_once(&format!("trainctl-files-{}", crate::sys::unique_token()), body)
 }

@@ -10,18 +10,18 @@ use docker_credential::DockerCredential;
 use futures_util::TryStreamExt;
 
 use super::Engine;
-use crate::observer::Observer;
+use crate::progress_sink::ProgressSink;
 
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 /// How soon a Ctrl-C is noticed.
 const GLANCE: Duration = Duration::from_millis(200);
 
 /// Returns a summary if there was a pull.
-pub fn ensure_image(engine: &Engine, image: &str, observer: &dyn Observer) -> Result<Option<String>> {
+pub fn ensure_image(engine: &Engine, image: &str, sink: &dyn ProgressSink) -> Result<Option<String>> {
     if engine.image(image)?.is_some() {
         return Ok(None);
     }
-    observer.progress(&format!("pulling {image}"));
+    sink.progress(&format!("pulling {image}"));
     // With no tag at all, Docker would pull every one.
     let names_a_version = image.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
     let options = CreateImageOptions {
@@ -35,13 +35,13 @@ pub fn ensure_image(engine: &Engine, image: &str, observer: &dyn Observer) -> Re
         let bytes = news.progress_detail.and_then(|detail| detail.current?.try_into().ok());
         if let Some((layer, status)) = news.id.zip(news.status) {
             layers.note(layer, &status, bytes);
-            observer.progress(&format!("pulling {image}: {}", layers.summary()));
+            sink.progress(&format!("pulling {image}: {}", layers.summary()));
         }
         std::future::ready(Ok(()))
     });
     let mut pull = std::pin::pin!(pull);
     let pulled = loop {
-        observer.go_on()?;
+        sink.check_cancelled()?;
         if let Ok(pulled) = engine.tokio.block_on(async { tokio::time::timeout(GLANCE, &mut pull).await }) {
             break pulled.map_err(|error| engine.explain(error));
         }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Engine, engine_of, mounts};
-use crate::config::{self, Host, Launch, Mount};
+use crate::config::{self, BindMount, Host};
 use crate::runtime::remote::{Beat, Recent};
-use crate::runtime::{Liveness, Placement, ShimsTurn, Variables};
+use crate::runtime::{LaunchSpec, Liveness, Placement, ShimsTurn, Variables};
 use crate::shim::{NodeFolder, protocol};
 use crate::sys::parallel;
 
@@ -30,7 +30,7 @@ impl Site {
         self.placement.folder()
     }
 
-    pub fn settings(&self) -> &config::Docker {
+    pub fn settings(&self) -> &config::DockerConfig {
         self.placement.snapshot.config.docker.as_ref().expect("only a config with [docker] is placed on an engine")
     }
 
@@ -58,8 +58,8 @@ impl Site {
         parallel::each(&mut hosts, |host| engine_of(&self.placement.snapshot, *host))
     }
 
-    pub fn environment(&self, launch: &Launch) -> Result<Variables> {
-        let mut env = crate::runtime::environment(&self.placement.snapshot.config, launch);
+    pub fn environment(&self, launch: &LaunchSpec) -> Result<Variables> {
+        let mut env = launch.env.clone();
         if let Some(first) = self.host_of(0)? {
             add_rendezvous(&mut env, self.settings(), self.placement.node, first);
         }
@@ -111,12 +111,12 @@ impl Site {
 
     pub fn host_path(&self, path: &Path) -> Option<PathBuf> {
         let snapshot = &self.placement.snapshot;
-        Mount::host_path(&mounts(snapshot, self.settings()), &snapshot.config.workdir.join(path))
+        BindMount::host_path(&mounts(snapshot, self.settings()), &snapshot.config.workdir.join(path))
     }
 }
 
 /// The user's own `MASTER_ADDR` stands.
-pub fn add_rendezvous(env: &mut Variables, settings: &config::Docker, node: usize, first: &Host) {
+pub fn add_rendezvous(env: &mut Variables, settings: &config::DockerConfig, node: usize, first: &Host) {
     if settings.hosts.len() > 1 {
         let master = env.get("MASTER_ADDR").unwrap_or(&first.name).clone();
         env.extend(

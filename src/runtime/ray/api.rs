@@ -25,7 +25,7 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(snapshot: &Snapshot, settings: &config::Ray) -> Result<Self> {
+    pub fn new(snapshot: &Snapshot, settings: &config::RayConfig) -> Result<Self> {
         let read = |path: &Path| {
             text_file::read(path)
                 .map_err(anyhow::Error::msg)

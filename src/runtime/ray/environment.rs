@@ -10,7 +10,7 @@ use crate::runtime::Variables;
 use crate::sys::text_file;
 
 /// The file's own variables, and the rest of it. Local folders are not uploaded, since the nodes share them.
-pub fn read(config: &Config, settings: &config::Ray) -> Result<(Variables, Map<String, Value>)> {
+pub fn read(config: &Config, settings: &config::RayConfig) -> Result<(Variables, Map<String, Value>)> {
     let Some(path) = &settings.runtime_env else { return Ok(Default::default()) };
     let parse = || split(&text_file::read(path).map_err(anyhow::Error::msg)?, &config.workdir);
     parse().with_context(|| format!("cannot use ray.runtime_env {}", path.display()))

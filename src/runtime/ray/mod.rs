@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::scheduled::{Cluster, JobState, Scheduler};
 use super::{Placement, Variables};
 use crate::config::{self, Accelerator, Config};
-use crate::run::LaunchError;
+use crate::domain::run::LaunchError;
 use crate::shim::protocol;
 use crate::store::Snapshot;
 use crate::sys::text_file;
@@ -24,12 +24,12 @@ const ACTORS_DIE_WITHIN: Duration = Duration::from_secs(120);
 
 pub struct Submission {
     placement: Placement,
-    settings: config::Ray,
+    settings: config::RayConfig,
     ended: OnceCell<Instant>,
 }
 
 impl Submission {
-    pub fn new(placement: Placement, settings: config::Ray) -> Self {
+    pub fn new(placement: Placement, settings: config::RayConfig) -> Self {
         Self { placement, settings, ended: OnceCell::new() }
     }
 
@@ -99,7 +99,7 @@ impl Scheduler for Submission {
     }
 }
 
-impl Cluster for config::Ray {
+impl Cluster for config::RayConfig {
     fn job(&self, first: Placement) -> Box<dyn Scheduler> {
         Box::new(Submission::new(first, self.clone()))
     }

@@ -8,8 +8,8 @@ mod flight_recorder;
 mod job;
 mod one_shot;
 mod parent;
+mod scheduler_proxy;
 mod segments;
-mod tether;
 
 #[expect(dead_code, reason = "shared with the supervisor, which uses the other half")]
 #[path = "../protocol.rs"]
@@ -32,7 +32,7 @@ use std::process::ExitCode;
 const SHIM_FAILED: u8 = 125;
 
 /// These last as long as the job. Their file is in the run's folder, and a page that a mount fails to bring is fatal.
-const LONG_LIVED: [&str; 4] = ["run", tether::RUN, "tether", "slurm-task"];
+const LONG_LIVED: [&str; 4] = ["run", scheduler_proxy::RUN, "tether", "slurm-task"];
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
@@ -41,10 +41,12 @@ fn main() -> ExitCode {
     }
     let result = match arguments.split_first() {
         Some((verb, [folder])) if verb == "run" => parent::run(Path::new(folder), false),
-        Some((verb, [folder])) if verb == tether::RUN => parent::run(Path::new(folder), true),
-        Some((verb, [folder])) if verb == tether::DETACH => tether::detach(folder),
-        Some((verb, [folder, mark])) if verb == "tether" => tether::hold(Path::new(folder), mark, Vec::new()),
-        Some((verb, [folder, mark])) if verb == "slurm-task" => tether::hold_for_slurm(Path::new(folder), mark),
+        Some((verb, [folder])) if verb == scheduler_proxy::RUN => parent::run(Path::new(folder), true),
+        Some((verb, [folder])) if verb == scheduler_proxy::DETACH => scheduler_proxy::detach(folder),
+        Some((verb, [folder, mark])) if verb == "tether" => scheduler_proxy::hold(Path::new(folder), mark, Vec::new()),
+        Some((verb, [folder, mark])) if verb == "slurm-task" => {
+            scheduler_proxy::hold_for_slurm(Path::new(folder), mark)
+        }
         Some((verb, rest)) => one_shot::run(verb, rest).map(|()| 0),
         None => Err(io::Error::other("this program is started by trainctl")),
     };

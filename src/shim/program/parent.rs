@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use crate::events::Events;
 use crate::flight_recorder::FlightRecorder;
 use crate::protocol::{self, Phase, ProbeReport, ShimEvent, SignalRequest, Spec, Survey};
+use crate::scheduler_proxy::Lifeline;
 use crate::segments::Segments;
 use crate::sys::procfs::{Process, ProcessId, Table};
 use crate::sys::raw::{self, Reaped, Waker};
-use crate::tether::Lifeline;
 use crate::{beacon, job, roles};
 
 const QUICK: Duration = Duration::from_millis(100);

@@ -160,7 +160,7 @@ fn fuse_that_fails_under_a_mapping_gives_an_error_and_no_crash() {
 #[test]
 fn fuse_like_beegfs_is_cached_and_measured_by_the_script_for_other_hosts() {
     let project = with_a_dataset();
-    let script = include_str!("../../../src/setup/page_cache.py");
+    let script = include_str!("../../../src/prelaunch/page_cache.py");
     // An advice that no kernel knows stands in for a kernel before 5.14.
     for script in [script.to_owned(), script.replace("= 2, 22", "= 2, 999")] {
         let run = || {

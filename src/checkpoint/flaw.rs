@@ -1,0 +1,19 @@
+//! Converts between a failed read and the flaw that it gives a checkpoint.
+
+use crate::domain::health::Flaw;
+use crate::sys::reading::Unknown;
+
+impl From<Unknown> for Flaw {
+    fn from(unknown: Unknown) -> Self {
+        match unknown {
+            Unknown { path, why, is_transient: true } => Self::Unknown { path, why },
+            standing => Self::Unreadable(standing.to_string()),
+        }
+    }
+}
+
+/// The failed read behind a flaw, if it may pass.
+pub fn failed_read(flaw: &Flaw) -> Option<Unknown> {
+    let Flaw::Unknown { path, why } = flaw else { return None };
+    Some(Unknown { path: path.clone(), why: why.clone(), is_transient: true })
+}

@@ -1,0 +1,23 @@
+//! Space on a file system, in bytes and in inodes.
+
+/// Space on a file system. One that does not count inodes has `u64::MAX` of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Space {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+impl Space {
+    pub fn plus(self, other: Self) -> Self {
+        Self { bytes: self.bytes.saturating_add(other.bytes), inodes: self.inodes.saturating_add(other.inodes) }
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        let inodes = if self.inodes == u64::MAX { u64::MAX } else { self.inodes.saturating_sub(other.inodes) };
+        Self { bytes: self.bytes.saturating_sub(other.bytes), inodes }
+    }
+
+    pub fn holds(self, other: Self) -> bool {
+        self.bytes >= other.bytes && self.inodes >= other.inodes
+    }
+}
