@@ -12,6 +12,10 @@ mod cli;
 
 mod supervisor;
 
+mod ops;
+
+mod control;
+
 mod job;
 mod report;
 

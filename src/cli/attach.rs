@@ -11,11 +11,11 @@ use super::project::{self, Project, Selection};
 use super::request;
 use super::status::Status;
 use crate::config::{self, Config, FrameworkName, Override};
+use crate::control::View;
 use crate::domain::run::{Attempt, Command, Reply};
 use crate::error::Refusal;
 use crate::runtime::attached::{self, Candidate, JobDetails, Target};
 use crate::store::Snapshot;
-use crate::supervisor::View;
 use crate::sys::paths;
 
 #[derive(clap::Args)]

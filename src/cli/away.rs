@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::output;
 use super::project::{self, Selection};
+use crate::control::{View, mount_monitor};
 use crate::domain::run::Outage;
 use crate::store::{HostRun, Store, Summary};
-use crate::supervisor::{View, mount_monitor};
 use crate::sys::paths::resolve_on_this_host;
 use crate::sys::{fork, mounts};
 use crate::{config, error};

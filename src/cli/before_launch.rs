@@ -6,6 +6,7 @@ use super::console::Console;
 use super::prepare;
 use super::project::{Project, Selection};
 use crate::config::{CommandLine, Config};
+use crate::control::View;
 use crate::domain::framework::optimizer;
 use crate::domain::run::Phase;
 use crate::prelaunch::Prelaunch;
@@ -13,7 +14,6 @@ use crate::prelaunch::checks::{self, Findings, late};
 use crate::progress_sink::ProgressSink;
 use crate::runtime;
 use crate::store::Snapshot;
-use crate::supervisor::View;
 
 /// A config as `start` would read it, and the job of this project's that is alive, real or scratch.
 pub struct Opened {

@@ -16,10 +16,10 @@ use super::project::{Project, Selection};
 use super::{logs, start};
 use crate::checkpoint::checksums::{self, Pass};
 use crate::config::HumanDuration;
+use crate::control::{View, client};
 use crate::domain::run::{Command, Phase, Receipt, Record, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
 use crate::error::Refusal;
 use crate::store::{self, Cache, Store};
-use crate::supervisor::{View, client};
 use crate::text;
 
 /// What torchrun gives its ranks after a signal, unless told otherwise.

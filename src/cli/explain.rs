@@ -10,12 +10,12 @@ use serde::Serialize;
 use super::output::Format;
 use super::project::{self, Project, Selection};
 use crate::config::Config;
+use crate::control::View;
 use crate::domain::failure::{Classifier, FailureClass, Finding};
 use crate::domain::framework;
 use crate::domain::run::{Failure, Phase, Run};
 use crate::error::Refusal;
 use crate::shim::{flight_records, log};
-use crate::supervisor::View;
 
 #[derive(clap::Args)]
 pub struct Args {

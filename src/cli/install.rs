@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::output;
 use super::project::{Project, Selection};
 use crate::config::{self, Config};
+use crate::control::client;
 use crate::error::Refusal;
 use crate::store::Snapshot;
-use crate::supervisor::client;
 use crate::sys::{files, paths, user};
 use crate::text;
 

@@ -9,11 +9,11 @@ use anyhow::{Result, bail};
 
 use super::output;
 use super::project::{Project, Selection};
+use crate::control::View;
 use crate::domain::run::{Attempt, Run};
 use crate::error::Refusal;
 use crate::shim::log;
 use crate::store::{self, Snapshot, Store};
-use crate::supervisor::View;
 use crate::sys::process;
 use crate::text;
 

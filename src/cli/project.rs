@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail};
 
 use super::output;
 use crate::config::{self, CommandLine, Config, Override, Scalar};
+use crate::control::View;
 use crate::error::Refusal;
 use crate::runtime::docker;
 use crate::store::{Snapshot, Store};
-use crate::supervisor::View;
 use crate::sys::paths::{resolve, resolve_on_this_host};
 use crate::sys::reading::{self, Unknown};
 use crate::sys::{mounts, text_file};

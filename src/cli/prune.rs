@@ -11,9 +11,9 @@ use super::output::{self, Format};
 use super::project::Selection;
 use crate::checkpoint::prune;
 use crate::checkpoint::reclaim::{self, Kept};
+use crate::control::client;
 use crate::domain::health::Health;
 use crate::domain::retention::Reason;
-use crate::supervisor::client;
 use crate::sys::user;
 use crate::text;
 

@@ -6,11 +6,11 @@ use anyhow::{Result, bail};
 
 use super::away;
 use super::output::{self, Ticker};
+use crate::control::{View, client};
 use crate::domain::run::{self, Command, Record, Reply, Request, StopKind};
 use crate::error::Refusal;
 use crate::runtime::Variables;
 use crate::store::{self, Snapshot, Store};
-use crate::supervisor::{View, client};
 use crate::{sys, text};
 
 pub fn ask(store: &Store, view: &View, command: Command) -> Result<Reply> {

@@ -8,10 +8,10 @@ use serde_json::json;
 use super::output::{self, Format};
 use super::request;
 use crate::config::{HumanDuration, HumanTime};
+use crate::control::View;
 use crate::domain::run::{Command, Reply};
 use crate::error::Refusal;
 use crate::store::Store;
-use crate::supervisor::View;
 
 #[derive(clap::Args, Default)]
 #[group(id = "schedule", multiple = false, conflicts_with_all = ["timeout", "assume_armed"])]

@@ -8,10 +8,10 @@ use anyhow::Result;
 
 use super::project::{Project, Selection};
 use super::{alert, output, start, supervise};
+use crate::control::{View, client, mount_monitor};
 use crate::domain::run::{Attempt, Command as Request, Phase, Reply};
 use crate::error::Refusal;
 use crate::store::Store;
-use crate::supervisor::{View, client, mount_monitor};
 use crate::sys::procfs::ProcessId;
 use crate::sys::{files, raw, reading, systemd, user};
 

@@ -9,6 +9,7 @@ use super::project::{Project, Selection};
 use super::{before_launch, request, supervise};
 use crate::checkpoint::aside;
 use crate::config::{CommandLine, Config};
+use crate::control::View;
 use crate::domain::run::{Checkpoint, Command, Phase, Reply, RunSpec};
 use crate::error::Refusal;
 use crate::prelaunch;
@@ -17,7 +18,6 @@ use crate::progress_sink::ProgressSink;
 use crate::runtime::{self, docker};
 use crate::store::preparing::{Claim, Preparing};
 use crate::store::{Snapshot, Store, owner};
-use crate::supervisor::View;
 use crate::sys::{files, reading};
 
 #[derive(clap::Args, Default)]

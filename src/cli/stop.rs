@@ -12,13 +12,13 @@ use super::output::{self, Format};
 use super::project::{Project, Selection};
 use super::{before_launch, request, schedule, start};
 use crate::config::{self, HumanDuration, Signal};
+use crate::control::View;
 use crate::domain::framework::optimizer;
 use crate::domain::run::{Command, Phase, Receipt, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
 use crate::error::Refusal;
 use crate::runtime;
 use crate::store::preparing::Preparing;
 use crate::store::{Snapshot, Store};
-use crate::supervisor::View;
 use crate::sys::{self, raw};
 
 #[derive(clap::Args, Default)]

@@ -11,11 +11,13 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::{logs, output};
+use crate::control::client;
 use crate::domain::run::{Command, Outcome, Reply};
 use crate::error::Refusal;
 use crate::runtime::Variables;
 use crate::store::Store;
-use crate::supervisor::{self, Finish, client};
+use crate::supervisor;
+use crate::supervisor::Finish;
 
 /// Commands hold the lock for an instant to test it.
 const LOCK_IS_FREE_WITHIN: Duration = Duration::from_millis(500);

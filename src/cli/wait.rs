@@ -8,9 +8,9 @@ use super::output::Format;
 use super::project::{Project, Selection};
 use super::status::Status;
 use crate::config::HumanDuration;
+use crate::control::View;
 use crate::domain::run::Phase;
 use crate::error::Refusal;
-use crate::supervisor::View;
 
 #[derive(clap::Args, Default)]
 pub struct Args {

@@ -13,15 +13,16 @@ use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::checkpoint_workers::CheckpointWorkers;
-use super::client;
-use super::control::{self, Answer};
 use super::exporter::Exporter;
 use super::job_worker::JobWorker;
-use super::mount_monitor::{MountMonitor, Probes};
+use super::listener;
 use super::notifier::{Notifier, Recipients};
 use super::publish::Publisher;
 use super::workers::{self, Whereabouts, Worker};
 use super::writer::{Batch, Writer};
+use crate::control::client;
+use crate::control::mount_monitor::{MountMonitor, Probes};
+use crate::control::socket::Answer;
 use crate::domain::run::{
     self, Action, Attempt, Command, Event, JobOperation, JobReport, JournalEntry, Now, Record, Reply, Request, Run,
     ScanRequest, State, StopKind,
@@ -104,7 +105,7 @@ pub fn supervise(
     let mut supervisor = match Supervisor::start(store, &lock, &inbox) {
         Ok(supervisor) => supervisor,
         Err(error) => {
-            lock.release(control::SOCKET);
+            lock.release(crate::control::socket::SOCKET);
             return Err(error);
         }
     };
@@ -122,11 +123,11 @@ pub fn supervise(
         if finished {
             // Before the last replies, so that a caller's next command finds the run free.
             supervisor.writer.close();
-            lock.take().into_iter().for_each(|lock| lock.release(control::SOCKET));
+            lock.take().into_iter().for_each(|lock| lock.release(crate::control::socket::SOCKET));
         }
         for (request, reply) in replies {
             match supervisor.callers.remove(&request) {
-                Some(stream) => control::answer(stream, &Answer::Reply(reply)),
+                Some(stream) => listener::answer(stream, &Answer::Reply(reply)),
                 None if Some(&request) == briefing_id.as_ref() => own_reply = Some(reply),
                 None => {}
             }
@@ -134,7 +135,7 @@ pub fn supervise(
         next = (!finished).then(|| supervisor.next_message(&messages));
     }
     supervisor.writer.close();
-    lock.into_iter().for_each(|lock| lock.release(control::SOCKET));
+    lock.into_iter().for_each(|lock| lock.release(crate::control::socket::SOCKET));
     supervisor.send_the_last_alerts(&messages);
     supervisor.exporter.finish();
     supervisor.wrap_up(&messages);
@@ -194,7 +195,7 @@ impl Supervisor {
             entries: vec![JournalEntry { at: Timestamp::now(), record: started }],
             ..Batch::default()
         });
-        control::listen(store, host.as_ref(), inbox)?;
+        listener::listen(store, host.as_ref(), inbox)?;
         let control_worker =
             || workers::control_worker(store.clone(), Arc::clone(&controls), health.clone(), inbox.clone());
         let job = JobWorker {

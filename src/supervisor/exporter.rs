@@ -16,8 +16,9 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::event_loop::Message;
-use super::{View, metrics};
+use super::metrics;
 use crate::config::MetricsConfig;
+use crate::control::View;
 use crate::domain::run::Event;
 use crate::store::{Snapshot, Store};
 use crate::sys::{files, mounts, parallel};

@@ -12,9 +12,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 use notify::{RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::event_loop::Message;
-use super::mount_monitor::{self, MountMonitor};
 use super::workers::{Whereabouts, Worker};
 use super::writer::Writer;
+use crate::control::mount_monitor::{self, MountMonitor};
 use crate::domain::run::{Attempt, Event, JobOperation, JobReport, LaunchError, Presence, Record, ResumePoint};
 use crate::job::{CANCELLED, Controls, Job};
 use crate::runtime::Variables;

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::View;
+use crate::control::View;
 use crate::domain::run::Phase;
 
 const STATES: [Phase; 9] = [

@@ -7,20 +7,16 @@
 //! It only reads the job's files, so watching a job and adopting one are the same code.
 
 mod checkpoint_workers;
-pub mod client;
-mod control;
 mod event_loop;
 mod exporter;
 mod job_worker;
+mod listener;
 pub mod metrics;
-pub mod mount_monitor;
 mod notifier;
 mod publish;
-mod view;
 mod workers;
 mod writer;
 
 pub use event_loop::{Finish, keep_signals_for_the_supervisor, supervise};
 
 pub use notifier::Parcel;
-pub use view::{FOLDER_ANSWERS_WITHIN, View};

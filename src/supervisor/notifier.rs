@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::client;
 use super::event_loop::Message;
 use crate::config::{AlertConfig, HeartbeatConfig};
+use crate::control::client;
 use crate::domain::run::{Event, Incident, Outage, Run};
 use crate::store::{Snapshot, Store};
 use crate::sys::{child, mounts, text_file};

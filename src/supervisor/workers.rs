@@ -11,9 +11,9 @@ use notify::event::{AccessKind, AccessMode, ModifyKind};
 use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 
 use super::event_loop::Message;
-use super::mount_monitor::{self, MountMonitor};
 use super::notifier::Recipients;
 use crate::checkpoint::Scanner;
+use crate::control::mount_monitor::{self, MountMonitor};
 use crate::domain::run::{Attempt, CheckpointReport, Event, JobOperation, ScanRequest, Unreadable};
 use crate::job::{Controls, Job};
 use crate::store::{LogCursor, Snapshot, Store};

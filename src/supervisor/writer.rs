@@ -4,7 +4,7 @@
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::mount_monitor::MountMonitor;
+use crate::control::mount_monitor::MountMonitor;
 use crate::domain::run::JournalEntry;
 use crate::store::{Backlog, Cache, HostRun, Journal, Store, active_file};
 use crate::sys::reading::Unknown;

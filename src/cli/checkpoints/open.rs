@@ -11,9 +11,9 @@ use crate::checkpoint::{Catalog, HashOptions};
 use crate::cli::output::{self, Ticker};
 use crate::cli::project::{self, Project, Selection};
 use crate::config;
+use crate::control::View;
 use crate::error::Refusal;
 use crate::store::{Snapshot, Store};
-use crate::supervisor::View;
 use crate::sys::{network_fs, paths};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -14,9 +14,9 @@ use super::output::{self, Format};
 use super::project::{Project, Selection};
 use super::{checkpoints, events, logs, prepare, prune, start, status, stop, wait};
 use crate::config;
+use crate::control::View;
 use crate::domain::run::Phase;
 use crate::store::Store;
-use crate::supervisor::View;
 use crate::sys::procfs::ProcessId;
 
 const STOP_AT_STEP: u64 = 30;

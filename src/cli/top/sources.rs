@@ -11,12 +11,12 @@ use crate::checkpoint::manager::CheckpointManager;
 use crate::cli::output::{self, Tone};
 use crate::cli::project::Project;
 use crate::cli::status::{self, Row, Status};
+use crate::control::View;
 use crate::domain::health::Health;
 use crate::report::{RunHistory, events};
 use crate::runtime::accelerator::{self, Device};
 use crate::shim::log;
 use crate::store::Store;
-use crate::supervisor::View;
 
 const MOST_LINES: usize = 200;
 const END_OF_THE_LOG: u64 = 64 << 10;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::control::{self, Answer};
+use super::socket::{self, Answer};
 use crate::domain::run::{Command, Reply, Request};
 use crate::shim::protocol::ATTEMPT_VARIABLE;
 use crate::store::Store;
@@ -62,7 +62,7 @@ fn connect(store: &Store) -> Result<UnixStream> {
     let deadline = Instant::now() + Duration::from_secs(60);
     let mut spawned: Option<Child> = None;
     loop {
-        let error = match control::connect(store) {
+        let error = match socket::connect(store) {
             Ok(stream) => {
                 // Or it would linger as a zombie below a caller that lives long.
                 if let Some(mut child) = spawned {
@@ -102,7 +102,7 @@ fn spawn(store: &Store) -> Result<Child> {
 }
 
 /// One of trainctl's hidden commands, with no tie to this process. It writes to the log in `log_folder`.
-pub(super) fn helper(store: &Store, name: &str, log_folder: &Path) -> Result<std::process::Command> {
+pub fn helper(store: &Store, name: &str, log_folder: &Path) -> Result<std::process::Command> {
     let log = OpenOptions::new().create(true).append(true).mode(files::PRIVATE).open(log_folder.join(LOG));
     let mut command = std::process::Command::new(executable()?);
     command.arg(name).arg(store.runtime_dir()).current_dir("/").stdout(Stdio::null());

@@ -1,32 +1,18 @@
-//! The control socket: one JSON line in, one JSON line out. It lies in private folders, so only the owner and root
-//! reach it.
-//!
-//! There is one in the host's folder for the run, which needs no mount, and one in the run's own folder, where version
-//! 0.1.0 looks. Either will do.
+//! The supervisor's end of the control socket.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 
 use super::event_loop::Message;
-use crate::domain::run::Reply;
+use crate::control::socket::{Answer, SOCKET};
 use crate::store::{HostRun, Store};
 use crate::sys::socket;
 
-pub const SOCKET: &str = "control.sock";
 const LONGEST_REQUEST: u64 = 16 << 20;
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Answer {
-    Reply(Reply),
-    /// The caller is another version of trainctl.
-    NotUnderstood(String),
-}
 
 pub fn listen(store: &Store, host: Option<&HostRun>, inbox: &Sender<Message>) -> Result<()> {
     let on_the_host = host.and_then(|host| socket::listen(host.path(), SOCKET).ok());
@@ -38,11 +24,6 @@ pub fn listen(store: &Store, host: Option<&HostRun>, inbox: &Sender<Message>) ->
     };
     on_the_host.into_iter().chain(in_the_run).for_each(|listener| serve(listener, inbox.clone()));
     Ok(())
-}
-
-pub fn connect(store: &Store) -> io::Result<UnixStream> {
-    let on_the_host = store.host().and_then(|host| socket::connect(host.path(), SOCKET).ok());
-    on_the_host.map_or_else(|| socket::connect(&store.private_dir(), SOCKET), Ok)
 }
 
 fn serve(listener: UnixListener, inbox: Sender<Message>) {

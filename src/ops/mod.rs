@@ -1,0 +1,1 @@
+//! The operations on a run: start, stop, restart, rollback, drill and attach.
