@@ -21,6 +21,7 @@ mod harness;
 mod layers;
 mod mounts;
 mod one_writer;
+mod output;
 mod planning;
 mod privacy;
 mod probe;

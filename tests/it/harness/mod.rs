@@ -15,6 +15,7 @@ mod outcome;
 mod runtimes;
 mod server;
 mod systemd;
+mod transcript;
 mod viewers;
 
 use std::fs;
@@ -44,6 +45,7 @@ pub(crate) use runtimes::on_each_runtime;
 pub use runtimes::{Runtime, rank_pids};
 pub use server::Server;
 pub use systemd::Systemd;
+pub use transcript::{Transcript, filtered};
 pub use viewers::Terminal;
 
 pub struct Project {
