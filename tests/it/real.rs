@@ -5,6 +5,7 @@ mod checkpoints;
 mod cluster;
 mod collectives;
 mod data;
+mod docs;
 mod glance;
 mod installs;
 mod mounts;
