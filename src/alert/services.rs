@@ -1,4 +1,4 @@
-//! What each chat service takes and answers.
+//! The request and response formats of the chat services: Slack, Feishu, DingTalk and WeCom.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
@@ -8,15 +8,23 @@ use serde_json::{Value, json};
 
 use crate::config::{AlertConfig, AlertKind};
 
-/// In bytes. It is WeCom's limit, and the lowest.
-const LONGEST_TEXT: usize = 2048;
+/// A message is cut to this length. It is WeCom's limit, which is the lowest of the four.
+const MAX_TEXT_BYTES: usize = 2048;
 /// The codes with which Feishu, DingTalk and WeCom say that they are busy, or that messages come too fast.
 const TRY_LATER: [i64; 6] = [-1, 11232, 130_101, 410_100, 660_026, 45009];
 
-/// `None` for what is no chat. DingTalk's signature goes into `url`.
+/// A chat service's refusal to take a message.
+pub struct Rejection {
+    pub why: String,
+    /// The same message may be accepted later.
+    pub is_transient: bool,
+}
+
+/// The JSON to post to a chat service, or `None` if the alert does not go to one. DingTalk's signature is added to `url`.
 pub fn body(alert: &AlertConfig, text: &str, url: &mut Url, now: Timestamp) -> Option<Value> {
-    let cut = |text: &str| text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned();
-    // These read `<at user_id="all">` and `<@name>` even in plain text, and have no way to escape them.
+    let cut = |text: &str| text[..text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned();
+    // All but Slack treat `<at user_id="all">` or `<@name>` as a mention even in plain text, and offer no escape. Text
+    // from a job's log must not notify anyone.
     let plain = cut(&text.replace('<', "‹").replace('>', "›"));
     Some(match alert.kind {
         AlertKind::Slack => {
@@ -48,15 +56,18 @@ fn sign(key: &str, message: &str) -> String {
     BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), message.as_bytes()))
 }
 
-/// Three of them refuse in the body, mostly with status 200. Returns why, and whether to try again.
-pub fn refusal(kind: AlertKind, answer: &Value) -> Option<(String, bool)> {
+/// Reads a rejection from a response's body. Feishu, DingTalk and WeCom put it there, mostly with HTTP status 200.
+pub fn rejection(kind: AlertKind, answer: &Value) -> Option<Rejection> {
     let (code, message) = match kind {
         AlertKind::Feishu => ("code", "msg"),
         AlertKind::DingTalk | AlertKind::WeCom => ("errcode", "errmsg"),
         _ => return None,
     };
     let code = answer[code].as_i64().filter(|code| *code != 0)?;
-    // Feishu has one code for this and for a bad request.
+    // Feishu uses one code for its rate limit and for a bad request, so only the message tells them apart.
     let is_too_fast = answer[message].as_str().is_some_and(|message| message.contains("too many"));
-    Some((format!("it answers {code}, {}", answer[message]), is_too_fast || TRY_LATER.contains(&code)))
+    Some(Rejection {
+        why: format!("it answers {code}, {}", answer[message]),
+        is_transient: is_too_fast || TRY_LATER.contains(&code),
+    })
 }

@@ -11,7 +11,7 @@ use crate::domain::run::SetAsideFrom;
 
 const DIR: &str = "/ckpt";
 
-/// A checkpoint folder, as it is or as one look shows it.
+/// A checkpoint folder, as it is or as one reading shows it.
 #[derive(Clone, Debug, Default)]
 struct Folder {
     saves: Vec<Save>,
@@ -32,12 +32,12 @@ fn path(step: u64) -> PathBuf {
     Path::new(DIR).join(format!("iter_{step}"))
 }
 
-fn whole(steps: &[u64]) -> Folder {
+fn complete(steps: &[u64]) -> Folder {
     let saves = steps.iter().map(|step| Save { step: *step, flaw: None, has_changed_bytes: false }).collect();
     Folder { saves, tracked: steps.last().copied(), ..Folder::default() }
 }
 
-fn knowing(step: Option<u64>) -> ResumeContext {
+fn having_saved(step: Option<u64>) -> ResumeContext {
     ResumeContext { checkpoint: step.map(|step| Checkpoint { step, path: path(step) }), ..ResumeContext::default() }
 }
 
@@ -45,19 +45,23 @@ impl Folder {
     /// Up to five saves, of which some are damaged, and perhaps one more that never finished.
     fn random(random: &mut Rng) -> Self {
         let steps: Vec<u64> = (1..=random.u64(..=5)).map(|number| number * 10).collect();
-        let mut folder = whole(&steps);
+        let mut folder = complete(&steps);
         for save in &mut folder.saves {
             let is_hashed = random.bool();
-            folder.hashed_steps.extend(is_hashed.then_some(save.step));
+            if is_hashed {
+                folder.hashed_steps.insert(save.step);
+            }
             save.has_changed_bytes = is_hashed && random.u8(..8) == 0;
             save.flaw = (random.u8(..8) == 0).then(|| Flaw::Damaged("a shard is short".to_owned()));
         }
         let flaw = Some(Flaw::Unfinished(".metadata is missing".to_owned()));
-        folder.saves.extend(random.bool().then_some(Save { step: 55, flaw, has_changed_bytes: false }));
+        if random.bool() {
+            folder.saves.push(Save { step: 55, flaw, has_changed_bytes: false });
+        }
         folder
     }
 
-    /// What a look shows while the file system is at fault.
+    /// What a reading shows while the file system misbehaves.
     fn distorted(&self, random: &mut Rng) -> Self {
         let mut seen = self.clone();
         match random.u8(..8) {
@@ -81,8 +85,8 @@ impl Folder {
         seen
     }
 
-    /// `None` if a checkpoint gave no answer.
-    fn look(&self, resume_context: &ResumeContext) -> Option<(Choice, Doubt)> {
+    /// The choice that one reading leads to, or `None` if a checkpoint could not be read.
+    fn read(&self, resume_context: &ResumeContext) -> Option<(Choice, Doubt)> {
         let entry = |Save { step, flaw, .. }: &Save| {
             let (health, exclusion) = health::by_its_files(flaw.as_ref(), false);
             CatalogEntry {
@@ -107,7 +111,7 @@ impl Folder {
             by_state: named,
         };
         let non_persistent = &TrackerState::default();
-        let around = HealthContext {
+        let context = HealthContext {
             is_megatron: true,
             has_trackers: true,
             persistent,
@@ -118,7 +122,7 @@ impl Folder {
             finished: None,
             open_for_writing: &HashSet::new(),
         };
-        health::place(&mut entries, &around);
+        health::place(&mut entries, &context);
         let compare = |save: &Save| (path(save.step), save.has_changed_bytes.then(|| "a shard has changed".to_owned()));
         let evidence = Evidence {
             dir: Path::new(DIR),
@@ -146,7 +150,7 @@ fn launch(resume_context: &ResumeContext, mut shown_at: impl FnMut(u64) -> Folde
     let (mut patience, mut began) = (Patience::default(), 0);
     for second in 0..600 {
         let weigh = |(choice, doubt)| (patience.weigh(Duration::from_secs(second - began), &choice, doubt), choice);
-        match shown_at(second).look(resume_context).map(weigh) {
+        match shown_at(second).read(resume_context).map(weigh) {
             Some((Wait::Over, choice)) => return (choice, second),
             Some((Wait::LookAgainIn(pause), _)) => assert_eq!(pause, Duration::from_secs(1)),
             Some((Wait::InVain, _)) | None => (patience, began) = (Patience::default(), second + 1),
@@ -161,11 +165,11 @@ fn reads_that_fail_or_lie_for_a_while_cost_no_checkpoint_that_the_run_knows_of()
     for seed in 0..5000 {
         let mut random = Rng::with_seed(seed);
         let folder = Folder::random(&mut random);
-        let resume_context = knowing(folder.tracked);
-        let (truth, _) = folder.look(&resume_context).unwrap();
+        let resume_context = having_saved(folder.tracked);
+        let (truth, _) = folder.read(&resume_context).unwrap();
         let (lasts, is_steady) = (random.u64(1..=30), random.bool());
         let first = folder.distorted(&mut random);
-        misled_at_first += usize::from(first.look(&resume_context).is_some_and(|(choice, _)| choice != truth));
+        misled_at_first += usize::from(first.read(&resume_context).is_some_and(|(choice, _)| choice != truth));
         let (choice, second) = launch(&resume_context, |second| match second {
             _ if second >= lasts => folder.clone(),
             _ if is_steady || second == 0 => first.clone(),
@@ -190,19 +194,19 @@ fn reads_that_fail_or_lie_for_a_while_cost_no_checkpoint_that_the_run_knows_of()
 fn a_steady_answer_is_waited_on_for_as_long_as_it_could_cost() {
     let waited = |folder: &Folder, resume_context: &ResumeContext| launch(resume_context, |_| folder.clone()).1;
     let with = |step, flaw| {
-        let mut folder = whole(&[10, 20]);
+        let mut folder = complete(&[10, 20]);
         folder.saves.retain(|save| save.step != step);
         folder.saves.push(Save { step, flaw: Some(flaw), has_changed_bytes: false });
         folder
     };
-    let (known, good) = (knowing(Some(20)), whole(&[10, 20]));
+    let (known, good) = (having_saved(Some(20)), complete(&[10, 20]));
     assert_eq!(waited(&good, &known), 0);
-    assert_eq!(waited(&Folder::default(), &knowing(None)), 1);
+    assert_eq!(waited(&Folder::default(), &having_saved(None)), 1);
     assert_eq!(waited(&with(30, Flaw::Unfinished(String::new())), &known), 1);
     let avoid = Some(SetAsideFrom { from: 20, why: "it failed twice".to_owned() });
     assert_eq!(waited(&good, &ResumeContext { avoid, ..known.clone() }), 1);
-    assert_eq!(waited(&with(20, Flaw::Damaged(String::new())), &knowing(None)), 30);
-    assert_eq!(waited(&whole(&[10]), &known), 30);
+    assert_eq!(waited(&with(20, Flaw::Damaged(String::new())), &having_saved(None)), 30);
+    assert_eq!(waited(&complete(&[10]), &known), 30);
     assert_eq!(waited(&Folder::default(), &known), 30);
 }
 

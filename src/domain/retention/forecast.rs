@@ -1,5 +1,6 @@
-//! How many more saves fit on the disk, with the policy pruning after each.
+//! Forecasts how many more saves fit on the checkpoint disk, if the policy prunes after each of them.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::time::Duration;
 
@@ -13,172 +14,214 @@ use crate::domain::loss_watch::BadLoss;
 use crate::domain::space::Space;
 use crate::text;
 
-/// How far ahead a policy is played, less far where each plan is a large one.
-const MOST_SAVES: usize = 1000;
-const MOST_DECISIONS: usize = 200_000;
+/// The forecast simulates at most this many saves.
+const MAX_SAVES: u64 = 1000;
+/// It stops earlier once it has made this many decisions, so that a folder with many checkpoints stays quick.
+const MAX_DECISIONS: usize = 200_000;
+/// The disk counts as low with this few saves left, or this few hours.
 const FEW_SAVES: u64 = 5;
 const FEW_HOURS: f64 = 24.0;
 
-/// What is known of how saves come and go.
+/// How often the job saves, how long it will go on, and who deletes its checkpoints.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SaveRate {
     pub steps_per_save: Option<u64>,
     pub seconds_per_step: Option<f64>,
+    /// The step at which training ends.
     pub target: Option<u64>,
+    /// Pruning has failed, so the forecast must not count on it.
     pub cannot_prune: bool,
-    /// By a rule of its own, which this forecast cannot play.
+    /// The job deletes old checkpoints by a rule of its own, which the forecast cannot simulate.
     pub job_prunes: bool,
 }
 
+/// How long the checkpoint disk will last. `status --json` prints it, so field names never change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Forecast {
     pub outlook: Outlook,
     pub free_bytes: u64,
+    /// `None` on a file system that does not count inodes.
     pub free_inodes: Option<u64>,
-    /// What one save takes, once there has been one.
+    /// The bytes that one save takes. This and the fields below are `None` until there has been a save.
     pub save_bytes: Option<u64>,
     pub save_inodes: Option<u64>,
-    /// With no pruning.
+    /// How many saves the free bytes hold if nothing is pruned.
     pub saves_by_bytes: Option<u64>,
+    /// How many saves the free inodes hold if nothing is pruned.
     pub saves_by_inodes: Option<u64>,
-    /// With pruning. `None` beside a known `save_bytes` means that no end is in sight.
+    /// How many saves fit with pruning. It is also `None` if the disk never fills up.
     pub saves_left: Option<u64>,
     pub hours_left: Option<f64>,
-    /// A real write failed, whatever the file system says is free.
+    /// Why a trial write failed, although the file system may report free space.
     pub write_error: Option<String>,
 }
 
+/// The forecast in one word, from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outlook {
     #[default]
     Ample,
+    /// Few saves or hours are left.
     Low,
-    /// After the next save and its prune, another would not fit.
+    /// After the next save and its prune, another save would not fit.
     OneSave,
+    /// The next save will not fit.
     Full,
 }
 
+/// Forecasts the disk's future, taking every save to be the size of the newest good checkpoint.
 pub fn forecast(
     checkpoints: &[CheckpointFacts],
     policy: &CheckpointsConfig,
     bad_loss: Option<&BadLoss>,
     free: Space,
-    pace: SaveRate,
+    rate: SaveRate,
 ) -> Forecast {
-    let free_inodes = Some(free.inodes).filter(|inodes| *inodes != u64::MAX);
-    let unknown = Forecast { free_bytes: free.bytes, free_inodes, ..Forecast::default() };
-    let mut good: Vec<&CheckpointFacts> = checkpoints.iter().filter(|facts| facts.is_good()).collect();
-    good.sort_by_key(|facts| std::cmp::Reverse(facts.step));
-    // One at step 0 is converted weights, with no optimizer state to show what a save takes.
-    let Some(newest) = good.first().filter(|newest| newest.step > 0) else { return unknown };
-    let save = Space { bytes: newest.room.bytes + newest.room.bytes / 64, inodes: newest.room.inodes };
+    let free_inodes = (free.inodes != u64::MAX).then_some(free.inodes);
+    let free_space_only = Forecast { free_bytes: free.bytes, free_inodes, ..Forecast::default() };
+    let Some(saves) = FutureSaves::like_the_newest(checkpoints, rate) else { return free_space_only };
 
-    let mut periodic = good.iter().filter(|facts| !facts.from_a_stop);
-    let last_two = periodic.next().zip(periodic.next());
-    let seen_interval = last_two.map(|(last, before)| last.step - before.step);
-    let interval = pace.steps_per_save.or(seen_interval).filter(|steps| *steps > 0);
-    let seconds_per_save = interval.zip(pace.seconds_per_step).map(|(steps, seconds)| steps as f64 * seconds);
-    let saves_by_bytes = free.bytes.checked_div(save.bytes);
-    let saves_by_inodes = free_inodes.and_then(|inodes| inodes.checked_div(save.inodes));
-    let unpruned = saves_by_bytes.into_iter().chain(saves_by_inodes).min();
-    let between = (seconds_per_save.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
-        .or(last_two.and_then(|(last, before)| before.age.checked_sub(last.age)));
-    let saves_left = match policy.prunes() && !pace.cannot_prune {
-        true => {
-            let future = Future { newest, save, interval, between: between.unwrap_or_default() };
-            future.saves_that_fit(checkpoints.to_vec(), policy, bad_loss, free)
-        }
-        false => unpruned,
+    let saves_by_bytes = free.bytes.checked_div(saves.size.bytes);
+    let saves_by_inodes = free_inodes.and_then(|inodes| inodes.checked_div(saves.size.inodes));
+    let saves_without_pruning = [saves_by_bytes, saves_by_inodes].into_iter().flatten().min();
+    let saves_left = if policy.prunes() && !rate.cannot_prune {
+        saves.count_that_fit(checkpoints.to_vec(), policy, bad_loss, free)
+    } else {
+        saves_without_pruning
     };
-    let hours_left = saves_left.zip(seconds_per_save).map(|(saves, seconds)| saves as f64 * seconds / 3600.0);
+    let hours_left = saves_left.and_then(|count| Some(count as f64 * saves.seconds_by_step_time? / 3600.0));
 
-    let needed = pace.target.zip(interval).map(|(target, steps)| match target > newest.step {
-        true => target.div_ceil(steps) - newest.step / steps,
-        false => 0,
-    });
-    let too_few = |saves: &u64| needed.is_none_or(|needed| *saves < needed);
-    // No job is stopped on a guess.
-    let is_sure = !pace.job_prunes && (between.is_some() || policy.keep_within.is_none());
-    let outlook = match saves_left.filter(too_few) {
-        Some(0) if is_sure => Outlook::Full,
-        Some(1) if is_sure => Outlook::OneSave,
-        // A stop's checkpoint pushes no other out.
-        _ if unpruned.filter(too_few).is_some_and(|saves| saves < 2) => Outlook::Low,
-        Some(left) if left <= FEW_SAVES || hours_left.is_some_and(|hours| hours <= FEW_HOURS) => Outlook::Low,
+    // A disk that lasts until training ends is no concern.
+    let saves_needed = rate.target.and_then(|target| saves.count_until(target));
+    let is_too_few = |count: &u64| saves_needed.is_none_or(|needed| *count < needed);
+    // `Full` and `OneSave` can stop the job, so they must not rest on a guess.
+    let is_certain = !rate.job_prunes && (saves.time_between.is_some() || policy.keep_within.is_none());
+    let outlook = match saves_left.filter(is_too_few) {
+        Some(0) if is_certain => Outlook::Full,
+        Some(1) if is_certain => Outlook::OneSave,
+        // A stop's checkpoint causes no other to be pruned, so it needs space of its own.
+        _ if saves_without_pruning.filter(is_too_few).is_some_and(|count| count < 2) => Outlook::Low,
+        Some(count) if count <= FEW_SAVES || hours_left.is_some_and(|hours| hours <= FEW_HOURS) => Outlook::Low,
         _ => Outlook::Ample,
     };
     Forecast {
         outlook,
-        save_bytes: Some(save.bytes),
-        save_inodes: Some(save.inodes),
+        save_bytes: Some(saves.size.bytes),
+        save_inodes: Some(saves.size.inodes),
         saves_by_bytes,
         saves_by_inodes,
         saves_left,
         hours_left,
-        ..unknown
+        ..free_space_only
     }
 }
 
-/// The saves to come, each like the newest.
-struct Future<'a> {
+/// The saves that are still to come.
+struct FutureSaves<'a> {
     newest: &'a CheckpointFacts,
-    save: Space,
+    /// The newest checkpoint's space, with a small margin.
+    size: Space,
+    /// The steps between two saves.
     interval: Option<u64>,
-    between: Duration,
+    /// The interval times the step time.
+    seconds_by_step_time: Option<f64>,
+    /// The time between two saves: by the step time, or else by the ages of the last two.
+    time_between: Option<Duration>,
 }
 
-impl Future<'_> {
-    fn saves_that_fit(
+impl<'a> FutureSaves<'a> {
+    /// `None` until the run has a good checkpoint to go by.
+    fn like_the_newest(checkpoints: &'a [CheckpointFacts], rate: SaveRate) -> Option<Self> {
+        let mut good: Vec<&CheckpointFacts> = checkpoints.iter().filter(|facts| facts.is_good()).collect();
+        good.sort_by_key(|facts| Reverse(facts.step));
+        let newest = *good.first()?;
+        // A checkpoint at step 0 is converted weights. It has no optimizer state, so it is much smaller than a save.
+        if newest.step == 0 {
+            return None;
+        }
+
+        let mut periodic = good.iter().filter(|facts| !facts.from_a_stop);
+        let last_two = periodic.next().zip(periodic.next());
+        let observed_interval = last_two.map(|(last, before)| last.step - before.step);
+        let observed_time = last_two.and_then(|(last, before)| before.age.checked_sub(last.age));
+        let interval = rate.steps_per_save.or(observed_interval).filter(|steps| *steps > 0);
+        let seconds_by_step_time = interval.and_then(|steps| Some(steps as f64 * rate.seconds_per_step?));
+        let time_by_step_time = seconds_by_step_time.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        Some(Self {
+            newest,
+            size: Space { bytes: newest.room.bytes + newest.room.bytes / 64, inodes: newest.room.inodes },
+            interval,
+            seconds_by_step_time,
+            time_between: time_by_step_time.or(observed_time),
+        })
+    }
+
+    /// How many more saves the job makes up to step `target`.
+    fn count_until(&self, target: u64) -> Option<u64> {
+        let interval = self.interval?;
+        if target <= self.newest.step {
+            return Some(0);
+        }
+        Some(target.div_ceil(interval) - self.newest.step / interval)
+    }
+
+    /// Simulates saves, each followed by a prune, until one does not fit. Returns `None` if all of them fit.
+    fn count_that_fit(
         &self,
         mut checkpoints: Vec<CheckpointFacts>,
         policy: &CheckpointsConfig,
         bad_loss: Option<&BadLoss>,
         mut free: Space,
     ) -> Option<u64> {
-        let (mut step, interval, mut decisions_made) = (self.newest.step, self.interval.unwrap_or(1), 0);
-        for saves in 0..MOST_SAVES as u64 {
-            if !free.holds(self.save) {
+        let interval = self.interval.unwrap_or(1);
+        let mut step = self.newest.step;
+        let mut decisions_made = 0;
+        for saves in 0..MAX_SAVES {
+            if !free.holds(self.size) {
                 return Some(saves);
             }
-            if decisions_made > MOST_DECISIONS && saves > FEW_SAVES {
+            if decisions_made > MAX_DECISIONS && saves > FEW_SAVES {
                 break;
             }
             for facts in &mut checkpoints {
-                (facts.tracked, facts.in_use, facts.age) = (false, false, facts.age.saturating_add(self.between));
+                facts.tracked = false;
+                facts.in_use = false;
+                facts.age = facts.age.saturating_add(self.time_between.unwrap_or_default());
             }
             step = (step - step % interval).checked_add(interval)?;
-            checkpoints.push(CheckpointFacts {
-                step,
-                bytes: self.newest.bytes,
-                room: self.save,
-                ..CheckpointFacts::default()
-            });
-            free = free.minus(self.save);
-            let mut decisions = plan(&checkpoints, policy, bad_loss).into_iter();
-            decisions_made += checkpoints.len();
-            checkpoints.retain(|facts| {
-                let keep = decisions.next().is_none_or(|decision| decision.keep);
-                free = if keep { free } else { free.plus(facts.room) };
-                keep
-            });
+            let bytes = self.newest.bytes;
+            checkpoints.push(CheckpointFacts { step, bytes, room: self.size, ..CheckpointFacts::default() });
+            free = free.minus(self.size);
+
+            let decisions = plan(&checkpoints, policy, bad_loss);
+            decisions_made += decisions.len();
+            for (facts, decision) in std::mem::take(&mut checkpoints).into_iter().zip(decisions) {
+                if decision.keep {
+                    checkpoints.push(facts);
+                } else {
+                    free = free.plus(facts.room);
+                }
+            }
         }
         None
     }
 }
 
 impl Forecast {
-    /// A failed write may be this user's quota and not the job's, so it is told of and stops nothing.
+    /// How bad things look, if the user should be warned.
+    ///
+    /// A failed trial write counts as `Full` here but not in `outlook`, which can stop the job. The write may have hit
+    /// a quota that applies to the supervisor's user and not to the job's.
     pub fn concern(&self) -> Option<Outlook> {
-        self.write_error
-            .as_ref()
-            .map(|_| Outlook::Full)
-            .or(Some(self.outlook))
-            .filter(|outlook| *outlook > Outlook::Ample)
+        if self.write_error.is_some() {
+            return Some(Outlook::Full);
+        }
+        (self.outlook > Outlook::Ample).then_some(self.outlook)
     }
 
-    /// What is wrong, and the ways out.
+    /// The warning for the user, with the ways to make room.
     pub fn warning(&self) -> Option<String> {
         let state = match self.concern()? {
             Outlook::Ample => return None,
@@ -190,30 +233,45 @@ impl Forecast {
             "{state} ({self}). Free some space, keep fewer with the keep_* keys, or run `trainctl prune --set-aside`"
         ))
     }
+
+    fn write_saves_left(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(saves) = self.saves_left else {
+            write!(f, "with pruning, no end is in sight")?;
+            if self.outlook == Outlook::Low {
+                write!(f, ", but a stop's checkpoint would take the last of the room")?;
+            }
+            return Ok(());
+        };
+        write!(f, "room for {}", text::count(saves, "more save"))?;
+        if saves > 0
+            && let Some(hours) = self.hours_left
+            && let Ok(time) = Duration::try_from_secs_f64(hours * 3600.0)
+        {
+            write!(f, ", or {}", text::span(time))?;
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for Forecast {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let save = self.save_bytes.zip(self.save_inodes).filter(|_| self.write_error.is_none());
-        match (save, self.saves_left) {
-            (None, _) => {}
-            (Some(_), None) if self.outlook == Outlook::Low => write!(
-                f,
-                "with pruning, no end is in sight, but a stop's checkpoint would take the last of the room; "
-            )?,
-            (Some(_), None) => write!(f, "with pruning, no end is in sight; ")?,
-            (Some(_), Some(saves)) => {
-                let time = self.hours_left.and_then(|hours| Duration::try_from_secs_f64(hours * 3600.0).ok());
-                let time = time.filter(|_| saves > 0).map(|time| format!(", or {}", text::span(time)));
-                write!(f, "room for {}{}; ", text::count(saves, "more save"), time.unwrap_or_default())?
-            }
+        // Once a write has failed, the reported free space is wrong, and so is any count of saves.
+        let save_size = if self.write_error.is_none() { self.save_bytes.zip(self.save_inodes) } else { None };
+        if save_size.is_some() {
+            self.write_saves_left(f)?;
+            write!(f, "; ")?;
         }
         write!(f, "{}", ByteSize(self.free_bytes))?;
-        self.free_inodes.iter().try_for_each(|inodes| write!(f, " and {}", text::count(*inodes, "inode")))?;
+        if let Some(inodes) = self.free_inodes {
+            write!(f, " and {}", text::count(inodes, "inode"))?;
+        }
         write!(f, " free")?;
-        self.write_error.iter().try_for_each(|error| write!(f, ", yet a write fails: {error}"))?;
-        save.iter().try_for_each(|(bytes, inodes)| {
-            write!(f, "; a save takes {} and {}", ByteSize(*bytes), text::count(*inodes, "inode"))
-        })
+        if let Some(error) = &self.write_error {
+            write!(f, ", yet a write fails: {error}")?;
+        }
+        if let Some((bytes, inodes)) = save_size {
+            write!(f, "; a save takes {} and {}", ByteSize(bytes), text::count(inodes, "inode"))?;
+        }
+        Ok(())
     }
 }

@@ -1,11 +1,16 @@
-//! Which checkpoints are good, which to keep, and how long the disk will last. Pure: no clock, file or thread.
+//! Which checkpoints to keep, and how long the disk will last.
+//!
+//! `policy` applies the `keep_*` rules and gives a reason for every decision. `forecast` plays those rules forward over
+//! future saves. `free_space` decides which readings of free space the forecast may trust.
 
 mod forecast;
-mod gauge;
-mod plan;
+mod free_space;
+mod policy;
+mod reason;
 #[cfg(test)]
 mod tests;
 
 pub use forecast::{Forecast, Outlook, SaveRate, forecast};
-pub use gauge::{DROP_IS_BELIEVED_AFTER, FreeSpaceFilter};
-pub use plan::{Decision, Reason, anchor, plan, plan_in_doubt};
+pub use free_space::{DROP_IS_BELIEVED_AFTER, FreeSpaceFilter};
+pub use policy::{Decision, anchor, plan, plan_in_doubt};
+pub use reason::Reason;

@@ -1,3 +1,5 @@
+//! Examples and seeded property tests of the retention policy and the disk forecast.
+
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -20,7 +22,7 @@ fn good(step: u64) -> CheckpointFacts {
     }
 }
 
-fn line(steps: impl IntoIterator<Item = u64>) -> Vec<CheckpointFacts> {
+fn good_at(steps: impl IntoIterator<Item = u64>) -> Vec<CheckpointFacts> {
     steps.into_iter().map(good).collect()
 }
 
@@ -35,7 +37,7 @@ fn kept(checkpoints: &[CheckpointFacts], keys: &str) -> Vec<u64> {
 
 #[test]
 fn each_rule_keeps_its_own_and_together_they_keep_all_of_those() {
-    let mut checkpoints = line((1..=9).map(|n| n * 10));
+    let mut checkpoints = good_at((1..=9).map(|n| n * 10));
     (checkpoints[1].validation_loss, checkpoints[4].validation_loss) = (Some(1.0), Some(2.0));
     checkpoints[2].validation_loss = Some(f64::NAN);
     checkpoints[5].age = DAY;
@@ -43,7 +45,7 @@ fn each_rule_keeps_its_own_and_together_they_keep_all_of_those() {
     assert_eq!(kept(&checkpoints, "keep_last = 2"), [80, 90]);
     assert_eq!(kept(&checkpoints, "keep_every = 40"), [40, 80, 90]);
     assert_eq!(kept(&checkpoints, "keep_best = 1"), [20, 90]);
-    assert_eq!(kept(&line([10, 20]), "keep_best = 1"), [10, 20], "no loss is known");
+    assert_eq!(kept(&good_at([10, 20]), "keep_best = 1"), [10, 20], "no loss is known");
     assert_eq!(kept(&checkpoints, "keep_within = '7d'"), [60, 90]);
     assert_eq!(kept(&checkpoints, "keep_at_most = '20kB'"), [70, 80, 90]);
     let all = "keep_last = 3, keep_every = 40, keep_best = 1, keep_within = '7d'";
@@ -54,10 +56,12 @@ fn each_rule_keeps_its_own_and_together_they_keep_all_of_those() {
 
 #[test]
 fn a_stop_pushes_no_periodic_checkpoint_out_and_goes_in_its_turn() {
-    let mut checkpoints = line([10, 20, 30, 33, 36]);
-    checkpoints[3..].iter_mut().for_each(|facts| facts.from_a_stop = true);
+    let mut checkpoints = good_at([10, 20, 30, 33, 36]);
+    for facts in &mut checkpoints[3..] {
+        facts.from_a_stop = true;
+    }
     assert_eq!(kept(&checkpoints, "keep_last = 2"), [20, 30, 33, 36]);
-    checkpoints.extend(line([40, 50]));
+    checkpoints.extend(good_at([40, 50]));
     assert_eq!(kept(&checkpoints, "keep_last = 2"), [40, 50]);
 }
 
@@ -67,8 +71,9 @@ fn what_is_not_complete_fills_no_quota() {
     assert_eq!(kept(&[good(500), writing], "keep_last = 1"), [500, 1000]);
     let abandoned = CheckpointFacts { exclusion: Some(Exclusion::Ahead), ..good(5000) };
     assert_eq!(kept(&[good(100), good(200), abandoned], "keep_last = 1"), [200, 5000]);
-    let mut checkpoints = line([10, 20, 30, 40, 50]);
-    [0, 3].into_iter().for_each(|index| checkpoints[index].health = Health::Corrupt);
+    let mut checkpoints = good_at([10, 20, 30, 40, 50]);
+    checkpoints[0].health = Health::Corrupt;
+    checkpoints[3].health = Health::Corrupt;
     assert_eq!(kept(&checkpoints, "keep_last = 2"), [30, 40, 50]);
 }
 
@@ -79,7 +84,7 @@ fn any_checkpoint(random: &mut Rng, step: u64) -> CheckpointFacts {
     let mut rarely = || random.u8(..10) == 0;
     CheckpointFacts {
         step,
-        exclusion: exclusion.filter(|_| rarely()),
+        exclusion: if rarely() { exclusion } else { None },
         tracked: rarely(),
         pinned: rarely(),
         in_use: rarely(),
@@ -166,7 +171,7 @@ fn outlook(keys: &str, saves_of_bytes: f64, inodes: u64, target: u64) -> (Outloo
         target: Some(target),
         ..SaveRate::default()
     };
-    let forecast = forecast(&line([10, 20]), &policy(keys), None, free, pace);
+    let forecast = forecast(&good_at([10, 20]), &policy(keys), None, free, pace);
     assert_eq!(forecast.hours_left, forecast.saves_left.map(|saves| saves as f64 * 10.0));
     (forecast.outlook, forecast.saves_left)
 }
@@ -203,7 +208,7 @@ fn no_job_is_stopped_on_a_guess_nor_left_running_on_a_prune_that_fails() {
 
 #[test]
 fn in_doubt_a_checkpoint_that_only_looks_damaged_stays_wherever_a_whole_one_would() {
-    let mut checkpoints = line([10, 20, 30, 40]);
+    let mut checkpoints = good_at([10, 20, 30, 40]);
     (checkpoints[0].validation_loss, checkpoints[2].validation_loss) = (Some(1.0), Some(2.0));
     (checkpoints[0].health, checkpoints[1].health) = (Health::Corrupt, Health::Corrupt);
     assert_eq!(kept(&checkpoints, "keep_best = 1"), [30, 40]);

@@ -1,0 +1,97 @@
+//! Why a prune keeps or removes a checkpoint. `prune --json` prints these names, so they never change.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::domain::health::Exclusion;
+
+/// One reason for a [`Decision`](super::Decision). The `Display` text below says what each means.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    // Reasons to keep a checkpoint whatever the policy says.
+    NewestGood,
+    Tracked,
+    BeingWritten,
+    InUse,
+    Pinned,
+    ReferredTo,
+    BeforeBadLoss,
+    Unrecognised,
+    Unreadable,
+    Link,
+    Release,
+    NonPersistent,
+    AheadOfTrackers,
+    Unproven,
+    ModelAlone,
+    NoGoodOneIsNewer,
+    NoPolicy,
+    /// It was to be removed, but the folder changed during the prune, or the checkpoint could not be moved.
+    Postponed,
+
+    // Rules of the policy that keep a checkpoint.
+    KeepBest,
+    KeepEvery,
+    KeepLast,
+    KeepWithin,
+    KeepAtMost,
+    NoLossIsKnown,
+
+    // Reasons to remove a checkpoint.
+    NoRuleKeepsIt,
+    Damaged,
+    OverTheCap,
+    SetAside,
+}
+
+impl From<Exclusion> for Reason {
+    fn from(exclusion: Exclusion) -> Self {
+        match exclusion {
+            Exclusion::Unrecognised => Self::Unrecognised,
+            Exclusion::Unreadable => Self::Unreadable,
+            Exclusion::Link => Self::Link,
+            Exclusion::Release => Self::Release,
+            Exclusion::NonPersistent => Self::NonPersistent,
+            Exclusion::Ahead => Self::AheadOfTrackers,
+            Exclusion::Unproven => Self::Unproven,
+            Exclusion::ModelAlone => Self::ModelAlone,
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NewestGood => "the newest good one",
+            Self::Tracked => "a tracker names it",
+            Self::BeingWritten => "it may still be being written",
+            Self::InUse => "it is being read",
+            Self::Pinned => "pinned",
+            Self::ReferredTo => "a link or a job argument names it",
+            Self::BeforeBadLoss => "the last from before the loss went bad",
+            Self::Unrecognised => "not recognised",
+            Self::Unreadable => "it cannot be read",
+            Self::Link => "a link",
+            Self::Release => "the release checkpoint",
+            Self::NonPersistent => "non-persistent, so the job's own to remove",
+            Self::AheadOfTrackers => "past the trackers",
+            Self::Unproven => "nothing shows yet that its save finished",
+            Self::ModelAlone => "the model alone, so not one to resume from",
+            Self::NoGoodOneIsNewer => "no good one is newer",
+            Self::NoPolicy => "no keep_* key is set",
+            Self::Postponed => "left for the next prune",
+            Self::KeepBest => "keep_best",
+            Self::KeepEvery => "keep_every",
+            Self::KeepLast => "keep_last",
+            Self::KeepWithin => "keep_within",
+            Self::KeepAtMost => "within keep_at_most",
+            Self::NoLossIsKnown => "keep_best is the only rule, and no validation loss is known",
+            Self::NoRuleKeepsIt => "no rule keeps it",
+            Self::Damaged => "damaged, and no rule keeps it",
+            Self::OverTheCap => "over keep_at_most",
+            Self::SetAside => "set aside",
+        })
+    }
+}
