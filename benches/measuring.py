@@ -37,6 +37,8 @@ def peak_mebibytes(folder: Path, *command: str | Path) -> float:
 
 
 class Report:
+    """A table of measurements, printed row by row. A row may have a target for its ratio."""
+
     def __init__(self) -> None:
         self.missed = False
         print("| Measure | trainctl | Peer | Ratio | Target | |\n|---|---|---|---|---|---|")
@@ -47,6 +49,8 @@ class Report:
         ratio = ours / peers
         is_met = at_least <= ratio <= at_most
         self.missed |= not is_met
-        target = f"≥ {at_least}" if at_least else f"≤ {at_most}"
-        verdict = "met" if is_met else "MISSED"
+        target, verdict = "", ""
+        if at_least or at_most < math.inf:
+            target = f"≥ {at_least}" if at_least else f"≤ {at_most}"
+            verdict = "met" if is_met else "MISSED"
         print(f"| {name} | {ours:.2f} {unit} | {peers:.2f} {unit} | {ratio:.3f} | {target} | {verdict} |", flush=True)

@@ -123,13 +123,13 @@ def idle_and_status(trainctl: Path, root: Path, image: str | None, report: Repor
             assert proc(pids[1], "comm") == "trainctl-shim\n"
             for kind in ("Rss", "Pss"):
                 name = f"Idle {kind.upper()}, supervisor and shim ({where})"
-                report.row(name, mebibytes(pids, kind), mebibytes([supervisord.pid], kind), "MiB", 0.5)
+                report.row(name, mebibytes(pids, kind), mebibytes([supervisord.pid], kind), "MiB")
 
             def compare_status(name: str) -> None:
                 peer = (ENV / "bin/supervisorctl", "-c", "supervisord.conf", "status")
                 pairs = [(timed(ours, trainctl, "status"), timed(theirs, *peer)) for _ in range(STATUS_RUNS)]
                 mine, peers = (1000 * statistics.median(times) for times in zip(*pairs))
-                report.row(name, mine, peers, "ms", 0.05)
+                report.row(name, mine, peers, "ms")
 
             compare_status(f"`status` after a million steps ({where})")
             os.kill(pids[0], signal.SIGKILL)

@@ -18,6 +18,17 @@ fn init() {
 }
 
 #[test]
+fn the_readme_shows_what_init_writes() {
+    let readme = include_str!("../../../README.md");
+    let command = readme.lines().find_map(|line| line.strip_prefix("trainctl init ")).unwrap();
+    let shown = readme.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+    let project = Project::anonymous();
+    // The README runs it in a folder of this name.
+    project.ok(&format!("init {command} --name my-project"));
+    assert_eq!(project.read("trainctl.toml"), shown);
+}
+
+#[test]
 fn check_that_passes() {
     let project = scripted(&[]);
     let mut transcript = Transcript::of(&project);
