@@ -1,4 +1,5 @@
-//! What `prepare` publishes: `manifest.json`, `prefix_category_stats.json`, and the blend as Megatron reads it.
+//! The files that `prepare` publishes: `manifest.json`, `prefix_category_stats.json`, and the blend in the form that
+//! Megatron reads.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,16 +8,19 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Category, digest, user_paths};
+use super::{digest, indexed, user_paths};
 use crate::config::Blend;
 use crate::sys::{files, format};
 
 const FORMAT: u32 = 1;
-const WRITER: &str = "trainctl";
+/// The value of `written_by`, which marks a file as trainctl's own.
+const WRITTEN_BY: &str = "trainctl";
 const MANIFEST: &str = "manifest.json";
-const NAMES: [&str; 2] = ["prefix_category_stats.json", MANIFEST];
+const STATS: &str = "prefix_category_stats.json";
+/// The folder of `data.output` that holds one Megatron index cache for each version of the data.
 pub const INDEX_CACHE: &str = "index-cache";
 
+/// Whether data is trained on or held out for validation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Split {
@@ -25,37 +29,58 @@ pub enum Split {
     Valid,
 }
 
+/// One indexed dataset of the blend.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Prefix {
+    /// The path of its `.bin` and `.idx` files, without the extension.
     pub prefix: PathBuf,
     pub split: Split,
     pub category: Option<String>,
     pub documents: u64,
     pub tokens: u64,
+    /// Its share of the samples of its split, from 0 to 1.
     pub weight: f64,
-    /// For one that holds several categories: each one's tokens. `category` is then the largest.
+    /// The token count of each category, if the dataset holds several. `category` is then the largest of them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty", rename = "category_tokens")]
     pub parts: BTreeMap<String, u64>,
-    /// Of its `.idx`.
+    /// The digest of its `.idx` file.
     #[serde(skip)]
     pub digest: String,
 }
 
+/// The totals of one category of the training data.
+#[derive(Clone, Debug, Serialize)]
+pub struct Category {
+    /// The category's name, or `None` for the data that has no category.
+    pub category: Option<String>,
+    /// How many datasets hold some of it.
+    pub prefixes: usize,
+    pub documents: u64,
+    pub tokens: u64,
+    /// Its share of the training samples, from 0 to 1.
+    pub share: f64,
+    /// How many times the run sees each of its tokens.
+    pub epochs: f64,
+}
+
+/// All the prepared data, with its weights. This is the content of `manifest.json`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Manifest {
     pub prefixes: Vec<Prefix>,
     pub categories: Vec<Category>,
-    /// What the epochs are for, if the run's length is known.
+    /// The length of the run in tokens, if it is known. The categories' epochs are computed from it.
     pub train_tokens: Option<u64>,
+    /// How many bad rows `data.skip_bad_rows` left out.
     pub skipped_rows: u64,
 }
 
-/// The user's own scripts write files of the same names.
-pub fn check_that_none_is_the_users(output: &Path) -> Result<()> {
-    for path in NAMES.map(|name| output.join(name)) {
+/// Fails if `output` holds a manifest or statistics that another tool, or a newer trainctl, wrote. Users' own scripts
+/// often write files with these same names.
+pub fn check_can_overwrite(output: &Path) -> Result<()> {
+    for path in [STATS, MANIFEST].map(|name| output.join(name)) {
         let Some(bytes) = user_paths::text_bytes(&path)? else { continue };
         let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        if old["written_by"] != WRITER {
+        if old["written_by"] != WRITTEN_BY {
             bail!(
                 "trainctl did not write {}, and will not replace it; set data.output to another folder",
                 path.display()
@@ -66,56 +91,69 @@ pub fn check_that_none_is_the_users(output: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The `.idx` of each prefix in the manifest that is there now.
-pub fn earlier_prefixes(output: &Path) -> Result<Vec<PathBuf>> {
+fn write_if_changed(path: &Path, content: &Value) -> Result<()> {
+    let text = serde_json::to_string_pretty(content)? + "\n";
+    if user_paths::text_bytes(path)?.is_some_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    let cannot_write = || format!("cannot write {}", path.display());
+    if let Some(folder) = path.parent() {
+        files::create_dir_all(folder).with_context(cannot_write)?;
+    }
+    files::replace_durably(path, text.as_bytes(), files::READABLE).with_context(cannot_write)
+}
+
+/// Returns the `.idx` file of each dataset in the manifest that `output` already holds.
+pub fn previous_idx_files(output: &Path) -> Result<Vec<PathBuf>> {
     let bytes = user_paths::text_bytes(&output.join(MANIFEST))?.unwrap_or_default();
     let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
     let prefixes = old["prefixes"].as_array().into_iter().flatten().filter_map(|entry| entry["prefix"].as_str());
-    Ok(prefixes.map(|prefix| super::indexed::file_of(Path::new(prefix), "idx")).collect())
+    Ok(prefixes.map(|prefix| indexed::file_of(Path::new(prefix), "idx")).collect())
 }
 
 impl Manifest {
+    /// The datasets of `split` that have a weight above zero.
     fn used(&self, split: Split) -> impl Iterator<Item = &Prefix> {
         self.prefixes.iter().filter(move |prefix| prefix.split == split && prefix.weight > 0.0)
     }
 
+    fn weighted_prefixes(&self, split: Split) -> Vec<(f64, PathBuf)> {
+        self.used(split).map(|prefix| (prefix.weight, prefix.prefix.clone())).collect()
+    }
+
+    /// Returns the values that the job's `{{data.*}}` placeholders expand to.
     pub fn blend(&self, output: &Path) -> Blend {
-        let [train, valid]: [Vec<(f64, PathBuf)>; 2] = [Split::Train, Split::Valid]
-            .map(|split| self.used(split).map(|prefix| (prefix.weight, prefix.prefix.clone())).collect());
-        let content: Vec<_> = self.prefixes.iter().map(|prefix| (&prefix.prefix, &prefix.digest)).collect();
+        let train = self.weighted_prefixes(Split::Train);
+        let valid = self.weighted_prefixes(Split::Valid);
+        let all_data: Vec<_> = self.prefixes.iter().map(|prefix| (&prefix.prefix, &prefix.digest)).collect();
+        let training_data: Vec<_> =
+            self.used(Split::Train).map(|prefix| (prefix.weight, prefix.prefix.file_name(), &prefix.digest)).collect();
         Blend {
-            // Another blend gets another file, since a live run's other ranks may yet read this one.
+            // Each blend has its own file, because some ranks of a running job may not have read the old file yet.
             file: output.join("blends").join(format!("{}.json", digest(&(&train, &valid)))),
-            cache: output.join(INDEX_CACHE).join(digest(&content)),
-            digest: digest(
-                &self
-                    .used(Split::Train)
-                    .map(|prefix| (prefix.weight, prefix.prefix.file_name(), &prefix.digest))
-                    .collect::<Vec<_>>(),
-            ),
+            cache: output.join(INDEX_CACHE).join(digest(&all_data)),
+            digest: digest(&training_data),
             train,
             valid,
             folders: Vec::new(),
         }
     }
 
-    /// Leaves alone what is as it should be.
-    pub fn publish(&self, output: &Path, with_lists: bool) -> Result<()> {
+    /// Writes the blend file and creates the index cache's folder. With `write_manifest`, it also writes the statistics
+    /// and the manifest. A file that already has the right content is not touched.
+    pub fn publish(&self, output: &Path, write_manifest: bool) -> Result<()> {
         let blend = self.blend(output);
-        let split = |split: &[(f64, PathBuf)]| Some(Blend::words(split)).filter(|words| !words.is_empty());
-        let per_split = json!({ "train": split(&blend.train), "valid": split(&blend.valid), "test": null });
+        let words = |split: &[(f64, PathBuf)]| Some(Blend::words(split)).filter(|words| !words.is_empty());
+        let per_split = json!({ "train": words(&blend.train), "valid": words(&blend.valid), "test": null });
         let stats = json!({ "prefixes": self.used(Split::Train).collect::<Vec<_>>(), "categories": self.categories });
-        let mut all = vec![(blend.file, per_split)];
-        for (name, mut content) in NAMES.into_iter().zip([stats, serde_json::to_value(self)?]).filter(|_| with_lists) {
-            (content["written_by"], content["format"]) = (WRITER.into(), FORMAT.into());
-            all.push((output.join(name), content));
-        }
-        for (path, content) in all {
-            let bytes = serde_json::to_string_pretty(&content)? + "\n";
-            if user_paths::text_bytes(&path)?.is_none_or(|old| old != bytes.as_bytes()) {
-                (path.parent().map_or(Ok(()), files::create_dir_all))
-                    .and_then(|()| files::replace_durably(&path, bytes.as_bytes(), files::READABLE))
-                    .with_context(|| format!("cannot write {}", path.display()))?;
+        let manifest = serde_json::to_value(self)?;
+
+        write_if_changed(&blend.file, &per_split)?;
+        if write_manifest {
+            for (name, mut content) in [(STATS, stats), (MANIFEST, manifest)] {
+                content["written_by"] = WRITTEN_BY.into();
+                content["format"] = FORMAT.into();
+                write_if_changed(&output.join(name), &content)?;
             }
         }
         files::create_dir_all(&blend.cache).with_context(|| format!("cannot create {}", blend.cache.display()))

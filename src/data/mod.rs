@@ -1,12 +1,28 @@
-//! Training data: fetching it, turning it into Megatron's indexed format, and blending it.
+//! Prepares training data: downloads it, tokenizes it into Megatron's indexed format, and computes the blend.
+//!
+//! The pipeline has five stages. [`prepare`] drives stages 2 to 5 from the config's `[data]` table.
+//!
+//! 1. [`download`] fetches files over HTTP or from a Hugging Face dataset.
+//! 2. [`sources`] expands files, folders and globs into a sorted list of input files, using `walk`. `shards` divides
+//!    that list into groups, and knows from its records which groups are already tokenized.
+//! 3. [`convert`] tokenizes the remaining groups on all cores. It reads Parquet and JSON Lines with `rows`, encodes the
+//!    text with a [`Tokenizer`], and writes `.bin` and `.idx` files with [`indexed`].
+//! 4. Every dataset is checked. That includes datasets that another tool tokenized, whose lists `prefix_list` parses.
+//! 5. `blend` gives each dataset the weight that meets `data.mix`, and `manifest` publishes the result for the job.
+//!
+//! A *prefix* is a dataset's path without `.bin` or `.idx`, and a *shard* is a dataset that `prepare` wrote.
+//!
+//! Three modules support the stages. [`user_paths`] reads paths without mistaking a failed read for a missing file.
+//! `staging` gives each process a folder for unfinished output. [`page_cache`] loads the finished data into memory
+//! before a launch.
 
 mod blend;
 pub mod convert;
 pub mod download;
 pub mod indexed;
-mod listing;
 mod manifest;
 pub mod page_cache;
+mod prefix_list;
 pub mod prepare;
 mod rows;
 mod shards;
@@ -16,19 +32,20 @@ mod tokenizer;
 pub mod user_paths;
 mod walk;
 
-pub use blend::Category;
-pub use manifest::{Manifest, Prefix, Split};
+pub use manifest::{Category, Manifest, Prefix, Split};
 pub use staging::StagingDir;
 pub use tokenizer::Tokenizer;
 
-/// Sixteen hex digits that stand for a value.
+/// Hashes the JSON form of `value` to 16 hex digits.
+///
+/// Digests name files and are stored, so the JSON form of a hashed value must not change.
 pub fn digest(value: &impl serde::Serialize) -> String {
     let mut hasher = blake3::Hasher::new();
-    // Only a path that is not UTF-8 fails, and is refused where it is found.
+    // Serializing fails only for a path that is not UTF-8, and such a path is refused when it is first found.
     let _ = serde_json::to_writer(&mut hasher, value);
-    short(&hasher)
+    short_hex(&hasher)
 }
 
-fn short(hasher: &blake3::Hasher) -> String {
+fn short_hex(hasher: &blake3::Hasher) -> String {
     hasher.finalize().to_hex()[..16].to_owned()
 }

@@ -1,4 +1,5 @@
-//! Brings files into the page cache, on several threads and within a budget, and measures what has stayed there.
+//! Loads files into the page cache before a launch, on several threads and within a memory budget, and then measures
+//! how much of them is cached.
 
 use std::fs::File;
 use std::io;
@@ -14,89 +15,125 @@ use crate::progress_sink::{self, ProgressSink};
 use crate::sys::reading::Unknown;
 use crate::sys::{mounts, pages, parallel};
 
-const PIECE: u64 = 32 << 20;
-/// For the queue of a disk or a server, not for the cores.
+/// How much of a file one thread reads at a time.
+const CHUNK_BYTES: u64 = 32 << 20;
+/// This is sized to keep the queue of a disk or a file server full, so it does not depend on the number of cores.
 const THREADS: usize = 8;
 
+/// The result of warming the page cache, in bytes. `prelaunch/page_cache.py` reports the same fields from other hosts.
 #[derive(Deserialize)]
 pub struct Residence {
+    /// The total size of the files.
     pub bytes: u64,
-    /// Measured once everything was read, but for the part that is `unmeasured`.
+    /// How much was in the cache once everything had been read. It includes `unmeasured`.
     pub resident: u64,
-    /// What was read of files about which the kernel does not tell this user.
+    /// How much was read from files whose cached pages the kernel does not report to this user.
     pub unmeasured: u64,
+    /// The limit on how much to read.
     pub budget: u64,
+    /// The deadline passed before everything within the budget had been read.
     #[serde(default)]
     pub timed_out: bool,
 }
 
-struct Piece<'a> {
+/// A range of bytes in a file.
+struct Chunk<'a> {
     file: &'a Path,
     start: u64,
     length: u64,
-    is_wanted: bool,
+    /// A chunk beyond the budget is measured but not read.
+    is_within_budget: bool,
 }
 
+/// Whether `file` is a dataset's `.idx`, or a `.npy` file of Megatron's index cache.
 pub fn is_an_index(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "idx" || extension == "npy")
 }
 
-/// Whether the job would drop the file's pages before it used them.
+/// Whether warming `file` is pointless, because the job would drop its cached pages before using them.
 pub fn is_in_vain(file: &Path) -> bool {
-    is_an_index(file) && mounts::of(&user_paths::real(file)).is_some_and(|mount| drops_pages_at_a_read(&mount.fs_type))
+    is_an_index(file) && mounts::of(&user_paths::real(file)).is_some_and(|mount| drops_pages_on_read(&mount.fs_type))
 }
 
-/// Megatron reads an index's header before it maps the rest.
-fn drops_pages_at_a_read(fs_type: &str) -> bool {
+/// Whether a plain read makes this file system drop a file's cached pages. That affects index files, because Megatron
+/// reads their header before it maps the rest.
+fn drops_pages_on_read(fs_type: &str) -> bool {
     fs_type == "beegfs"
 }
 
-/// Takes `files` in their order until the budget is spent. The default leaves half of the available memory to the job.
+/// Reads `files` into the page cache, in order, until `budget` bytes are read or `deadline` passes. The default budget
+/// is half of the available memory, which leaves the other half to the job.
 pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, sink: &dyn ProgressSink) -> Result<Residence> {
     let budget = budget.unwrap_or_else(|| pages::available_memory() / 2);
-    let (mut pieces, mut bytes) = (Vec::new(), 0);
-    for file in files {
-        let size = file.metadata().map_err(|error| Unknown::new(&user_paths::real(file), &error))?.len();
-        let wanted = size.min(budget.saturating_sub(bytes));
-        let piece = |start: u64, end: u64, is_wanted| Piece { file, start, length: PIECE.min(end - start), is_wanted };
-        pieces.extend((0..wanted.div_ceil(PIECE)).map(|index| piece(index * PIECE, wanted, true)));
-        let rest = wanted.next_multiple_of(pages::size()).min(size);
-        pieces.extend((0..(size - rest).div_ceil(PIECE)).map(|index| piece(rest + index * PIECE, size, false)));
-        bytes += size;
-    }
-    let (done, began) = (AtomicU64::new(0), Instant::now());
-    let read = |(): &mut (), piece: &Piece<'_>| {
-        if !piece.is_wanted || Instant::now() >= deadline || sink.is_cancelled() {
+    let (chunks, bytes) = split_into_chunks(files, budget)?;
+    let bytes_to_read = bytes.min(budget);
+    let bytes_done = AtomicU64::new(0);
+    let began = Instant::now();
+    let load = |(): &mut (), chunk: &Chunk<'_>| {
+        if !chunk.is_within_budget || Instant::now() >= deadline || sink.is_cancelled() {
             return Ok(0);
         }
-        let read = piece.with_its_file(|file| match pages::resident(file, piece.start, piece.length)? {
-            Some(resident) if resident == piece.length => Ok(resident),
-            _ if mounts::is_local(&user_paths::real(piece.file)) => {
-                pages::read_in_from_a_disk(file, piece.start, piece.length)
-            }
-            _ => pages::read_in(file, piece.start, piece.length),
-        })?;
-        let done = done.fetch_add(piece.length, Ordering::Relaxed) + piece.length;
-        sink.progress(&format!("reading ahead: {}", progress_sink::rate_and_time_left(done, bytes.min(budget), began)));
-        anyhow::Ok(read)
+        let loaded = chunk.load()?;
+        let done = bytes_done.fetch_add(chunk.length, Ordering::Relaxed) + chunk.length;
+        sink.progress(&format!("reading ahead: {}", progress_sink::rate_and_time_left(done, bytes_to_read, began)));
+        anyhow::Ok(loaded)
     };
-    let read = parallel::map(&pieces, THREADS, || (), read).into_iter().collect::<Result<Vec<u64>>>()?;
+    let loaded = parallel::map(&chunks, THREADS, || (), load).into_iter().collect::<Result<Vec<u64>>>()?;
     sink.check_cancelled()?;
 
-    // Only now, because a later piece may have pushed out an earlier one.
+    // Measure only after all the reading, because a later chunk may have evicted an earlier one.
     let measure =
-        |(): &mut (), piece: &Piece<'_>| piece.with_its_file(|file| pages::resident(file, piece.start, piece.length));
-    let (mut resident, mut unmeasured) = (0, 0);
-    for (measured, read) in parallel::map(&pieces, THREADS, || (), measure).into_iter().zip(read) {
-        let measured = measured?;
-        resident += measured.unwrap_or(read);
-        unmeasured += if measured.is_none() { read } else { 0 };
+        |(): &mut (), chunk: &Chunk<'_>| chunk.with_file(|file| pages::resident(file, chunk.start, chunk.length));
+    let mut resident = 0;
+    let mut unmeasured = 0;
+    for (measured, loaded) in parallel::map(&chunks, THREADS, || (), measure).into_iter().zip(loaded) {
+        if let Some(measured) = measured? {
+            resident += measured;
+        } else {
+            resident += loaded;
+            unmeasured += loaded;
+        }
     }
-    Ok(Residence { bytes, resident, unmeasured, budget, timed_out: done.into_inner() < bytes.min(budget) })
+    Ok(Residence { bytes, resident, unmeasured, budget, timed_out: bytes_done.into_inner() < bytes_to_read })
 }
 
-impl Piece<'_> {
-    fn with_its_file<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Unknown> {
+/// Divides the files into chunks, and returns those with the files' total size.
+fn split_into_chunks(files: &[PathBuf], budget: u64) -> Result<(Vec<Chunk<'_>>, u64)> {
+    let mut chunks = Vec::new();
+    let mut total = 0;
+    for file in files {
+        let size = file.metadata().map_err(|error| Unknown::new(&user_paths::real(file), &error))?.len();
+        let budget_end = size.min(budget.saturating_sub(total));
+        // Measuring has to start at a page boundary.
+        let rest_start = budget_end.next_multiple_of(pages::size()).min(size);
+        for (mut start, end, is_within_budget) in [(0, budget_end, true), (rest_start, size, false)] {
+            while start < end {
+                let length = CHUNK_BYTES.min(end - start);
+                chunks.push(Chunk { file, start, length, is_within_budget });
+                start += length;
+            }
+        }
+        total += size;
+    }
+    Ok((chunks, total))
+}
+
+impl Chunk<'_> {
+    /// Reads the chunk into the cache unless it is all there already, and returns how many of its bytes are cached.
+    fn load(&self) -> Result<u64, Unknown> {
+        self.with_file(|file| {
+            if pages::resident(file, self.start, self.length)? == Some(self.length) {
+                Ok(self.length)
+            } else if mounts::is_local(&user_paths::real(self.file)) {
+                pages::read_in_from_a_disk(file, self.start, self.length)
+            } else {
+                pages::read_in(file, self.start, self.length)
+            }
+        })
+    }
+
+    /// Opens the chunk's file and calls `work` with it.
+    fn with_file<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Unknown> {
         File::open(self.file)
             .and_then(|file| work(&file))
             .map_err(|error| Unknown::new(&user_paths::real(self.file), &error))
@@ -109,9 +146,6 @@ mod tests {
 
     #[test]
     fn only_beegfs_drops_a_files_pages_at_a_read() {
-        assert_eq!(
-            ["beegfs", "nfs4", "fuse.glusterfs", "ext4"].map(drops_pages_at_a_read),
-            [true, false, false, false]
-        );
+        assert_eq!(["beegfs", "nfs4", "fuse.glusterfs", "ext4"].map(drops_pages_on_read), [true, false, false, false]);
     }
 }

@@ -1,7 +1,8 @@
-//! The datasets that `prepare` makes, and the records by which it knows what is done.
+//! Stores the datasets that `prepare` writes, and the records that say which input files are already tokenized.
 //!
-//! A group of files is converted as one, into a shard for each category. A shard is named after its own bytes, so none
-//! is ever replaced: a live run keeps reading what it was given, and Megatron's caches, which go by name, stay right.
+//! A group of input files is tokenized together, into one shard for each category. A shard's name contains the digest
+//! of its bytes, so no shard is ever replaced by different data. A running job therefore keeps reading what it was
+//! given, and Megatron's index caches, which are keyed by name, stay valid.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -16,85 +17,104 @@ use super::{indexed, user_paths};
 use crate::sys::{files, format};
 
 const FORMAT: u32 = 1;
-/// Megatron's start takes longer with each prefix, and an argument can hold only about a thousand.
-const MOST_GROUPS: usize = 64;
+/// More input files than this are combined into about this many groups. Each prefix slows Megatron's start, and one
+/// command-line argument can hold only about a thousand prefixes.
+const TARGET_GROUPS: usize = 64;
 
+/// One file of text to tokenize. It is stored in records, and hashed for their names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Input {
-    /// From `workdir` if it lies there, so that the project can be moved.
+pub struct InputFile {
+    /// Relative to `workdir` if the file is inside it, so that the project can be moved.
     pub path: PathBuf,
     pub stamp: Stamp,
     pub split: Split,
-    /// Given in the config, for the whole file.
+    /// The category that the config gives to the whole file.
     pub category: Option<String>,
 }
 
+/// The stored proof that a group of files has been tokenized, in `.trainctl/done/`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct GroupRecord {
     format: u32,
-    /// Stands for the tokenizer and the options.
-    method: String,
-    pub inputs: Vec<Input>,
+    /// The digest of the tokenizer and the options that were used.
+    #[serde(rename = "method")]
+    tokenized_with: String,
+    pub inputs: Vec<InputFile>,
     pub shards: Vec<Shard>,
     pub skipped_rows: u64,
+    /// The file, line and fault of the first row that was skipped.
     pub first_skipped: Option<String>,
 }
 
+/// One dataset in the `shards/` folder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Shard {
     pub name: String,
     pub category: Option<String>,
+    /// The sizes of its `.bin` and `.idx` files, in bytes.
     sizes: [u64; 2],
 }
 
+/// Input files that are tokenized together.
 pub enum Group {
-    Done(Record),
-    ToDo(Vec<Input>),
+    Done(GroupRecord),
+    Pending(Vec<InputFile>),
 }
 
 impl Group {
-    pub fn inputs(&self) -> &[Input] {
+    pub fn inputs(&self) -> &[InputFile] {
         match self {
-            Self::Done(Record { inputs, .. }) | Self::ToDo(inputs) => inputs,
+            Self::Done(GroupRecord { inputs, .. }) | Self::Pending(inputs) => inputs,
         }
     }
 }
 
-/// `data.output`, for one tokenizer and set of options.
-pub struct Shelf<'a> {
+/// The shards and records in `data.output`, as seen with one tokenizer and set of options.
+pub struct ShardStore<'a> {
     pub output: &'a Path,
     pub workdir: &'a Path,
+    /// The digest of the tokenizer and the options. It is empty if there is no text or the tokenizer cannot be read.
     pub method: String,
 }
 
-pub fn own_folder(output: &Path) -> PathBuf {
+/// Returns the folder in which `prepare` keeps its records, locks and unfinished work.
+pub fn state_folder(output: &Path) -> PathBuf {
     output.join(".trainctl")
 }
 
-impl Shelf<'_> {
+impl ShardStore<'_> {
     pub fn prefix(&self, shard: &Shard) -> PathBuf {
         self.output.join("shards").join(&shard.name)
     }
 
-    fn records(&self) -> Result<Vec<(PathBuf, Record)>> {
+    fn records_folder(&self) -> PathBuf {
+        state_folder(self.output).join("done")
+    }
+
+    /// Reads every record, with its path. A record that cannot be parsed is skipped.
+    fn records(&self) -> Result<Vec<(PathBuf, GroupRecord)>> {
         let mut records = Vec::new();
-        let done = own_folder(self.output).join("done");
-        for path in user_paths::names(&done)?.into_iter().flatten().map(|name| done.join(name)) {
+        let folder = self.records_folder();
+        for name in user_paths::names(&folder)?.unwrap_or_default() {
+            let path = folder.join(name);
             let Some(bytes) = user_paths::text_bytes(&path)? else { continue };
             format::refuse_newer(&path, &bytes, FORMAT)?;
-            records.extend(serde_json::from_slice::<Record>(&bytes).ok().map(|record| (path, record)));
+            if let Ok(record) = serde_json::from_slice::<GroupRecord>(&bytes) {
+                records.push((path, record));
+            }
         }
-        // The largest first, and otherwise the same on every machine.
+        // The largest group comes first. Ties are broken by path, so that every machine sees the same order.
         records.sort_by(|(a_path, a), (b_path, b)| b.inputs.len().cmp(&a.inputs.len()).then(a_path.cmp(b_path)));
         Ok(records)
     }
 
-    /// Every source file that has been converted, in whatever way.
-    pub fn earlier_inputs(&self) -> Result<Vec<Input>> {
+    /// Returns every input file that has a record, whatever tokenizer and options were used.
+    pub fn recorded_inputs(&self) -> Result<Vec<InputFile>> {
         Ok(self.records()?.into_iter().flat_map(|(_, record)| record.inputs).collect())
     }
 
-    fn are_whole(&self, shards: &[Shard]) -> Result<bool> {
+    /// Whether both files of each shard exist and have the recorded sizes.
+    fn are_complete(&self, shards: &[Shard]) -> Result<bool> {
         for shard in shards {
             let [bin, idx] = indexed::files_of(&self.prefix(shard));
             if [user_paths::size(&bin)?, user_paths::size(&idx)?] != shard.sizes.map(Some) {
@@ -104,50 +124,43 @@ impl Shelf<'_> {
         Ok(true)
     }
 
-    /// In the order of `inputs`. Finishing some groups changes none of the others, so a killed run ends as a whole one
-    /// does, and machines that share the work agree on it.
-    pub fn groups(&self, inputs: &[Input]) -> Result<Vec<Group>> {
-        let mut left: HashSet<&Input> = inputs.iter().collect();
+    /// Divides `inputs` into finished and pending groups, in the order of `inputs`.
+    ///
+    /// Finishing some groups never changes the others. An interrupted `prepare` therefore ends with the same shards as
+    /// an uninterrupted one, and machines that share the work agree on the groups.
+    pub fn groups(&self, inputs: &[InputFile]) -> Result<Vec<Group>> {
+        let mut pending: HashSet<&InputFile> = inputs.iter().collect();
         let mut groups = Vec::new();
         for (_, record) in self.records()? {
-            let is_current = record.method == self.method && record.inputs.iter().all(|input| left.contains(input));
-            if is_current && self.are_whole(&record.shards)? {
-                record.inputs.iter().for_each(|input| _ = left.remove(input));
+            let is_current =
+                record.tokenized_with == self.method && record.inputs.iter().all(|input| pending.contains(input));
+            if is_current && self.are_complete(&record.shards)? {
+                for input in &record.inputs {
+                    pending.remove(input);
+                }
                 groups.push(Group::Done(record));
             }
         }
-        let total: u64 = inputs.iter().map(|input| input.stamp.size).sum();
-        let enough = if inputs.len() > MOST_GROUPS { total / MOST_GROUPS as u64 } else { 0 };
-        let (mut open, mut bytes) = (Vec::new(), 0);
-        for (index, input) in inputs.iter().enumerate() {
-            if left.contains(input) {
-                open.push(input.clone());
-                bytes += input.stamp.size;
-            }
-            let is_alike = inputs
-                .get(index + 1)
-                .is_some_and(|next| (next.split, &next.category) == (input.split, &input.category));
-            if !open.is_empty() && (!is_alike || bytes >= enough && input.split == Split::Train) {
-                groups.push(Group::ToDo(std::mem::take(&mut open)));
-                bytes = 0;
-            }
-        }
-        let places: HashMap<&Input, usize> = inputs.iter().zip(0..).collect();
-        groups.sort_by_cached_key(|group| group.inputs().first().and_then(|first| places.get(first)).copied());
+        groups.extend(group_pending(inputs, &pending));
+        let positions: HashMap<&InputFile, usize> = inputs.iter().zip(0..).collect();
+        groups.sort_by_cached_key(|group| group.inputs().first().and_then(|first| positions.get(first)).copied());
         Ok(groups)
     }
 
-    pub fn job(&self, inputs: &[Input], text_column: &str, category_column: Option<&String>) -> Conversion {
-        let by_column = inputs.iter().all(|input| input.split == Split::Train && input.category.is_none());
+    /// Describes how to tokenize one group. The category column is not read for validation data, or for files that have
+    /// a category from the config.
+    pub fn conversion(&self, inputs: &[InputFile], text_column: &str, category_column: Option<&String>) -> Conversion {
+        let reads_category = inputs.iter().all(|input| input.split == Split::Train && input.category.is_none());
         Conversion {
             files: inputs.iter().map(|input| self.workdir.join(&input.path)).collect(),
             text_columns: vec![text_column.to_owned()],
-            category_column: category_column.filter(|_| by_column).cloned(),
+            category_column: if reads_category { category_column.cloned() } else { None },
         }
     }
 
-    /// The record comes last, so what a crash leaves is only done again.
-    pub fn publish(&self, inputs: &[Input], converted: Converted) -> Result<()> {
+    /// Moves a tokenized group's shards into place, and then writes its record. If the process dies in between, the
+    /// group is simply tokenized again.
+    pub fn publish(&self, inputs: &[InputFile], converted: Converted) -> Result<()> {
         for input in inputs {
             let path = self.workdir.join(&input.path);
             ensure!(
@@ -156,62 +169,93 @@ impl Shelf<'_> {
                 path.display()
             );
         }
-        let unwritable = || format!("cannot write to {}", self.output.display());
-        let done = own_folder(self.output).join("done");
-        files::create_dir_all(&done)
+        let cannot_write = || format!("cannot write to {}", self.output.display());
+        let records_folder = self.records_folder();
+        files::create_dir_all(&records_folder)
             .and(files::create_dir_all(&self.output.join("shards")))
-            .with_context(unwritable)?;
+            .with_context(cannot_write)?;
         let mut shards = Vec::new();
         for (output, written) in converted.outputs.into_iter().filter(|(_, written)| written.tokens > 0) {
             let category = output.category.or(inputs[0].category.clone());
-            let label = if inputs[0].split == Split::Valid { "valid" } else { category.as_deref().unwrap_or("train") };
-            let label: String = label
-                .chars()
-                .map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' })
-                .take(24)
-                .collect();
-            let name = format!("{label}-{}_text_document", written.digest.clone().unwrap_or_default());
+            let name = shard_name(inputs[0].split, category.as_deref(), written.digest.as_deref().unwrap_or_default());
             let shard = Shard { name, category, sizes: written.sizes };
-            if !self.are_whole(std::slice::from_ref(&shard))? {
-                written.publish(&self.prefix(&shard)).with_context(unwritable)?;
+            if !self.are_complete(std::slice::from_ref(&shard))? {
+                written.publish(&self.prefix(&shard)).with_context(cannot_write)?;
             }
             shards.push(shard);
         }
         let Converted { skipped_rows, first_skipped, .. } = converted;
-        let record = Record {
+        let record = GroupRecord {
             format: FORMAT,
-            method: self.method.clone(),
+            tokenized_with: self.method.clone(),
             inputs: inputs.to_vec(),
             shards,
             skipped_rows,
             first_skipped,
         };
-        let path = done.join(format!("{}.json", super::digest(&(&self.method, inputs))));
-        files::replace_durably(&path, &serde_json::to_vec(&record)?, files::READABLE).with_context(unwritable)
+        let path = records_folder.join(format!("{}.json", super::digest(&(&self.method, inputs))));
+        files::replace_durably(&path, &serde_json::to_vec(&record)?, files::READABLE).with_context(cannot_write)
     }
 
-    /// The records and the shards' files that none of `in_use` needs. Only what a record names is among them.
-    pub fn leftovers(&self, in_use: &HashSet<PathBuf>) -> Result<Vec<PathBuf>> {
-        let mut leftovers = Vec::new();
-        for (path, record) in self.records()? {
-            let is_a_name = |shard: &&Shard| !shard.name.contains('/');
-            let unused = record
-                .shards
-                .iter()
-                .filter(is_a_name)
-                .map(|shard| self.prefix(shard))
-                .filter(|prefix| !in_use.contains(prefix));
-            let files: Vec<PathBuf> = unused.flat_map(|prefix| indexed::files_of(&prefix)).collect();
-            let record = (!files.is_empty()).then_some(path);
-            for file in files {
-                leftovers.extend(user_paths::exists(&file)?.then_some(file));
+    /// Returns the files of the shards whose prefixes are not in `in_use`, and the records that name those shards. A
+    /// file that no record names is never returned.
+    pub fn unused_files(&self, in_use: &HashSet<PathBuf>) -> Result<Vec<PathBuf>> {
+        let mut unused = Vec::new();
+        for (record_path, record) in self.records()? {
+            let mut has_unused_shard = false;
+            for shard in &record.shards {
+                let prefix = self.prefix(shard);
+                // A name with a slash could lead out of the `shards/` folder.
+                if shard.name.contains('/') || in_use.contains(&prefix) {
+                    continue;
+                }
+                has_unused_shard = true;
+                for file in indexed::files_of(&prefix) {
+                    if user_paths::exists(&file)? {
+                        unused.push(file);
+                    }
+                }
             }
-            leftovers.extend(record);
+            if has_unused_shard {
+                unused.push(record_path);
+            }
         }
         let mut seen = HashSet::new();
-        leftovers.retain(|path| seen.insert(path.clone()));
-        Ok(leftovers)
+        unused.retain(|path| seen.insert(path.clone()));
+        Ok(unused)
     }
+}
+
+/// Groups the `pending` files among `inputs`. A group ends where the split or the category changes, and a group of
+/// training data also ends when it has its share of all the bytes.
+fn group_pending(inputs: &[InputFile], pending: &HashSet<&InputFile>) -> Vec<Group> {
+    let total_bytes: u64 = inputs.iter().map(|input| input.stamp.size).sum();
+    let target_bytes = if inputs.len() > TARGET_GROUPS { total_bytes / TARGET_GROUPS as u64 } else { 0 };
+    let mut groups = Vec::new();
+    let mut current = Vec::new();
+    let mut current_bytes = 0;
+    for (index, input) in inputs.iter().enumerate() {
+        if pending.contains(input) {
+            current.push(input.clone());
+            current_bytes += input.stamp.size;
+        }
+        let next_is_alike =
+            inputs.get(index + 1).is_some_and(|next| next.split == input.split && next.category == input.category);
+        let is_full = input.split == Split::Train && current_bytes >= target_bytes;
+        if !current.is_empty() && (is_full || !next_is_alike) {
+            groups.push(Group::Pending(std::mem::take(&mut current)));
+            current_bytes = 0;
+        }
+    }
+    groups
+}
+
+/// Returns a name such as `math-0123456789abcdef_text_document`.
+fn shard_name(split: Split, category: Option<&str>, digest: &str) -> String {
+    let label = if split == Split::Valid { "valid" } else { category.unwrap_or("train") };
+    let label: String =
+        label.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).take(24).collect();
+    format!("{label}-{digest}_text_document")
 }
 
 #[cfg(test)]
@@ -227,22 +271,22 @@ mod tests {
             let path = dir.path().join(format!("{number:04}"));
             fs::write(&path, vec![0; number % 50]).unwrap();
             let category = (number > 700).then(|| "math".to_owned());
-            Input {
+            InputFile {
                 stamp: Stamp::of(&path).unwrap(),
                 path,
                 split: if number < 990 { Split::Train } else { Split::Valid },
                 category,
             }
         };
-        let inputs: Vec<Input> = (0..1000).map(input).collect();
-        let shelf = Shelf { output: dir.path(), workdir: dir.path(), method: String::new() };
-        let groups = || shelf.groups(&inputs).unwrap().iter().map(|group| group.inputs().to_vec()).collect::<Vec<_>>();
+        let inputs: Vec<InputFile> = (0..1000).map(input).collect();
+        let store = ShardStore { output: dir.path(), workdir: dir.path(), method: String::new() };
+        let groups = || store.groups(&inputs).unwrap().iter().map(|group| group.inputs().to_vec()).collect::<Vec<_>>();
         let planned = groups();
-        assert!((50..=MOST_GROUPS + 2).contains(&planned.len()) && planned.concat() == inputs);
+        assert!((50..=TARGET_GROUPS + 2).contains(&planned.len()) && planned.concat() == inputs);
         assert_eq!(planned.last().unwrap().len(), 10);
         for group in planned.iter().rev().step_by(3) {
             let nothing = Converted { outputs: Default::default(), skipped_rows: 0, first_skipped: None };
-            shelf.publish(group, nothing).unwrap();
+            store.publish(group, nothing).unwrap();
             assert!(groups() == planned);
         }
     }

@@ -1,8 +1,9 @@
-//! A folder for one process's work in progress, which also shows other processes that the work goes on.
+//! Gives each process its own folder for unfinished output, which also shows other processes that the work is in
+//! progress.
 //!
-//! A lock cannot show that: on a network file system it may hold for one host alone, or not exist. So the folder's
-//! name says whose it is, and its owner keeps rewriting a file in it. It is removed only once that owner is known to
-//! have ended, or has long been silent.
+//! A file lock cannot show that, because on a network file system locks may apply to one host only, or not exist.
+//! Instead the folder's name identifies its owner, and the owner rewrites a heartbeat file in it every 5 seconds.
+//! Another process removes the folder only when the owner is known to have ended, or has been silent for a long time.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -20,62 +21,79 @@ use crate::sys::procfs::ProcessId;
 use crate::sys::{self, files, lock, mounts, reading, user};
 use crate::text;
 
-const BEAT: &str = ".beat";
-/// What that file holds once its owner has locked it.
+const HEARTBEAT_FILE: &str = ".beat";
+/// The content of the heartbeat file when its owner holds a lock on it.
 const LOCKED: &[u8] = b"locked";
-const BEAT_EVERY: Duration = Duration::from_secs(5);
-const LONGEST_SILENCE: Duration = Duration::from_secs(15 * 60);
-/// From before this host's last boot, or from another of its containers. No network lies between.
-const LONGEST_SILENCE_ON_THIS_HOST: Duration = Duration::from_secs(60);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+/// A folder from another host counts as abandoned once nothing in it has changed for this long.
+const MAX_SILENCE: Duration = Duration::from_secs(15 * 60);
+/// The same limit for a folder from this host's previous boot, or from another of its containers. It is shorter because
+/// no network lies in between.
+const MAX_SILENCE_ON_THIS_HOST: Duration = Duration::from_secs(60);
 
+/// This process's folder for unfinished output. Dropping it removes the folder.
 pub struct StagingDir {
     folder: PathBuf,
-    beating: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    heartbeat: Option<Heartbeat>,
 }
 
-/// Work that another process may still be doing.
-pub struct Other {
+/// The thread that rewrites the heartbeat file.
+struct Heartbeat {
+    /// Dropping this ends the thread.
+    stop: mpsc::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+/// The staging folder of another process, which may still be working.
+pub struct OtherWorker {
     folder: PathBuf,
+    /// `None` if the folder's name cannot be parsed.
     owner: Option<Owner>,
 }
 
+/// The process that a staging folder belongs to. The folder's name encodes these fields.
 struct Owner {
     host: String,
     process: ProcessId,
-    /// Stands for the boot, the namespace and the user, within which `process` can be looked up.
+    /// A digest of the boot, the PID namespace and the user. `process` can be looked up only within the same scope.
     scope: String,
     /// The folder is on the owner's own disk.
     is_local: bool,
 }
 
 impl StagingDir {
-    /// `home` holds nothing but workplaces.
-    pub fn open(home: &Path) -> Result<Self> {
-        if home.is_symlink() {
-            bail!("{} is a link, which trainctl does not follow; remove it", home.display());
+    /// Creates this process's folder in `parent_dir`, which must hold nothing but staging folders.
+    pub fn open(parent_dir: &Path) -> Result<Self> {
+        if parent_dir.is_symlink() {
+            bail!("{} is a link, which trainctl does not follow; remove it", parent_dir.display());
         }
-        let folder = home.join(Owner::this_process(home)?.name());
-        // The last to leave removes `home`, perhaps at this very moment.
+        let folder = parent_dir.join(Owner::this_process(parent_dir)?.name());
+        // Try twice, because the last process to finish removes `parent_dir`, and may be doing so right now.
         let created = files::create_dir_all(&folder).or_else(|_| files::create_dir_all(&folder));
-        let unwritable = || format!("cannot write to {}", home.display());
-        created.with_context(unwritable)?;
-        let mut workplace = Self { folder, beating: None };
-        workplace.beating = Some(keep_beating(workplace.folder.join(BEAT)).with_context(unwritable)?);
-        Ok(workplace)
+        let cannot_write = || format!("cannot write to {}", parent_dir.display());
+        created.with_context(cannot_write)?;
+        let mut staging = Self { folder, heartbeat: None };
+        staging.heartbeat = Some(start_heartbeat(staging.folder.join(HEARTBEAT_FILE)).with_context(cannot_write)?);
+        Ok(staging)
     }
 
-    /// Waits until nobody else works in `home`. Of two that come at once, at least one sees the other.
-    pub fn open_alone(home: &Path, doing: &str, sink: &dyn ProgressSink) -> Result<Self> {
-        let mut is_the_first_look = true;
+    /// Like [`Self::open`], but waits until no other process works in `parent_dir`. `activity` describes the other
+    /// process's work to the user, as in "downloading to c4".
+    ///
+    /// Each process creates its folder before it checks for others. So if two start at once, at least one sees the
+    /// other.
+    pub fn open_alone(parent_dir: &Path, activity: &str, sink: &dyn ProgressSink) -> Result<Self> {
+        let mut has_reported = false;
         loop {
             sink.check_cancelled()?;
-            let workplace = Self::open(home)?;
-            let Some(other) = workplace.others()?.pop() else { return Ok(workplace) };
-            drop(workplace);
-            if std::mem::take(&mut is_the_first_look) {
-                sink.note(&format!("waiting for {}, which is {doing}; {}", other.who(), other.way_out()));
+            let staging = Self::open(parent_dir)?;
+            let Some(other) = staging.others()?.pop() else { return Ok(staging) };
+            drop(staging);
+            if !has_reported {
+                has_reported = true;
+                sink.note(&format!("waiting for {}, which is {activity}; {}", other.describe(), other.remedy()));
             }
-            // At random, so that two who have both stepped back do not meet again.
+            // The pause is random, so that two processes that both backed off do not collide again.
             let pause = u64::from_str_radix(&sys::unique_token(), 16).unwrap_or(0) % 900;
             std::thread::sleep(Duration::from_millis(100 + pause));
         }
@@ -85,14 +103,15 @@ impl StagingDir {
         &self.folder
     }
 
-    /// Those that may be at work beside this one. It removes what the rest have left.
-    pub fn others(&self) -> Result<Vec<Other>> {
+    /// Returns the other processes that may be working in the same parent folder, and removes abandoned folders.
+    pub fn others(&self) -> Result<Vec<OtherWorker>> {
         // The hosts' clocks may differ, so the time is taken from the file system.
         let now = last_change(&self.folder)?.context("its own folder has been removed; run it again")?;
-        let (mut others, home) = (Vec::new(), self.folder.parent().unwrap_or(&self.folder));
-        for other in all_in(home)?.into_iter().filter(|other| other.folder != self.folder) {
+        let parent_dir = self.folder.parent().unwrap_or(&self.folder);
+        let mut others = Vec::new();
+        for other in workers_in(parent_dir)?.into_iter().filter(|other| other.folder != self.folder) {
             if other.is_abandoned(now)? {
-                // A teammate's may be closed to this user.
+                // Removal can fail if the folder belongs to another user.
                 let _ = fs::remove_dir_all(&other.folder).or_else(|_| fs::remove_file(&other.folder));
             } else {
                 others.push(other);
@@ -101,86 +120,107 @@ impl StagingDir {
         Ok(others)
     }
 
-    /// Whether anybody may be at work in `home`. It changes nothing.
-    pub fn is_attended(home: &Path) -> Result<bool> {
-        all_in(home)?.iter().try_fold(false, |found, other| Ok(found || !other.is_abandoned(SystemTime::now())?))
+    /// Whether any process may be working in `parent_dir`. Unlike [`Self::others`], it changes nothing.
+    pub fn is_attended(parent_dir: &Path) -> Result<bool> {
+        for worker in workers_in(parent_dir)? {
+            if !worker.is_abandoned(SystemTime::now())? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 
 impl Drop for StagingDir {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.beating.take() {
+        if let Some(Heartbeat { stop, thread }) = self.heartbeat.take() {
             drop(stop);
             let _ = thread.join();
         }
         let _ = fs::remove_dir_all(&self.folder);
-        let _ = self.folder.parent().map(fs::remove_dir);
+        if let Some(parent_dir) = self.folder.parent() {
+            // This succeeds only if no other staging folder is left.
+            let _ = fs::remove_dir(parent_dir);
+        }
     }
 }
 
-fn keep_beating(path: PathBuf) -> io::Result<(mpsc::Sender<()>, JoinHandle<()>)> {
+fn start_heartbeat(path: PathBuf) -> io::Result<Heartbeat> {
     let held = File::options().write(true).create(true).truncate(false).mode(files::PRIVATE).open(&path)?;
     let text = if held.try_lock().is_ok() { LOCKED } else { b"beating" };
     held.write_all_at(text, 0)?;
     let (stop, stopped) = mpsc::channel();
     let thread = std::thread::Builder::new().spawn(move || {
-        while stopped.recv_timeout(BEAT_EVERY) == Err(RecvTimeoutError::Timeout) {
-            // Opened anew, because closing is what shows a write to other hosts, and an old handle may be stale.
+        while stopped.recv_timeout(HEARTBEAT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            // Reopen the file each time: other hosts see a write only after a close, and an old handle may be stale.
             let _ = File::options().write(true).open(&path).and_then(|file| file.write_all_at(text, 0));
         }
         drop(held);
     })?;
-    Ok((stop, thread))
+    Ok(Heartbeat { stop, thread })
 }
 
-fn all_in(home: &Path) -> Result<Vec<Other>> {
-    let entries = reading::listing(&user_paths::real(home)).known()?.into_iter().flatten();
-    let other =
-        |name: std::ffi::OsString| Other { owner: name.to_str().and_then(Owner::parse), folder: home.join(name) };
+fn workers_in(parent_dir: &Path) -> Result<Vec<OtherWorker>> {
+    let entries = reading::listing(&user_paths::real(parent_dir)).known()?.into_iter().flatten();
+    let other = |name: std::ffi::OsString| OtherWorker {
+        owner: name.to_str().and_then(Owner::parse),
+        folder: parent_dir.join(name),
+    };
     Ok(entries.map(|entry| other(entry.file_name())).collect())
 }
 
-/// Of an entry and all that it holds. `None` if it is gone.
+/// Returns the latest modification time of `path` and everything in it, or `None` if it is gone.
 fn last_change(path: &Path) -> Result<Option<SystemTime>> {
     let Some(entry) = reading::entry(path).known()? else { return Ok(None) };
     let mut last = Some(entry.modified()?);
-    let inside = if entry.is_dir() { reading::listing(path).known() } else { Ok(None) };
-    // A teammate's folder may be closed, and then nothing more can be learned of it.
-    for entry in inside.or_else(|why| if why.is_transient { Err(why) } else { Ok(None) })?.into_iter().flatten() {
-        last = last.max(last_change(&entry.path())?);
+    if entry.is_dir() {
+        // Another user's folder may be unreadable, and then only its own time is known.
+        for child in reading::listing(path).unless_transient()?.unwrap_or_default() {
+            last = last.max(last_change(&child.path())?);
+        }
     }
     Ok(last)
 }
 
-impl Other {
-    pub fn who(&self) -> String {
-        let named = |owner: &Owner| format!("pid {} on {}", owner.process.pid, owner.host);
-        self.owner.as_ref().map_or_else(|| "another trainctl".to_owned(), named)
+impl OtherWorker {
+    /// Names the process in a message.
+    pub fn describe(&self) -> String {
+        match &self.owner {
+            Some(owner) => format!("pid {} on {}", owner.process.pid, owner.host),
+            None => "another trainctl".to_owned(),
+        }
     }
 
-    pub fn way_out(&self) -> String {
-        let patience = text::count(LONGEST_SILENCE.as_secs() / 60, "minute");
+    /// Says what the user can do if that process is no longer running.
+    pub fn remedy(&self) -> String {
+        let patience = text::count(MAX_SILENCE.as_secs() / 60, "minute");
         format!("if that has ended, remove {}, or wait up to {patience}", self.folder.display())
     }
 
+    /// Whether the owner has ended. This checks the process if it can, then its lock, and otherwise how long it has
+    /// been silent.
     fn is_abandoned(&self, now: SystemTime) -> Result<bool> {
-        let (own, mut patience) = (Owner::this_process(&self.folder)?, LONGEST_SILENCE);
+        let own = Owner::this_process(&self.folder)?;
+        let mut max_silence = MAX_SILENCE;
         if let Some(owner) = &self.owner {
             if owner.scope == own.scope {
                 return Ok(!owner.process.is_alive());
             }
-            // Both see it on their own disk, so one kernel keeps its lock.
-            let beat = self.folder.join(BEAT);
+            // The folder is on a local disk for both processes, so they share a kernel and the lock is reliable.
+            let heartbeat_file = self.folder.join(HEARTBEAT_FILE);
             if owner.is_local
                 && own.is_local
-                && fs::read(&beat).is_ok_and(|text| text == LOCKED)
-                && let Ok(is_held) = lock::is_held(&beat)
+                && fs::read(&heartbeat_file).is_ok_and(|text| text == LOCKED)
+                && let Ok(is_held) = lock::is_held(&heartbeat_file)
             {
                 return Ok(!is_held);
             }
-            patience = if owner.host == own.host { LONGEST_SILENCE_ON_THIS_HOST } else { patience };
+            if owner.host == own.host {
+                max_silence = MAX_SILENCE_ON_THIS_HOST;
+            }
         }
-        Ok(last_change(&self.folder)?.is_none_or(|last| now.duration_since(last).is_ok_and(|span| span > patience)))
+        Ok(last_change(&self.folder)?
+            .is_none_or(|last| now.duration_since(last).is_ok_and(|silence| silence > max_silence)))
     }
 }
 
@@ -215,10 +255,11 @@ mod tests {
 
     #[test]
     fn work_is_cleared_only_once_its_owner_has_ended_or_has_long_been_silent() {
-        let home = tempfile::tempdir().unwrap();
-        let own = Owner::this_process(home.path()).unwrap();
-        let (host, scope, parent) =
-            (&own.host, &own.scope, ProcessId::of(std::os::unix::process::parent_id()).unwrap());
+        let parent_dir = tempfile::tempdir().unwrap();
+        let own = Owner::this_process(parent_dir.path()).unwrap();
+        let Owner { host, scope, .. } = &own;
+        let parent = ProcessId::of(std::os::unix::process::parent_id()).unwrap();
+        // Each case has a folder's name, its minutes of silence, and whether it should be kept.
         let cases = [
             (format!("{host}_{}_{}_{scope}_shared", parent.pid, parent.start), 600, true),
             (format!("{host}_{}_{}_{scope}_shared", parent.pid, parent.start + 1), 0, false),
@@ -231,15 +272,18 @@ mod tests {
             ("all".to_owned(), 16, false),
         ];
         for (name, minutes, _) in &cases {
-            let (folder, then) = (home.path().join(name), SystemTime::now() - Duration::from_secs(minutes * 60));
+            let folder = parent_dir.path().join(name);
+            let then = SystemTime::now() - Duration::from_secs(minutes * 60);
             fs::create_dir(&folder).unwrap();
-            fs::write(folder.join(BEAT), LOCKED).unwrap();
-            [folder.join(BEAT), folder].iter().for_each(|path| File::open(path).unwrap().set_modified(then).unwrap());
+            fs::write(folder.join(HEARTBEAT_FILE), LOCKED).unwrap();
+            for path in [folder.join(HEARTBEAT_FILE), folder] {
+                File::open(path).unwrap().set_modified(then).unwrap();
+            }
         }
-        let others = StagingDir::open(home.path()).unwrap().others().unwrap();
+        let others = StagingDir::open(parent_dir.path()).unwrap().others().unwrap();
         for (name, _, stays) in &cases {
-            assert_eq!(home.path().join(name).exists(), *stays, "{name}");
+            assert_eq!(parent_dir.path().join(name).exists(), *stays, "{name}");
         }
-        assert_eq!(others.len(), fs::read_dir(home.path()).unwrap().count());
+        assert_eq!(others.len(), fs::read_dir(parent_dir.path()).unwrap().count());
     }
 }

@@ -1,4 +1,4 @@
-//! A `tokenizer.json`, with the ids that Hugging Face's library gives.
+//! Loads a `tokenizer.json`, and encodes text to the same ids as Hugging Face's `tokenizers` library.
 
 use std::path::{Path, PathBuf};
 
@@ -11,32 +11,37 @@ use crate::sys::{self, text_file};
 use crate::text;
 
 const FILE: &str = "tokenizer.json";
-const CONFIGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
-/// Megatron's own limit, which is not 65,536.
-const MOST_FOR_16_BITS: usize = 65_499;
+/// The files next to `tokenizer.json` that can name the end-of-document token.
+const CONFIG_FILES: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
+/// The largest vocabulary whose ids Megatron stores in 16 bits. Its limit is lower than 65,536.
+const MAX_VOCAB_FOR_U16: usize = 65_499;
 
+/// A loaded tokenizer, with truncation and padding turned off.
 pub struct Tokenizer {
     engine: Engine,
     file: PathBuf,
 }
 
 enum Engine {
+    /// The `fastokens` library, which is tried first.
     Fast(Box<fastokens::Tokenizer>),
-    /// For what the first does not take: Unigram, WordPiece and rare normalisers.
-    General(Box<tokenizers::Tokenizer>),
+    /// Hugging Face's library, for what `fastokens` cannot load: Unigram, WordPiece and rare normalizers.
+    HuggingFace(Box<tokenizers::Tokenizer>),
 }
 
 impl Tokenizer {
-    /// `path` is the file or its folder.
+    /// Returns the path of the tokenizer's JSON file, given that file or its folder. If there is none, the error
+    /// includes a command that creates it.
     pub fn locate(path: &Path) -> Result<PathBuf> {
         let file = if user_paths::is_dir(path)? { path.join(FILE) } else { path.to_owned() };
         if user_paths::is_file(&file)? && file.extension().is_some_and(|extension| extension == "json") {
             return Ok(file);
         }
         let folder = if user_paths::is_file(path)? { path.parent().unwrap_or(path) } else { path };
-        let state = match user_paths::exists(path)? {
-            true => format!("has no {FILE}. This converts it"),
-            false => "does not exist. Correct the path; if it is a model's name, this fetches its tokenizer".to_owned(),
+        let state = if user_paths::exists(path)? {
+            format!("has no {FILE}. This converts it")
+        } else {
+            "does not exist. Correct the path; if it is a model's name, this fetches its tokenizer".to_owned()
         };
         let script = "import sys, transformers; \
                       transformers.AutoTokenizer.from_pretrained(sys.argv[1], use_fast=True).save_pretrained(sys.argv[2])";
@@ -44,7 +49,7 @@ impl Tokenizer {
         bail!("the tokenizer {} {state}:\n  python -c '{script}' {source} tokenizer-json", path.display())
     }
 
-    /// Of all that decides the ids, without loading it.
+    /// Hashes the files that determine the token ids, without loading the tokenizer.
     pub fn digest(path: &Path) -> Result<String> {
         let file = Self::locate(path)?;
         let mut hasher = blake3::Hasher::new();
@@ -55,9 +60,10 @@ impl Tokenizer {
         Ok(super::short(&hasher))
     }
 
+    /// Loads the tokenizer at `path`, which is its JSON file or that file's folder.
     pub fn load(path: &Path) -> Result<Self> {
         let file = Self::locate(path)?;
-        // Each document is one worker's, so the library's own pool would only spin beside them.
+        // Each document is encoded by one of our workers, so the library's own thread pool would only waste CPU.
         sys::process::with_variable("FASTOKENS_BPE_THREADS", "1", fastokens::fanout::threads);
         let engine = match fastokens::Tokenizer::from_file(&file) {
             Ok(mut fast) => {
@@ -77,7 +83,7 @@ impl Tokenizer {
         Ok(Self { engine, file })
     }
 
-    /// `with_template` adds what the tokenizer puts around each text, such as BOS.
+    /// Encodes `text`. `add_special_tokens` adds what the tokenizer puts around each text, such as BOS.
     pub fn encode(&self, text: &str, with_template: bool) -> Result<Vec<u32>, String> {
         match &self.engine {
             Engine::Fast(fast) => {
@@ -89,6 +95,7 @@ impl Tokenizer {
         }
     }
 
+    /// Decodes `ids`, including any special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         match &self.engine {
             Engine::Fast(fast) => Ok(fast.decode(ids, false)?),
@@ -96,7 +103,7 @@ impl Tokenizer {
         }
     }
 
-    /// With the added tokens.
+    /// The size of the vocabulary, including added tokens.
     pub fn size(&self) -> usize {
         match &self.engine {
             Engine::Fast(fast) => fast.vocab_size(),
@@ -104,6 +111,7 @@ impl Tokenizer {
         }
     }
 
+    /// The integer type in which Megatron would store this tokenizer's ids.
     pub fn dtype(&self) -> Dtype {
         if self.size() <= MOST_FOR_16_BITS { Dtype::U16 } else { Dtype::I32 }
     }
@@ -115,9 +123,14 @@ impl Tokenizer {
         }
     }
 
-    /// The id that ends a document. `named` is the user's choice, and `key` is how they make one.
-    pub fn eod(&self, named: Option<&str>, key: &str) -> Result<u32> {
-        let Some(token) = named.map_or_else(|| self.eod_by_its_config(), |named| Ok(Some(named.to_owned())))? else {
+    /// Returns the id of the end-of-document token, which is `chosen` or else the token that the tokenizer's config
+    /// names. An error tells the user to choose a token with the option `key`.
+    pub fn eod(&self, chosen: Option<&str>, key: &str) -> Result<u32> {
+        let token = match chosen {
+            Some(token) => Some(token.to_owned()),
+            None => self.eod_from_config()?,
+        };
+        let Some(token) = token else {
             let likely = ["<|endoftext|>", "<|end_of_text|>", "</s>", "[SEP]"]
                 .into_iter()
                 .find(|token| self.id_of(token).is_some());
@@ -131,26 +144,33 @@ impl Tokenizer {
             .with_context(|| format!("{} has no token `{token}`; name another with {key}", self.file.display()))
     }
 
-    fn eod_by_its_config(&self) -> Result<Option<String>> {
-        let read = |name: &str| {
-            let bytes = user_paths::text_bytes(&self.file.with_file_name(name))?;
-            anyhow::Ok(bytes.and_then(|bytes| serde_json::from_str::<Value>(&text_file::decode(&bytes).ok()?).ok()))
-        };
-        let configs: Vec<Value> =
-            CONFIGS.into_iter().filter_map(|name| read(name).transpose()).collect::<Result<_>>()?;
+    fn eod_from_config(&self) -> Result<Option<String>> {
+        let mut configs = Vec::new();
+        for name in CONFIG_FILES {
+            if let Some(config) = self.read_config(name)? {
+                configs.push(config);
+            }
+        }
         let token =
             |key: &str| configs.iter().find_map(|config| config[key].as_str().or(config[key]["content"].as_str()));
         if let Some(token) = token("eos_token").or(token("sep_token")) {
             return Ok(Some(token.to_owned()));
         }
-        // GPT-2's is a default of its Python class.
-        let is_gpt2 = read("config.json")?.is_some_and(|model| model["model_type"] == "gpt2");
+        // GPT-2's end token is in no file. It is a default of its Python class.
+        let is_gpt2 = self.read_config("config.json")?.is_some_and(|model| model["model_type"] == "gpt2");
         Ok(is_gpt2.then(|| "<|endoftext|>".to_owned()))
+    }
+
+    /// Reads the JSON file `name` in the tokenizer's folder. Returns `None` if it is missing or invalid.
+    fn read_config(&self, name: &str) -> Result<Option<Value>> {
+        let Some(bytes) = user_paths::text_bytes(&self.file.with_file_name(name))? else { return Ok(None) };
+        let Ok(text) = text_file::decode(&bytes) else { return Ok(None) };
+        Ok(serde_json::from_str(&text).ok())
     }
 }
 
 fn load_general(bytes: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
     let mut general = tokenizers::Tokenizer::from_bytes(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))?;
-    general.with_truncation(None)?.with_padding(None);
-    Ok(general)
+    reference.with_truncation(None)?.with_padding(None);
+    Ok(reference)
 }

@@ -1,6 +1,8 @@
-//! Looks at the paths that a user gives. Each answer is yes, no, or an error: a failed look is never a no.
+//! Reads the paths that a user gives. Each function answers yes, no or an error, and never turns a failed read into a
+//! no.
 //!
-//! Such a path may lead through links to another file system, so absence is judged where the links lead.
+//! This builds on [`reading`]. A user's path may lead through links to another file system, so absence is confirmed at
+//! the place where the links lead.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
@@ -10,12 +12,12 @@ use std::path::{Path, PathBuf};
 use crate::sys::reading::{self, Unknown};
 use crate::sys::{mounts, paths};
 
-/// Where `path` leads, whether or not it exists.
+/// Returns the absolute path that `path` leads to through its links, whether or not it exists.
 pub fn real(path: &Path) -> PathBuf {
     paths::resolve(&std::path::absolute(Path::new(".").join(path)).unwrap_or_else(|_| path.to_owned()))
 }
 
-/// Applies `read` to `path`. `None` if nothing is there.
+/// Applies `read` to `path`. Returns `None` only if it is confirmed that nothing is there.
 pub fn with<T>(path: &Path, read: impl Fn(&Path) -> io::Result<T>) -> Result<Option<T>, Unknown> {
     match read(path) {
         Ok(value) => Ok(Some(value)),
@@ -29,7 +31,7 @@ pub fn with<T>(path: &Path, read: impl Fn(&Path) -> io::Result<T>) -> Result<Opt
     }
 }
 
-/// Follows links. `None` if nothing is there.
+/// Returns the metadata of `path`, following links, or `None` if nothing is there.
 pub fn at(path: &Path) -> Result<Option<Metadata>, Unknown> {
     with(path, |path| fs::metadata(path))
 }
@@ -50,15 +52,20 @@ pub fn size(path: &Path) -> Result<Option<u64>, Unknown> {
     Ok(at(path)?.map(|entry| entry.len()))
 }
 
-/// Of a file that holds text. From a network file system, zeros or too few bytes are a failed read.
+/// Reads a text file, or returns `None` if there is none.
+///
+/// A failing network file system can return zeros or too few bytes without an error, so there both count as a failed
+/// read.
 pub fn text_bytes(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
     let read = |path: &Path| {
-        let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+        let mut file = File::open(path)?;
         let size = file.metadata()?.len();
-        file.read_to_end(&mut bytes).map(|_| (bytes, size))
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes)?;
+        Ok((bytes, size))
     };
     let Some((bytes, size)) = with(path, read)? else { return Ok(None) };
-    // UTF-16 has single zeros.
+    // It takes four zeros in a row, because valid UTF-16 text contains single zeros.
     let is_suspect = (bytes.len() as u64) < size.max(1) || memchr::memmem::find(&bytes, &[0; 4]).is_some();
     if is_suspect && !mounts::is_local(&real(path)) {
         let why = "it reads as zeros or cut short; check its mount, and if that is sound, restore or remove the file";
@@ -67,7 +74,7 @@ pub fn text_bytes(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
     Ok(Some(bytes))
 }
 
-/// The names in a folder that are not hidden, sorted. `None` if there is no such folder.
+/// Returns the sorted names in a folder, without the hidden ones, or `None` if there is no such folder.
 pub fn names(folder: &Path) -> Result<Option<Vec<OsString>>, Unknown> {
     let Some(entries) = reading::listing(&real(folder)).known()? else { return Ok(None) };
     let mut names: Vec<OsString> = entries.iter().map(fs::DirEntry::file_name).collect();
@@ -76,27 +83,35 @@ pub fn names(folder: &Path) -> Result<Option<Vec<OsString>>, Unknown> {
     Ok(Some(names))
 }
 
-/// `path`, or the nearest folder above it that exists.
+/// Returns `path` if it exists, and otherwise its nearest ancestor that does.
 pub fn nearest(path: &Path) -> Result<&Path, Unknown> {
-    for above in path.ancestors() {
-        if above.as_os_str().is_empty() || exists(above)? {
-            return Ok(above);
+    for ancestor in path.ancestors() {
+        if ancestor.as_os_str().is_empty() || exists(ancestor)? {
+            return Ok(ancestor);
         }
     }
     Ok(path)
 }
 
-/// Whether a file system has refused something. The error then says nothing of what the file holds.
+/// Whether `error` comes from a failed file system operation. Such an error says nothing about a file's content.
 pub fn has_failed(error: &anyhow::Error) -> bool {
-    error.chain().any(|cause| cause.is::<Unknown>() || cause.is::<mounts::NotMounted>()) || of_a_call(error).is_some()
+    error.chain().any(|cause| cause.is::<Unknown>() || cause.is::<mounts::NotMounted>()) || os_error(error).is_some()
 }
 
-/// Keeps of `error` only the call that failed, if one did, and so drops any verdict on the file's content.
-pub fn without_a_verdict(path: &Path, error: anyhow::Error) -> anyhow::Error {
-    let unknown = error.downcast_ref::<Unknown>().cloned();
-    unknown.or_else(|| Some(Unknown::new(&real(path), of_a_call(&error)?))).map_or(error, anyhow::Error::new)
+/// If `error` was caused by a failed read of `path`, returns only that failure. This drops any context that calls the
+/// file damaged, which a failed read does not prove. Other errors are returned unchanged.
+pub fn reduce_to_read_failure(path: &Path, error: anyhow::Error) -> anyhow::Error {
+    if let Some(unknown) = error.downcast_ref::<Unknown>() {
+        return unknown.clone().into();
+    }
+    let real_path = real(path);
+    match os_error(&error) {
+        Some(cause) => Unknown::new(&real_path, cause).into(),
+        None => error,
+    }
 }
 
-fn of_a_call(error: &anyhow::Error) -> Option<&io::Error> {
+/// Returns the failed system call among the causes of `error`, if there is one.
+fn os_error(error: &anyhow::Error) -> Option<&io::Error> {
     error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).find(|error| error.raw_os_error().is_some())
 }

@@ -1,4 +1,5 @@
-//! Expands globs and folders. What cannot be listed or looked at is an error, and never one file fewer.
+//! Expands globs and walks folders. A path that cannot be listed or read is an error, so no file is ever silently
+//! missed.
 
 use std::path::{Path, PathBuf};
 
@@ -8,21 +9,22 @@ use glob::Pattern;
 use super::user_paths;
 use crate::sys::reading::{self, Unknown};
 
-const DEEPEST: usize = 32;
-const ANY_FOLDERS: &str = "**";
+/// Folders that are nested deeper than this are taken to be a loop of links.
+const MAX_DEPTH: usize = 32;
+const RECURSIVE_GLOB: &str = "**";
 
-/// Hidden names are passed over.
+/// A walk over the file system, which skips hidden names and collects what its caller may need to warn about.
 #[derive(Default)]
 pub struct Walk<'a> {
     /// A folder that is not entered.
     except: Option<&'a Path>,
-    /// Each of these may stand for a file or a folder that is away.
+    /// Links whose target is missing. Each may point to data on an unavailable file system.
     pub dead_links: Vec<PathBuf>,
     pub empty_folders: Vec<PathBuf>,
 }
 
 #[derive(PartialEq)]
-enum Kind {
+enum EntryKind {
     File,
     Folder,
     DeadLink,
@@ -33,21 +35,24 @@ impl<'a> Walk<'a> {
         Self { except, ..Self::default() }
     }
 
-    /// The files and folders that `pattern` names, of which there must be some.
+    /// Returns the files and folders that `pattern` matches. It is an error if there are none.
     pub fn matches(&mut self, pattern: &Path) -> Result<Vec<PathBuf>> {
-        // What exists is a name, brackets and all.
+        // The part of the pattern that exists is taken literally, even if it contains brackets.
         let existing = user_paths::nearest(pattern)?;
         let compile = |part: &std::ffi::OsStr| Pattern::new(&part.to_string_lossy());
         let parts = pattern.strip_prefix(existing)?.iter().map(compile).collect::<Result<Vec<_>, _>>();
         let mut parts = parts.with_context(|| pattern.display().to_string())?;
-        parts.dedup_by(|a, b| a == b && a.as_str() == ANY_FOLDERS);
+        parts.dedup_by(|a, b| a == b && a.as_str() == RECURSIVE_GLOB);
         let mut found = Vec::new();
         self.expand(existing, &parts, 0, &mut found)?;
         ensure!(!found.is_empty(), "{} does not exist, or matches nothing; correct the path", pattern.display());
         Ok(found)
     }
 
-    /// The order decides the blend, so it must never change: by name, and a folder's own matches before deeper ones.
+    /// Adds to `found` whatever below `path` matches the remaining `parts` of the pattern.
+    ///
+    /// The order determines the blend, so it must never change. Entries are visited by name, and an entry's own match
+    /// comes before the matches below it.
     fn expand(&mut self, path: &Path, parts: &[Pattern], depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
         let Some((part, rest)) = parts.split_first() else {
             found.push(path.to_owned());
@@ -62,70 +67,79 @@ impl<'a> Walk<'a> {
             }
             return Ok(());
         }
-        if !path.as_os_str().is_empty() && self.kind(path)? != Kind::Folder {
+        if !path.as_os_str().is_empty() && self.kind(path)? != EntryKind::Folder {
             return Ok(());
         }
-        let is_recursive = part.as_str() == ANY_FOLDERS;
+        let is_recursive = part.as_str() == RECURSIVE_GLOB;
+        // `**` can match no folder at all, so each entry is also tried against the part that follows it.
         let next = if is_recursive { rest.split_first() } else { Some((part, rest)) };
         for entry in self.entries(path, depth)? {
             let name = entry.file_name().unwrap_or_default().to_string_lossy();
-            if let Some((_, rest)) = next.filter(|(part, _)| part.matches(&name))
-                && self.kind(&entry)? != Kind::DeadLink
+            if let Some((part, rest)) = next
+                && part.matches(&name)
+                && self.kind(&entry)? != EntryKind::DeadLink
             {
                 self.expand(&entry, rest, depth, found)?;
             }
-            if is_recursive && self.kind(&entry)? == Kind::Folder {
-                found.extend(rest.is_empty().then(|| entry.clone()));
+            if is_recursive && self.kind(&entry)? == EntryKind::Folder {
+                if rest.is_empty() {
+                    found.push(entry.clone());
+                }
                 self.expand(&entry, parts, depth + 1, found)?;
             }
         }
         Ok(())
     }
 
-    /// The files that a match is or holds, sorted.
+    /// Returns `path` if it is a file, and otherwise every file below it, sorted.
     pub fn files(&mut self, path: &Path) -> Result<Vec<PathBuf>> {
         let mut found = Vec::new();
-        self.descend(path, 0, &mut found).map(|()| found)
+        self.descend(path, 0, &mut found)?;
+        Ok(found)
     }
 
     fn descend(&mut self, path: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
         match self.kind(path)? {
-            Kind::File => found.push(path.to_owned()),
-            Kind::Folder if !self.is_excepted(path)? => {
-                self.entries(path, depth)?.iter().try_for_each(|entry| self.descend(entry, depth + 1, found))?
+            EntryKind::File => found.push(path.to_owned()),
+            EntryKind::Folder if !self.is_excluded(path)? => {
+                for entry in self.entries(path, depth)? {
+                    self.descend(&entry, depth + 1, found)?;
+                }
             }
-            Kind::Folder | Kind::DeadLink => {}
+            EntryKind::Folder | EntryKind::DeadLink => {}
         }
         Ok(())
     }
 
-    fn is_excepted(&self, folder: &Path) -> Result<bool, Unknown> {
+    fn is_excluded(&self, folder: &Path) -> Result<bool, Unknown> {
         let Some(except) = self.except else { return Ok(false) };
         Ok(folder.canonicalize().map_err(|error| Unknown::new(&user_paths::real(folder), &error))? == except)
     }
 
     fn entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
-        ensure!(depth < DEEPEST, "{} is nested too deeply; remove the link that leads in a circle", folder.display());
-        let names = user_paths::names(folder)?.ok_or_else(|| gone(folder))?;
-        self.empty_folders.extend(names.is_empty().then(|| folder.to_owned()));
+        ensure!(depth < MAX_DEPTH, "{} is nested too deeply; remove the link that leads in a circle", folder.display());
+        let names = user_paths::names(folder)?.ok_or_else(|| vanished(folder))?;
+        if names.is_empty() {
+            self.empty_folders.push(folder.to_owned());
+        }
         Ok(names.iter().map(|name| folder.join(name)).collect())
     }
 
-    /// For a path that has been seen.
-    fn kind(&mut self, path: &Path) -> Result<Kind> {
+    /// Classifies a path that was just seen to exist, so it is an error if it is missing now.
+    fn kind(&mut self, path: &Path) -> Result<EntryKind> {
         match user_paths::at(path)? {
-            Some(entry) if entry.is_dir() => Ok(Kind::Folder),
-            Some(_) => Ok(Kind::File),
+            Some(entry) if entry.is_dir() => Ok(EntryKind::Folder),
+            Some(_) => Ok(EntryKind::File),
             None if reading::entry(path).known()?.is_some_and(|entry| entry.is_symlink()) => {
                 self.dead_links.push(path.to_owned());
-                Ok(Kind::DeadLink)
+                Ok(EntryKind::DeadLink)
             }
-            None => bail!(gone(path)),
+            None => bail!(vanished(path)),
         }
     }
 }
 
-fn gone(path: &Path) -> Unknown {
+fn vanished(path: &Path) -> Unknown {
     Unknown::implausible(&user_paths::real(path), "it was there a moment ago; try again")
 }
 

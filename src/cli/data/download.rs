@@ -1,4 +1,4 @@
-//! `trainctl data download`
+//! `trainctl data download`: does what a `[[download]]` table does, from the command line.
 
 use std::path::PathBuf;
 
@@ -14,47 +14,60 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An address such as 'https://host/c4.{00000..01023}.json.gz', or a Hugging Face dataset such as allenai/c4
+    /// A URL such as 'https://host/c4.{00000..01023}.json.gz', or a Hugging Face dataset such as allenai/c4
     source: String,
-    /// Files of the dataset: a glob, or a name with a range [default: all]
+    /// The files to take from a Hugging Face dataset: a glob, a folder, or a name with a range in braces. It can be
+    /// repeated [default: all files]
     #[arg(long, value_name = "PATTERN")]
     include: Vec<String>,
-    /// The dataset's branch, tag or commit [default: main]
+    /// The branch, tag or commit of a Hugging Face dataset [default: main]
     #[arg(long)]
     revision: Option<String>,
-    /// Only these numbers of the range, or these places among the files that match, as in 0-49
+    /// The shards to take, such as 0-49. These are numbers from the range in braces, values for {shard}, or positions
+    /// among a glob's matches, counted from 0 [default: all]
     #[arg(long, value_name = "RANGE")]
     shards: Option<ShardRanges>,
+    /// The folder to download into
     #[arg(short, long, alias = "local-dir", value_name = "DIR", default_value = ".")]
     output: PathBuf,
     #[command(flatten)]
     format: Format,
 }
 
+impl Args {
+    fn to_config(&self) -> DownloadConfig {
+        let mut config = DownloadConfig {
+            url: None,
+            repo: None,
+            include: self.include.clone(),
+            revision: self.revision.clone(),
+            shards: self.shards.clone(),
+            output: self.output.clone(),
+        };
+        let dataset = match self.source.strip_prefix("hf://datasets/") {
+            Some(dataset) => dataset,
+            None if self.source.contains("://") => return DownloadConfig { url: Some(self.source.clone()), ..config },
+            None => &self.source,
+        };
+        // Anything after `owner/name/` is a pattern, as in `allenai/c4/en/*`.
+        let (repo, pattern) = match dataset.match_indices('/').nth(1) {
+            Some((slash, _)) => (&dataset[..slash], &dataset[slash + 1..]),
+            None => (dataset, ""),
+        };
+        config.repo = Some(repo.to_owned());
+        if !pattern.is_empty() {
+            config.include.push(pattern.to_owned());
+        }
+        config
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let repo = args
-        .source
-        .strip_prefix("hf://datasets/")
-        .or(Some(args.source.as_str()).filter(|source| !source.contains("://")));
-    // `owner/name/en/*` has a pattern in it.
-    let split = repo.and_then(|repo| repo.match_indices('/').nth(1).map(|(at, _)| (&repo[..at], &repo[at + 1..])));
-    let wanted = DownloadConfig {
-        url: repo.is_none().then(|| args.source.clone()),
-        repo: split.map(|(repo, _)| repo).or(repo).map(str::to_owned),
-        include: args
-            .include
-            .iter()
-            .cloned()
-            .chain(split.map(|(_, pattern)| pattern.to_owned()).filter(|pattern| !pattern.is_empty()))
-            .collect(),
-        revision: args.revision.clone(),
-        shards: args.shards.clone(),
-        output: args.output.clone(),
-    };
-    if let Some(problem) = wanted.problems().next() {
+    let config = args.to_config();
+    if let Some(problem) = config.problems().next() {
         bail!(Refusal::Usage(problem.to_owned()));
     }
-    let fetched = download::fetch(&wanted, &Console::catching_signals()?)?;
+    let fetched = download::fetch(&config, &Console::catching_signals()?)?;
     if args.format.json {
         return output::json(&fetched);
     }

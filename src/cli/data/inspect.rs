@@ -1,4 +1,4 @@
-//! `trainctl data inspect`
+//! `trainctl data inspect`: checks an indexed dataset, and prints its statistics and one document.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -14,15 +14,18 @@ use crate::prelaunch::checks::datasets;
 use crate::text;
 
 const IDS_SHOWN: usize = 24;
+/// How much text is printed of a document that the user did not ask for by number.
+const CHARACTERS_SHOWN: usize = 1000;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The path of the .bin and the .idx, with or without the extension
+    /// The dataset: the path of its .bin or .idx file, with or without the extension
     prefix: PathBuf,
-    /// The one to show, counted from 0 [default: the first]
+    /// The document to show, counted from 0. Its text is then printed in full [default: the start of document 0]
     #[arg(long, value_name = "N")]
     document: Option<u64>,
-    /// To decode it, and check the data against [default: the config's data.tokenizer]
+    /// A tokenizer.json or its folder, used to decode the document and to check that the data matches it [default: the
+    /// config's data.tokenizer, if there is one]
     #[arg(long, alias = "tokenizer-model", value_name = "PATH")]
     tokenizer: Option<PathBuf>,
     #[command(flatten)]
@@ -41,29 +44,24 @@ struct Document {
     index: u64,
     ids: Vec<i64>,
     text: Option<String>,
+    /// The user chose this document with `--document`.
     #[serde(skip)]
-    was_asked_for: bool,
+    is_requested: bool,
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let dataset = Dataset::open(&indexed::prefix_of(&args.prefix))?;
     let summary = dataset.check()?;
-    let configured = || {
-        let config = project::load(&Project::find(selection).ok()?.config_path, &selection.overrides).ok()?;
-        Tokenizer::load(&config.data?.tokenizer?).ok()
+    let tokenizer = match &args.tokenizer {
+        Some(path) => Some(Tokenizer::load(path)?),
+        None => configured_tokenizer(selection),
     };
-    let tokenizer = args.tokenizer.as_deref().map(Tokenizer::load).transpose()?.or_else(configured);
     let mismatch = tokenizer.as_ref().and_then(|tokenizer| datasets::mismatch(&dataset, tokenizer, None));
-    let read = |index| {
-        let ids = dataset.document(index, u64::MAX).map_err(|error| match user_paths::has_failed(&error) {
-            true => error,
-            false => error.context(format!("there is no document {index}")),
-        })?;
-        let known: Vec<u32> = ids.iter().filter_map(|id| u32::try_from(*id).ok()).collect();
-        let text = tokenizer.as_ref().and_then(|tokenizer| tokenizer.decode(&known).ok());
-        anyhow::Ok(Document { index, ids, text, was_asked_for: args.document.is_some() })
+    let document = if args.document.is_some() || summary.documents > 0 {
+        Some(read_document(&dataset, args.document, tokenizer.as_ref())?)
+    } else {
+        None
     };
-    let document = args.document.or((summary.documents > 0).then_some(0)).map(read).transpose()?;
     args.format.print(&Report { summary, document })?;
     match mismatch {
         Some((true, problem)) => bail!("{problem}"),
@@ -71,6 +69,26 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
         None => {}
     }
     Ok(())
+}
+
+/// Loads the tokenizer of the nearest config. This command needs no config, so any failure gives `None`.
+fn configured_tokenizer(selection: &Selection) -> Option<Tokenizer> {
+    let config = project::load(&Project::find(selection).ok()?.config_path, &selection.overrides).ok()?;
+    Tokenizer::load(&config.data?.tokenizer?).ok()
+}
+
+/// Reads the `requested` document, or else the first, and decodes it if there is a tokenizer.
+fn read_document(dataset: &Dataset, requested: Option<u64>, tokenizer: Option<&Tokenizer>) -> Result<Document> {
+    let index = requested.unwrap_or(0);
+    let ids = match dataset.document(index, u64::MAX) {
+        Err(error) if !user_paths::has_failed(&error) => {
+            return Err(error.context(format!("there is no document {index}")));
+        }
+        result => result?,
+    };
+    let valid_ids: Vec<u32> = ids.iter().filter_map(|id| u32::try_from(*id).ok()).collect();
+    let text = tokenizer.and_then(|tokenizer| tokenizer.decode(&valid_ids).ok());
+    Ok(Document { index, ids, text, is_requested: requested.is_some() })
 }
 
 impl fmt::Display for Report {
@@ -86,7 +104,7 @@ impl fmt::Display for Report {
             text::grouped(*sequences),
             text::grouped(*longest_sequence)
         )?;
-        let Some(Document { index, ids, text, was_asked_for }) = &self.document else { return Ok(()) };
+        let Some(Document { index, ids, text, is_requested }) = &self.document else { return Ok(()) };
         let more = if ids.len() > IDS_SHOWN { " ..." } else { "" };
         write!(
             f,
@@ -95,8 +113,8 @@ impl fmt::Display for Report {
             &ids[..ids.len().min(IDS_SHOWN)]
         )?;
         match text {
-            Some(text) if *was_asked_for || text.chars().count() <= 1000 => write!(f, "\n{text}"),
-            Some(text) => write!(f, "\n{text:.1000}\n(`--document 0` shows all of it.)"),
+            Some(text) if *is_requested || text.chars().count() <= CHARACTERS_SHOWN => write!(f, "\n{text}"),
+            Some(text) => write!(f, "\n{text:.CHARACTERS_SHOWN$}\n(`--document 0` shows all of it.)"),
             None => write!(f, "\n(--tokenizer decodes it.)"),
         }
     }

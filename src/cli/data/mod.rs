@@ -1,4 +1,4 @@
-//! `trainctl data`: tools that need no config.
+//! `trainctl data`: the commands that download, tokenize and inspect data without a config.
 
 mod download;
 mod inspect;
@@ -10,11 +10,20 @@ use super::project::Selection;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Convert text to Megatron's .bin and .idx, with the flags and the bytes of its preprocess_data.py
+    /// Tokenize text into Megatron's .bin and .idx files
+    ///
+    /// It takes the main options of Megatron's preprocess_data.py, and writes the same bytes. It refuses to replace a
+    /// dataset that a process is reading.
     Tokenize(tokenize::Args),
-    /// Check and summarise an indexed dataset, and decode a document
+    /// Check an indexed dataset, summarize it, and show one of its documents
+    ///
+    /// It checks the whole .idx file and the size of the .bin file. It exits 1 if they are inconsistent, or if the data
+    /// is certain not to match the tokenizer.
     Inspect(inspect::Args),
-    /// Fetch numbered files, or those of a Hugging Face dataset
+    /// Download a numbered series of files, or the files of a Hugging Face dataset
+    ///
+    /// Running it again resumes an interrupted download. Sizes are verified, but checksums are not. Set HF_ENDPOINT to
+    /// use a mirror, and HF_TOKEN for a gated or private dataset.
     Download(download::Args),
 }
 

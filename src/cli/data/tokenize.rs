@@ -1,4 +1,4 @@
-//! `trainctl data tokenize`
+//! `trainctl data tokenize`: a replacement for Megatron's `preprocess_data.py`, with the same flags and output.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::cli::console::Console;
 use crate::cli::output::Format;
-use crate::data::convert::{self, Conversion, Converted, Output, Settings};
+use crate::data::convert::{self, Conversion, ConvertOptions, Converted, OutputKey};
 use crate::data::indexed::{self, Writer};
 use crate::data::{StagingDir, Tokenizer, sources, user_paths};
 use crate::error::Refusal;
@@ -20,36 +20,38 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Parquet, JSON Lines, .gz or .zst: files, folders or globs, taken in order
+    /// The files, folders or globs to read, in order. Files are Parquet or JSON Lines, and JSON Lines may be compressed
+    /// with gzip or zstd
     #[arg(long, required = true, num_args = 1..)]
     input: Vec<PathBuf>,
-    /// The files are PREFIX_KEY_document.bin and .idx
+    /// Where to write. Each KEY of --json-keys gives PREFIX_KEY_document.bin and PREFIX_KEY_document.idx
     #[arg(long, value_name = "PREFIX")]
     output_prefix: PathBuf,
+    /// The kind of tokenizer. Only HuggingFaceTokenizer is supported
     #[arg(long, default_value = "HuggingFaceTokenizer")]
     tokenizer_type: String,
-    /// A tokenizer.json, or its folder
+    /// The tokenizer: a tokenizer.json, or the folder that holds it
     #[arg(long, alias = "tokenizer", value_name = "PATH")]
     tokenizer_model: PathBuf,
-    /// The columns to convert, each into a dataset of its own
+    /// The columns to tokenize, each into a dataset of its own. A name such as meta.title refers to a nested field
     #[arg(long, num_args = 1.., default_value = "text", value_name = "KEY")]
     json_keys: Vec<String>,
-    /// End each document with the tokenizer's end token
+    /// Append the end-of-document token to each document
     #[arg(long)]
     append_eod: bool,
-    /// That token, where the tokenizer's config names none
+    /// The token that --append-eod appends [default: the eos_token of the tokenizer's config]
     #[arg(long, value_name = "TOKEN")]
     eod_token: Option<String>,
-    /// Leave out what the tokenizer adds around each text, such as BOS
+    /// Leave out the tokens that the tokenizer adds around each text, such as BOS
     #[arg(long)]
     tokenizer_hf_no_include_special_tokens: bool,
-    /// Skip and count rows that are not valid, or have no text
+    /// Skip and count rows that are invalid or have no text, instead of stopping at the first
     #[arg(long)]
     skip_bad_rows: bool,
-    /// [default: all cores]
+    /// The number of threads. The output does not depend on it [default: one for each core]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     workers: Option<u16>,
-    /// Accepted from old scripts. They change nothing in the result.
+    /// Accepted so that existing scripts keep working, and ignored
     #[arg(long, hide = true, alias = "chunk-size", overrides_with = "log_interval")]
     log_interval: Option<u64>,
     #[command(flatten)]
@@ -58,51 +60,33 @@ pub struct Args {
 
 #[derive(Serialize)]
 struct Report {
-    datasets: Vec<Dataset>,
+    datasets: Vec<WrittenDataset>,
     skipped_rows: u64,
     seconds: f64,
 }
 
 #[derive(Serialize)]
-struct Dataset {
+struct WrittenDataset {
     prefix: PathBuf,
     documents: u64,
     tokens: u64,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (began, console) = (Instant::now(), Console::catching_signals()?);
-    if args.tokenizer_type != "HuggingFaceTokenizer" {
-        bail!(Refusal::Usage(format!(
-            "{} is not supported; use HuggingFaceTokenizer, with its tokenizer.json",
-            args.tokenizer_type
-        )));
-    }
-    if args.json_keys.iter().enumerate().any(|(index, key)| key.contains('/') || args.json_keys[..index].contains(key))
-    {
-        bail!(Refusal::Usage("each of --json-keys names a file, so they must differ and have no slash".to_owned()));
-    }
-    let mut files = Vec::new();
-    for input in &args.input {
-        let found = sources::data_files(input, None)?;
-        found.empty_folders.iter().take(1).for_each(|folder| console.warn(&format!("{} is empty", folder.display())));
-        found
-            .left_out
-            .iter()
-            .take(1)
-            .for_each(|file| console.warn(&format!("left out {}; name it, if it is data", file.display())));
-        files.extend(found.files);
-    }
+    let began = Instant::now();
+    let console = Console::catching_signals()?;
+    check_args(args)?;
+    let files = find_input_files(args, &console)?;
     let prefix_of = |key: &String| PathBuf::from(format!("{}_{key}_document", args.output_prefix.display()));
     let prefixes: Vec<PathBuf> = args.json_keys.iter().map(prefix_of).collect();
-    refuse_under_a_reader(&prefixes)?;
+    check_not_being_read(&prefixes)?;
     let tokenizer = Tokenizer::load(&args.tokenizer_model)?;
-    let staging = claim(&prefixes[0])?;
-    let settings = Settings {
+    let staging = open_staging(&prefixes[0])?;
+    let options = ConvertOptions {
         tokenizer: &tokenizer,
         dtype: tokenizer.dtype(),
-        with_template: !args.tokenizer_hf_no_include_special_tokens,
-        eod: args.append_eod.then(|| tokenizer.eod(args.eod_token.as_deref(), "--eod-token")).transpose()?,
+        add_special_tokens: !args.tokenizer_hf_no_include_special_tokens,
+        eod: if args.append_eod { Some(tokenizer.eod(args.eod_token.as_deref(), "--eod-token")?) } else { None },
         skip_bad_rows: args.skip_bad_rows,
         skip_option: "--skip-bad-rows",
         workers: args.workers.map(usize::from),
@@ -110,51 +94,93 @@ pub fn run(args: &Args) -> Result<()> {
         with_digest: false,
     };
 
-    let (job, done) =
-        (Conversion { files, text_columns: args.json_keys.clone(), category_column: None }, Mutex::new(None));
-    let keep = |_, converted| {
-        *done.lock().unwrap_or_else(PoisonError::into_inner) = Some(converted);
-        Ok(())
-    };
-    convert::convert(&[job], &settings, &console, &keep)?;
-    let done: Option<Converted> = done.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let Converted { mut outputs, skipped_rows, first_skipped } = done.context("nothing was converted")?;
+    let conversion = Conversion { files, text_columns: args.json_keys.clone(), category_column: None };
+    let Converted { mut outputs, skipped_rows, first_skipped } = convert_one(conversion, &options, &console)?;
     if outputs.is_empty() {
         bail!("the input has no text, so nothing was written; check --input");
     }
-    refuse_under_a_reader(&prefixes)?;
+    // A job may have started on the old datasets in the meantime.
+    check_not_being_read(&prefixes)?;
     let mut datasets = Vec::new();
     for (column, prefix) in prefixes.into_iter().enumerate() {
-        let empty = || Writer::new(staging.path(), settings.dtype, false)?.finish();
-        let written = outputs.remove(&Output { column, category: None }).map_or_else(empty, Ok)?;
-        let (documents, tokens) = (written.documents, written.tokens);
-        written.replace(&prefix).with_context(|| format!("cannot write {}", prefix.display()))?;
-        datasets.push(Dataset { prefix, documents, tokens });
+        let staged = match outputs.remove(&OutputKey { column, category: None }) {
+            Some(staged) => staged,
+            None => Writer::new(staging.path(), options.dtype, false)?.finish()?,
+        };
+        let dataset = WrittenDataset { prefix, documents: staged.documents, tokens: staged.tokens };
+        staged.replace(&dataset.prefix).with_context(|| format!("cannot write {}", dataset.prefix.display()))?;
+        datasets.push(dataset);
     }
-    first_skipped.iter().for_each(|first| {
-        console.warn(&format!("skipped {}, the first at {first}", text::count(skipped_rows, "bad row")))
-    });
+    if let Some(first) = first_skipped {
+        console.warn(&format!("skipped {}, the first at {first}", text::count(skipped_rows, "bad row")));
+    }
     console.clear();
-    // Taking it apart takes a while, and the process is about to end.
+    // Freeing the tokenizer takes a while, and the process is about to exit.
     std::mem::forget(tokenizer);
     args.format.print(&Report { datasets, skipped_rows, seconds: began.elapsed().as_secs_f64() })
 }
 
-/// A folder beside the output, which the next run clears if this one is killed.
-fn claim(prefix: &Path) -> Result<StagingDir> {
-    let home = prefix.with_file_name(format!(".{}.part", prefix.file_name().unwrap_or_default().display()));
-    let staging = StagingDir::open(&home)?;
+fn check_args(args: &Args) -> Result<()> {
+    if args.tokenizer_type != "HuggingFaceTokenizer" {
+        bail!(Refusal::Usage(format!(
+            "{} is not supported; use HuggingFaceTokenizer, with its tokenizer.json",
+            args.tokenizer_type
+        )));
+    }
+    for (index, key) in args.json_keys.iter().enumerate() {
+        if key.contains('/') || args.json_keys[..index].contains(key) {
+            bail!(Refusal::Usage("each of --json-keys names a file, so they must differ and have no slash".to_owned()));
+        }
+    }
+    Ok(())
+}
+
+fn find_input_files(args: &Args, sink: &dyn ProgressSink) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for input in &args.input {
+        let found = sources::data_files(input, None)?;
+        if let Some(folder) = found.empty_folders.first() {
+            sink.warn(&format!("{} is empty", folder.display()));
+        }
+        if let Some(file) = found.left_out.first() {
+            sink.warn(&format!("left out {}; name it, if it is data", file.display()));
+        }
+        files.extend(found.files);
+    }
+    Ok(files)
+}
+
+fn convert_one(conversion: Conversion, options: &ConvertOptions<'_>, sink: &dyn ProgressSink) -> Result<Converted> {
+    let result = Mutex::new(None);
+    let keep_result = |_, converted| {
+        *result.lock().unwrap_or_else(PoisonError::into_inner) = Some(converted);
+        Ok(())
+    };
+    convert::convert(&[conversion], options, sink, &keep_result)?;
+    result.into_inner().unwrap_or_else(PoisonError::into_inner).context("nothing was converted")
+}
+
+/// Creates a staging folder next to `prefix`, and fails if another process is writing the same dataset. If this process
+/// is killed, the next one removes the folder.
+fn open_staging(prefix: &Path) -> Result<StagingDir> {
+    let parent_dir = prefix.with_file_name(format!(".{}.part", prefix.file_name().unwrap_or_default().display()));
+    let staging = StagingDir::open(&parent_dir)?;
     if let Some(other) = staging.others()?.first() {
-        let (who, way_out) = (other.who(), other.way_out());
-        bail!("{who} is writing {} too; choose another --output-prefix, or {way_out}", prefix.display());
+        let who = other.describe();
+        let remedy = other.remedy();
+        bail!("{who} is writing {} too; choose another --output-prefix, or {remedy}", prefix.display());
     }
     Ok(staging)
 }
 
-fn refuse_under_a_reader(prefixes: &[PathBuf]) -> Result<()> {
-    let files = prefixes.iter().flat_map(|prefix| indexed::files_of(prefix));
-    let files = files.filter_map(|file| user_paths::with(&file, Path::canonicalize).transpose());
-    let files = files.collect::<Result<Vec<PathBuf>, _>>()?;
+/// Fails if a process is reading one of these datasets.
+fn check_not_being_read(prefixes: &[PathBuf]) -> Result<()> {
+    let mut files = Vec::new();
+    for file in prefixes.iter().flat_map(|prefix| indexed::files_of(prefix)) {
+        if let Some(existing) = user_paths::with(&file, Path::canonicalize)? {
+            files.push(existing);
+        }
+    }
     match holders::reader_of(&files) {
         Some((reader, file)) => bail!("{reader} is reading {}; choose another --output-prefix", file.display()),
         None => Ok(()),
@@ -163,7 +189,7 @@ fn refuse_under_a_reader(prefixes: &[PathBuf]) -> Result<()> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Dataset { prefix, documents, tokens } in &self.datasets {
+        for WrittenDataset { prefix, documents, tokens } in &self.datasets {
             writeln!(
                 f,
                 "{}: {} documents, {} tokens",

@@ -1,35 +1,41 @@
-//! One batch of rows to token ids.
+//! Tokenizes one batch of rows.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Conversion, Output, Settings};
+use super::{Conversion, ConvertOptions, OutputKey};
 use crate::data::indexed::Documents;
 use crate::data::rows::{Batch, Cell, Row};
 
+/// The token ids of one batch, divided by the dataset that they go to.
 #[derive(Default)]
-pub struct Encoded {
-    pub outputs: BTreeMap<Output, Documents>,
+pub struct EncodedBatch {
+    pub outputs: BTreeMap<OutputKey, Documents>,
+    /// The number of rows, including the bad ones.
     pub rows: u64,
     pub bad_rows: u64,
-    /// With its file and line.
+    /// The file, line and fault of the first bad row.
     pub first_bad_row: Option<String>,
 }
 
-impl Encoded {
-    pub fn refuse_a_bad_row(&self, settings: &Settings<'_>) -> anyhow::Result<()> {
-        match self.first_bad_row.as_ref().filter(|_| !settings.skip_bad_rows) {
-            Some(why) => anyhow::bail!("{why}. Mend it, or skip and count such rows with {}", settings.skip_option),
-            None => Ok(()),
+impl EncodedBatch {
+    /// Fails if the batch has a bad row, unless the user chose to skip such rows.
+    pub fn check_bad_rows(&self, options: &ConvertOptions<'_>) -> anyhow::Result<()> {
+        if let Some(why) = &self.first_bad_row
+            && !options.skip_bad_rows
+        {
+            anyhow::bail!("{why}. Mend it, or skip and count such rows with {}", options.skip_option);
         }
+        Ok(())
     }
 }
 
-pub fn encode(batch: &Batch, file: &Path, job: &Conversion, settings: &Settings<'_>) -> Encoded {
-    let mut encoded = Encoded::default();
-    batch.for_each(&job.columns(), |number, row| {
+/// Parses and tokenizes `batch`, which was read from `file`. Bad rows are counted and left out.
+pub fn encode(batch: &Batch, file: &Path, conversion: &Conversion, options: &ConvertOptions<'_>) -> EncodedBatch {
+    let mut encoded = EncodedBatch::default();
+    batch.for_each_row(&conversion.columns(), |number, row| {
         encoded.rows += 1;
-        if let Err(why) = add(row, job, settings, &mut encoded.outputs) {
+        if let Err(why) = add_row(row, conversion, options, &mut encoded.outputs) {
             encoded.bad_rows += 1;
             encoded
                 .first_bad_row
@@ -39,36 +45,48 @@ pub fn encode(batch: &Batch, file: &Path, job: &Conversion, settings: &Settings<
     encoded
 }
 
-/// Adds the row to every output or to none, so that their documents stay in step.
-fn add(
+/// Adds the row to the dataset of every text column or of none, so that their documents stay aligned.
+fn add_row(
     row: Row<'_>,
-    job: &Conversion,
-    settings: &Settings<'_>,
-    outputs: &mut BTreeMap<Output, Documents>,
+    conversion: &Conversion,
+    options: &ConvertOptions<'_>,
+    outputs: &mut BTreeMap<OutputKey, Documents>,
 ) -> Result<(), String> {
     let cells = row?;
-    let category = job.category_column.as_ref().zip(cells.last()).map(|(name, cell)| match cell {
-        Cell::Text(text) if text.trim().is_empty() => Err(format!("`{name}` is empty")),
-        Cell::Text(text) => Ok(text.trim().to_owned()),
-        Cell::Number(number) => Ok(number.to_string()),
-        other => Err(complaint(name, other)),
-    });
-    let category = category.transpose()?;
-    let ids = |text: &str| settings.tokenizer.encode(text, settings.with_template);
-    let document = |(name, cell): (&String, &Cell<'_>)| match cell {
-        Cell::Text(text) => Ok(vec![ids(text)?]),
-        Cell::Texts(texts) => texts.iter().map(|text| ids(text)).collect(),
-        other => Err(complaint(name, other)),
+    let category = match (&conversion.category_column, cells.last()) {
+        (Some(column), Some(cell)) => Some(category_in(column, cell)?),
+        _ => None,
     };
-    let documents = job.text_columns.iter().zip(&cells).map(document).collect::<Result<Vec<_>, _>>()?;
+    let text_cells = conversion.text_columns.iter().zip(&cells);
+    let documents =
+        text_cells.map(|(column, cell)| encode_document(column, cell, options)).collect::<Result<Vec<_>, _>>()?;
     for (column, sequences) in documents.into_iter().enumerate() {
-        let output = outputs.entry(Output { column, category: category.clone() }).or_default();
-        output.push(sequences, settings.eod, settings.dtype)?;
+        let output = outputs.entry(OutputKey { column, category: category.clone() }).or_default();
+        output.push(sequences, options.eod, options.dtype)?;
     }
     Ok(())
 }
 
-fn complaint(column: &str, cell: &Cell<'_>) -> String {
+fn category_in(column: &str, cell: &Cell<'_>) -> Result<String, String> {
+    match cell {
+        Cell::Text(text) if text.trim().is_empty() => Err(format!("`{column}` is empty")),
+        Cell::Text(text) => Ok(text.trim().to_owned()),
+        Cell::Number(number) => Ok(number.to_string()),
+        other => Err(explain_wrong_type(column, other)),
+    }
+}
+
+/// Returns the ids of each sequence of a document. A string is one sequence, and a list has one for each string.
+fn encode_document(column: &str, cell: &Cell<'_>, options: &ConvertOptions<'_>) -> Result<Vec<Vec<u32>>, String> {
+    let ids = |text: &str| options.tokenizer.encode(text, options.add_special_tokens);
+    match cell {
+        Cell::Text(text) => Ok(vec![ids(text)?]),
+        Cell::Texts(texts) => texts.iter().map(|text| ids(text)).collect(),
+        other => Err(explain_wrong_type(column, other)),
+    }
+}
+
+fn explain_wrong_type(column: &str, cell: &Cell<'_>) -> String {
     match cell {
         Cell::Missing => format!("it has no `{column}`"),
         Cell::Null => format!("`{column}` is null"),

@@ -1,10 +1,13 @@
-//! Fetches numbered files, or those of a Hugging Face dataset, four at a time.
+//! Downloads a numbered series of files, or the files of a Hugging Face dataset.
+//!
+//! `resolve` turns a [`DownloadConfig`] into a list of files, and `transfer` fetches one file with retries. This module
+//! runs four transfers at a time, and records each completed download so that it need not contact the server again.
 
-mod files;
+mod resolve;
 mod transfer;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -15,102 +18,160 @@ use serde::{Deserialize, Serialize};
 use super::{StagingDir, user_paths};
 use crate::config::DownloadConfig;
 use crate::progress_sink::{self, ProgressSink};
-use crate::sys::{self, disk, parallel};
-use transfer::Client;
+use crate::sys::{disk, files, parallel};
+use transfer::{Client, DownloadedFile, RemoteFile};
 
-/// Mirrors throttle more.
-const AT_ONCE: usize = 4;
+/// Mirrors throttle a client that opens more connections than this.
+const PARALLEL_TRANSFERS: usize = 4;
 const FORMAT: u32 = 1;
-const LEDGER: &str = ".trainctl-downloads.json";
-const WORK: &str = ".trainctl-downloads.work";
+/// The file in the output folder that holds [`CompletedDownloads`].
+const RECORD_FILE: &str = ".trainctl-downloads.json";
+const STAGING_FOLDER: &str = ".trainctl-downloads.work";
 
+/// The result of a download.
 #[derive(Serialize)]
 pub struct Fetched {
     pub output: PathBuf,
     pub files: u64,
-    /// Files that were not whole before.
+    /// How many of the files were missing or incomplete before.
     pub downloaded: u64,
+    /// The size of all the files, including those that were there already.
     pub bytes: u64,
 }
 
-/// For each request that was completed, its files and their sizes. With these there, no server is asked.
+/// The downloads that have been completed in one output folder.
 #[derive(Default, Serialize, Deserialize)]
-struct Ledger {
+struct CompletedDownloads {
     format: u32,
+    /// The files of each download and their sizes, by [`download_key`].
     done: BTreeMap<String, BTreeMap<PathBuf, u64>>,
 }
 
-fn request(download: &DownloadConfig) -> String {
+impl CompletedDownloads {
+    /// A record that is missing, invalid or from a newer trainctl counts as empty.
+    fn read(output: &Path) -> Result<Self> {
+        let bytes = user_paths::text_bytes(&output.join(RECORD_FILE))?.unwrap_or_default();
+        Ok(serde_json::from_slice::<Self>(&bytes).ok().filter(|record| record.format <= FORMAT).unwrap_or_default())
+    }
+}
+
+/// Identifies what a download asks for, regardless of its output folder.
+fn download_key(download: &DownloadConfig) -> String {
     super::digest(&DownloadConfig { output: PathBuf::new(), ..download.clone() })
 }
 
-fn ledger(download: &DownloadConfig) -> Result<Ledger> {
-    let ledger = serde_json::from_slice(&user_paths::text_bytes(&download.output.join(LEDGER))?.unwrap_or_default());
-    Ok(ledger.ok().filter(|ledger: &Ledger| ledger.format <= FORMAT).unwrap_or_default())
-}
-
+/// Whether this download was completed and all its files still have their sizes. It contacts no server.
 pub fn is_done(download: &DownloadConfig) -> Result<bool> {
-    let Some(sizes) = ledger(download)?.done.remove(&request(download)) else { return Ok(false) };
-    sizes
-        .iter()
-        .try_fold(true, |all, (file, size)| Ok(all && user_paths::size(&download.output.join(file))? == Some(*size)))
+    let completed = CompletedDownloads::read(&download.output)?;
+    let Some(sizes) = completed.done.get(&download_key(download)) else { return Ok(false) };
+    for (file, size) in sizes {
+        if user_paths::size(&download.output.join(file))? != Some(*size) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
+/// The counters behind the progress line, which all transfers share.
+struct DownloadProgress<'a> {
+    sink: &'a dyn ProgressSink,
+    began: Instant,
+    total_files: u64,
+    /// How many bytes were left to fetch at the start, or 0 if the files' sizes are not listed.
+    missing_bytes: u64,
+    received_bytes: AtomicU64,
+    finished_files: AtomicU64,
+    /// The total size of the finished files.
+    finished_bytes: AtomicU64,
+}
+
+impl DownloadProgress<'_> {
+    fn add_received(&self, bytes: u64) {
+        let received = self.received_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        let finished = self.finished_files.load(Ordering::Relaxed);
+        let total = if self.missing_bytes > 0 {
+            self.missing_bytes
+        } else {
+            // Assume that the remaining files are as large as the finished ones.
+            let mean_size = self.finished_bytes.load(Ordering::Relaxed).checked_div(finished).unwrap_or(0);
+            received + mean_size * (self.total_files - finished)
+        };
+        let rate = progress_sink::rate_and_time_left(received, total.max(received), self.began);
+        self.sink.progress(&format!("downloading: {finished} of {} files, {rate}", self.total_files));
+    }
+
+    fn add_finished_file(&self, size: u64) {
+        self.finished_bytes.fetch_add(size, Ordering::Relaxed);
+        self.finished_files.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+/// Downloads the files that are missing or incomplete. If one file fails, the others are still fetched.
 pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<Fetched> {
-    let (output, client) = (&download.output, Client::new(download.repo.is_some(), sink)?);
-    let files = files::of(download, &client)?;
-    let unwritable = || format!("cannot write to {}", output.display());
-    // Two at once would append to the same files.
-    let _alone = StagingDir::open_alone(&output.join(WORK), &format!("downloading to {}", output.display()), sink)?;
-    let missing: u64 = files
+    let output = &download.output;
+    let client = Client::new(download, sink)?;
+    let remote_files = resolve::remote_files(download, &client)?;
+    // Two processes at once would append to the same partial files.
+    let activity = format!("downloading to {}", output.display());
+    let _exclusive = StagingDir::open_alone(&output.join(STAGING_FOLDER), &activity, sink)?;
+    let missing_bytes: u64 = remote_files
         .iter()
         .map(|file| file.size.unwrap_or(0).saturating_sub(transfer::bytes_so_far(&output.join(&file.path))))
         .sum();
-    if let Some((free, _)) = disk::free(output).ok().flatten().filter(|(free, _)| *free < missing) {
+    check_free_space(output, missing_bytes)?;
+
+    let progress = DownloadProgress {
+        sink,
+        began: Instant::now(),
+        total_files: remote_files.len() as u64,
+        missing_bytes,
+        received_bytes: AtomicU64::new(0),
+        finished_files: AtomicU64::new(0),
+        finished_bytes: AtomicU64::new(0),
+    };
+    let fetch_file = |(): &mut (), file: &RemoteFile| {
+        let downloaded = client
+            .download(file, &output.join(&file.path), &|bytes| progress.add_received(bytes))
+            .with_context(|| file.path.display().to_string())?;
+        progress.add_finished_file(downloaded.size);
+        anyhow::Ok(downloaded)
+    };
+    let results = parallel::map(&remote_files, PARALLEL_TRANSFERS, || (), fetch_file);
+    sink.check_cancelled()?;
+    let count = results.iter().filter(|result| result.is_err()).count();
+    let all = results.len();
+    let local_files = results.into_iter().collect::<Result<Vec<DownloadedFile>>>().with_context(|| {
+        format!("{count} of {all} files did not arrive, and the same command goes on from here. The first")
+    })?;
+
+    let sizes = remote_files.iter().zip(&local_files).map(|(remote, local)| (remote.path.clone(), local.size));
+    record_completed(download, sizes.collect())?;
+    Ok(Fetched {
+        output: output.clone(),
+        files: progress.total_files,
+        downloaded: local_files.iter().filter(|file| file.is_new).count() as u64,
+        bytes: progress.finished_bytes.into_inner(),
+    })
+}
+
+fn check_free_space(output: &Path, missing_bytes: u64) -> Result<()> {
+    if let Ok(Some((free, _))) = disk::free(output)
+        && free < missing_bytes
+    {
         bail!(
             "{} are left to fetch, and {} has {} free; make room, or take fewer shards",
-            ByteSize(missing),
+            ByteSize(missing_bytes),
             output.display(),
             ByteSize(free)
         );
     }
+    Ok(())
+}
 
-    let ([arrived, finished, their_bytes], began) = (<[AtomicU64; 3]>::default(), Instant::now());
-    let tell = |bytes: u64| {
-        let (arrived, finished) =
-            (arrived.fetch_add(bytes, Ordering::Relaxed) + bytes, finished.load(Ordering::Relaxed));
-        // Where no list gives the sizes, the files to come are taken to be like those so far.
-        let to_come =
-            their_bytes.load(Ordering::Relaxed).checked_div(finished).unwrap_or(0) * (files.len() as u64 - finished);
-        let total = if missing > 0 { missing } else { arrived + to_come };
-        let rate = progress_sink::rate_and_time_left(arrived, total.max(arrived), began);
-        sink.progress(&format!("downloading: {finished} of {} files, {rate}", files.len()));
-    };
-    let one = |(): &mut (), file: &files::Remote| {
-        let done =
-            client.download(file, &output.join(&file.path), &tell).with_context(|| file.path.display().to_string())?;
-        their_bytes.fetch_add(done.0, Ordering::Relaxed);
-        finished.fetch_add(1, Ordering::Relaxed);
-        anyhow::Ok(done)
-    };
-    let results = parallel::map(&files, AT_ONCE, || (), one);
-    sink.check_cancelled()?;
-    let (results, failures): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
-    let count = failures.len();
-    if let Some(first) = failures.into_iter().find_map(Result::err) {
-        let all = files.len();
-        return Err(first.context(format!(
-            "{count} of {all} files did not arrive, and the same command goes on from here. The first"
-        )));
-    }
-    let results: Vec<(u64, bool)> = results.into_iter().flatten().collect();
-    let mut ledger = Ledger { format: FORMAT, ..ledger(download)? };
-    ledger.done.insert(
-        request(download),
-        files.iter().zip(&results).map(|(file, (size, _))| (file.path.clone(), *size)).collect(),
-    );
-    sys::files::replace_durably(&output.join(LEDGER), &serde_json::to_vec(&ledger)?, sys::files::READABLE)
-        .with_context(unwritable)?;
-    let downloaded = results.iter().filter(|(_, is_new)| *is_new).count() as u64;
-    Ok(Fetched { output: output.clone(), files: files.len() as u64, downloaded, bytes: their_bytes.into_inner() })
+fn record_completed(download: &DownloadConfig, sizes: BTreeMap<PathBuf, u64>) -> Result<()> {
+    let output = &download.output;
+    let mut completed = CompletedDownloads { format: FORMAT, ..CompletedDownloads::read(output)? };
+    completed.done.insert(download_key(download), sizes);
+    files::replace_durably(&output.join(RECORD_FILE), &serde_json::to_vec(&completed)?, files::READABLE)
+        .with_context(|| format!("cannot write to {}", output.display()))
 }

@@ -1,4 +1,7 @@
-//! One file over HTTP, with retries that go on from the bytes that have arrived.
+//! Downloads one file over HTTP. A retry resumes from the bytes that have already arrived.
+//!
+//! Until it is complete, a file `NAME` is kept as `.NAME.part`. Next to that, `.NAME.version` holds the server's ETag
+//! or modification time, which shows whether the file changed on the server between two tries.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -10,179 +13,219 @@ use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::header::{self, HeaderName};
 use reqwest::{StatusCode, Url};
 
-use super::files::Remote;
+use crate::config::DownloadConfig;
 use crate::data::user_paths;
 use crate::progress_sink::ProgressSink;
 use crate::sys::files;
 
-const HUB: &str = "https://huggingface.co";
-/// Tries in a row that bring no byte.
-const TRIES: u32 = 6;
-const COMPARED: u64 = 16 << 10;
+const DEFAULT_HUB: &str = "https://huggingface.co";
+/// A transfer is given up after this many tries in a row that bring no new byte.
+const MAX_TRIES: u32 = 6;
+/// How much of an existing file is compared with the server's copy.
+const COMPARED_BYTES: u64 = 16 << 10;
+/// The pause before the first retry. It doubles with each further failure.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-const SILENCE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(300);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// The limit on one page of a dataset's listing.
+const MAX_PAGE_BYTES: u64 = 256 << 20;
 
+/// A file to download.
+pub struct RemoteFile {
+    pub url: Url,
+    /// Where it goes, relative to the output folder.
+    pub path: PathBuf,
+    /// Its size, if a listing gave it.
+    pub size: Option<u64>,
+}
+
+/// A file that is now complete on the disk.
+pub struct DownloadedFile {
+    pub size: u64,
+    /// It was missing or incomplete before.
+    pub is_new: bool,
+}
+
+/// An HTTP client that retries, and that knows the Hugging Face hub's address and token.
 pub struct Client<'a> {
     http: reqwest::blocking::Client,
+    /// `HF_ENDPOINT`, or else the public hub.
     pub hub: Url,
+    /// `HF_TOKEN`.
     token: Option<String>,
     sink: &'a dyn ProgressSink,
 }
 
-enum Failure {
-    /// It may pass, perhaps after the pause that the server has asked for.
-    Passing(anyhow::Error, Option<Duration>),
-    Lasting(anyhow::Error),
+enum TransferError {
+    /// A retry may succeed. The duration is the pause that the server asked for.
+    Transient(anyhow::Error, Option<Duration>),
+    Permanent(anyhow::Error),
 }
 
-impl From<std::io::Error> for Failure {
+impl From<std::io::Error> for TransferError {
     fn from(error: std::io::Error) -> Self {
-        Self::Lasting(anyhow::Error::new(error).context("it cannot be written"))
+        Self::Permanent(anyhow::Error::new(error).context("it cannot be written"))
     }
 }
 
-fn passing(why: impl std::fmt::Display) -> Failure {
-    Failure::Passing(anyhow!("{why}"), None)
+fn transient(why: impl std::fmt::Display) -> TransferError {
+    TransferError::Transient(anyhow!("{why}"), None)
 }
 
-/// Hidden, so that nothing takes it for data.
-fn beside(path: &Path, ending: &str) -> PathBuf {
-    path.with_file_name(format!(".{}.{ending}", path.file_name().unwrap_or_default().display()))
+/// Returns `.NAME.extension` in the folder of `path`. The name is hidden so that nothing takes the file for data.
+fn hidden_sibling(path: &Path, extension: &str) -> PathBuf {
+    path.with_file_name(format!(".{}.{extension}", path.file_name().unwrap_or_default().display()))
 }
 
-/// An estimate, on which no file is changed.
+/// Returns how much of the file is on the disk. A failed read gives 0, so no file may be changed because of this
+/// number.
 pub fn bytes_so_far(path: &Path) -> u64 {
-    beside(path, "part").metadata().or_else(|_| path.metadata()).map_or(0, |file| file.len())
+    hidden_sibling(path, "part").metadata().or_else(|_| path.metadata()).map_or(0, |file| file.len())
 }
 
-fn text_of(response: &Response, name: HeaderName) -> Option<&str> {
+fn header_text(response: &Response, name: HeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 
 impl<'a> Client<'a> {
-    pub fn new(needs_the_hub: bool, sink: &'a dyn ProgressSink) -> Result<Self> {
+    /// Reads the hub's address and token from the environment. An invalid address is an error only if `download` is
+    /// from the hub.
+    pub fn new(download: &DownloadConfig, sink: &'a dyn ProgressSink) -> Result<Self> {
         let variable =
             |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-        let hub =
-            match Url::parse(&variable("HF_ENDPOINT").unwrap_or_else(|| HUB.to_owned())).ok().filter(Url::has_host) {
-                None if !needs_the_hub => Url::parse(HUB)?,
-                hub => hub.context("HF_ENDPOINT is not an address; write it with its https://")?,
-            };
-        let http = crate::sys::http::client(SILENCE, |builder| builder)?;
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_HUB.to_owned());
+        let hub = match Url::parse(&endpoint) {
+            Ok(url) if url.has_host() => url,
+            _ if download.repo.is_none() => Url::parse(DEFAULT_HUB)?,
+            _ => anyhow::bail!("HF_ENDPOINT is not an address; write it with its https://"),
+        };
+        let http = crate::sys::http::client(READ_TIMEOUT, |builder| builder)?;
         Ok(Self { http, hub, token: variable("HF_TOKEN"), sink })
     }
 
-    /// The token goes to the hub alone. reqwest drops it on a redirect to another host.
+    /// Builds a request. The token is sent only to the hub, and reqwest drops it on a redirect to another host.
     fn get(&self, url: &Url) -> RequestBuilder {
         let request = self.http.get(url.clone()).header(header::ACCEPT_ENCODING, "identity");
-        self.token.iter().filter(|_| url.origin() == self.hub.origin()).fold(request, RequestBuilder::bearer_auth)
-    }
-
-    fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
-        // The address may hold a signature.
-        let response =
-            request.send().map_err(|error| passing(format_args!("{:#}", anyhow::Error::new(error.without_url()))))?;
-        let status = response.status();
-        let said = |fix: &str| anyhow!("the server says {status}{fix}");
-        match status.as_u16() {
-            200..300 | 416 => Ok(response),
-            408 | 425 | 429 | 500.. => {
-                let pause = text_of(&response, header::RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
-                // The hub's way, on every answer: `RateLimit: "api";r=0;t=55`.
-                let limit = text_of(&response, HeaderName::from_static("ratelimit")).filter(|_| status == 429);
-                let reset = || limit?.split(';').find_map(|part| part.trim().strip_prefix("t=")?.parse().ok());
-                Err(Failure::Passing(said(""), pause.or_else(reset).map(Duration::from_secs)))
-            }
-            401 | 403 => {
-                Err(Failure::Lasting(said("; for a gated or private dataset, set HF_TOKEN to one with access")))
-            }
-            _ => Err(Failure::Lasting(said("; check the name and the range of shards"))),
+        match &self.token {
+            Some(token) if url.origin() == self.hub.origin() => request.bearer_auth(token),
+            _ => request,
         }
     }
 
-    /// `progress` grows with whatever a failed try has gained.
+    /// Sends a request once, and classifies a failure. Status 416 (range not satisfiable) is left to the caller.
+    fn send(&self, request: RequestBuilder) -> Result<Response, TransferError> {
+        // The URL is left out of the error, because it may contain a signature.
+        let response =
+            request.send().map_err(|error| transient(format_args!("{:#}", anyhow::Error::new(error.without_url()))))?;
+        let status = response.status();
+        let status_error = |remedy: &str| anyhow!("the server says {status}{remedy}");
+        match status.as_u16() {
+            200..300 | 416 => Ok(response),
+            408 | 425 | 429 | 500.. => Err(TransferError::Transient(status_error(""), retry_after(&response))),
+            401 | 403 => Err(TransferError::Permanent(status_error(
+                "; for a gated or private dataset, set HF_TOKEN to one with access",
+            ))),
+            _ => Err(TransferError::Permanent(status_error("; check the name and the range of shards"))),
+        }
+    }
+
+    /// Calls `attempt` until it succeeds or fails for good. `progress` returns how far the work has got, and the count
+    /// of failures starts again whenever that number reaches a new high.
     fn with_retries<T>(
         &self,
         progress: impl Fn() -> u64,
-        mut attempt: impl FnMut() -> Result<T, Failure>,
+        mut attempt: impl FnMut() -> Result<T, TransferError>,
     ) -> Result<T> {
-        let (mut failures, mut furthest) = (0, progress());
+        let mut failures = 0;
+        let mut furthest = progress();
         loop {
             self.sink.check_cancelled()?;
-            let (error, asked) = match attempt() {
+            let (error, requested_pause) = match attempt() {
                 Ok(done) => return Ok(done),
-                Err(Failure::Lasting(error)) => return Err(error),
-                Err(Failure::Passing(error, asked)) => (error, asked),
+                Err(TransferError::Permanent(error)) => return Err(error),
+                Err(TransferError::Transient(error, requested_pause)) => (error, requested_pause),
             };
             failures = if progress() > furthest { 1 } else { failures + 1 };
             furthest = furthest.max(progress());
-            if failures == TRIES {
-                return Err(error.context(format!("it failed {TRIES} times in a row")));
+            if failures == MAX_TRIES {
+                return Err(error.context(format!("it failed {MAX_TRIES} times in a row")));
             }
-            let until = Instant::now() + asked.unwrap_or(FIRST_PAUSE * 2_u32.pow(failures - 1)).min(LONGEST_PAUSE);
+            let until =
+                Instant::now() + requested_pause.unwrap_or(FIRST_PAUSE * 2_u32.pow(failures - 1)).min(MAX_PAUSE);
             while Instant::now() < until && !self.sink.is_cancelled() {
                 std::thread::sleep(Duration::from_millis(20));
             }
         }
     }
 
-    /// Its body, and its `Link` header.
-    pub fn page(&self, url: &Url) -> Result<(Vec<u8>, String)> {
+    /// Fetches one page of a listing, and returns its body and its `Link` header.
+    pub fn get_page(&self, url: &Url) -> Result<(Vec<u8>, String)> {
         self.with_retries(
             || 0,
             || {
                 let response = self.send(self.get(url))?;
-                let (mut body, link) = (Vec::new(), text_of(&response, header::LINK).unwrap_or_default().to_owned());
-                response.take(256 << 20).read_to_end(&mut body).map_err(passing)?;
+                let link = header_text(&response, header::LINK).unwrap_or_default().to_owned();
+                let mut body = Vec::new();
+                response.take(MAX_PAGE_BYTES).read_to_end(&mut body).map_err(transient)?;
                 Ok((body, link))
             },
         )
     }
 
-    /// Returns the file's size, and whether any of it had to be fetched.
-    pub fn download(&self, remote: &Remote, path: &Path, tell: &dyn Fn(u64)) -> Result<(u64, bool)> {
+    /// Downloads `remote` to `path`, unless it is there already. It calls `on_received` with the size of each piece
+    /// that arrives.
+    pub fn download(&self, remote: &RemoteFile, path: &Path, on_received: &dyn Fn(u64)) -> Result<DownloadedFile> {
         if let Some(size) = user_paths::size(path)? {
-            match self.with_retries(|| 0, || self.compare(remote, path, size))? {
+            match self.with_retries(|| 0, || self.compare_with_server(remote, path, size))? {
                 None => {
                     anyhow::bail!("another file of that name is there; move it away, or download to another folder")
                 }
-                // What `wget -c` or the like has begun.
-                Some(expected) if expected > size => fs::rename(path, beside(path, "part"))?,
-                Some(_) => return Ok((size, false)),
+                // Another tool, such as `wget -c`, left a partial file under the final name.
+                Some(expected) if expected > size => fs::rename(path, hidden_sibling(path, "part"))?,
+                Some(_) => return Ok(DownloadedFile { size, is_new: false }),
             }
         }
-        path.parent().map_or(Ok(()), files::create_dir_all)?;
-        let size = self.with_retries(|| bytes_so_far(path), || self.go_on_with(remote, path, tell))?;
-        fs::rename(beside(path, "part"), path)?;
-        files::optional(fs::remove_file(beside(path, "version")))?;
-        Ok((size, true))
+        if let Some(folder) = path.parent() {
+            files::create_dir_all(folder)?;
+        }
+        let size = self.with_retries(|| bytes_so_far(path), || self.resume(remote, path, on_received))?;
+        fs::rename(hidden_sibling(path, "part"), path)?;
+        files::optional(fs::remove_file(hidden_sibling(path, "version")))?;
+        Ok(DownloadedFile { size, is_new: true })
     }
 
-    /// Returns the size of the server's file, if the one at `path` is the start of it, judging by its last bytes.
-    fn compare(&self, remote: &Remote, path: &Path, size: u64) -> Result<Option<u64>, Failure> {
-        let start = size.saturating_sub(COMPARED);
+    /// Checks whether the `size` bytes at `path` are the start of the server's file, judging by the last of those
+    /// bytes. If so, it returns the size of the server's file.
+    fn compare_with_server(&self, remote: &RemoteFile, path: &Path, size: u64) -> Result<Option<u64>, TransferError> {
+        let start = size.saturating_sub(COMPARED_BYTES);
         let response =
             self.send(self.get(&remote.url).header(header::RANGE, format!("bytes={start}-{}", size.max(1) - 1)))?;
         let expected = full_length(&response).or(remote.size).unwrap_or(size);
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
         let mut file = File::open(path)?;
-        // A server that knows no ranges sends the file from its start.
+        // A server that does not support ranges sends the file from its start.
         file.seek(SeekFrom::Start(if response.status() == StatusCode::OK { 0 } else { start }))?;
-        file.take(COMPARED).read_to_end(&mut ours)?;
-        response.take(ours.len() as u64).read_to_end(&mut theirs).map_err(passing)?;
+        file.take(COMPARED_BYTES).read_to_end(&mut ours)?;
+        response.take(ours.len() as u64).read_to_end(&mut theirs).map_err(transient)?;
         Ok((ours == theirs && expected >= size).then_some(expected))
     }
 
-    fn go_on_with(&self, remote: &Remote, path: &Path, tell: &dyn Fn(u64)) -> Result<u64, Failure> {
-        let mut part = File::options().create(true).append(true).open(beside(path, "part"))?;
+    /// Makes one try to complete the partial file, and returns its full size.
+    fn resume(&self, remote: &RemoteFile, path: &Path, on_received: &dyn Fn(u64)) -> Result<u64, TransferError> {
+        let mut part = File::options().create(true).append(true).open(hidden_sibling(path, "part"))?;
         let mut size = part.metadata()?.len();
-        let request = self.get(&remote.url);
-        let mut response =
-            self.send(if size > 0 { request.header(header::RANGE, format!("bytes={size}-")) } else { request })?;
-        let (status, expected) = (response.status(), remote.size.or(full_length(&response)));
-        if let Some((listed, sent)) = remote.size.zip(full_length(&response)).filter(|(listed, sent)| listed != sent) {
-            return Err(Failure::Lasting(anyhow!(
+        let mut request = self.get(&remote.url);
+        if size > 0 {
+            request = request.header(header::RANGE, format!("bytes={size}-"));
+        }
+        let mut response = self.send(request)?;
+        let status = response.status();
+        let expected = remote.size.or(full_length(&response));
+        if let (Some(listed), Some(sent)) = (remote.size, full_length(&response))
+            && listed != sent
+        {
+            return Err(TransferError::Permanent(anyhow!(
                 "it is listed with {listed} bytes and served with {sent}; check the mirror"
             )));
         }
@@ -190,51 +233,83 @@ impl<'a> Client<'a> {
             return Ok(size);
         }
 
-        // Two halves of different files must not be joined.
-        let version = [header::ETAG, header::LAST_MODIFIED]
-            .into_iter()
-            .find_map(|name| text_of(&response, name))
+        // Start again unless the response continues the same version of the file, exactly where the partial file ends.
+        let version_file = hidden_sibling(path, "version");
+        let version = header_text(&response, header::ETAG)
+            .or_else(|| header_text(&response, header::LAST_MODIFIED))
             .unwrap_or_default();
-        let before = user_paths::with(&beside(path, "version"), |file| fs::read(file));
-        let is_the_same = before.map_err(|why| Failure::Lasting(why.into()))?.is_none_or(|it| it == version.as_bytes());
-        let begins_here =
-            text_of(&response, header::CONTENT_RANGE).is_some_and(|range| range.starts_with(&format!("bytes {size}-")));
-        if status == StatusCode::OK || !is_the_same || !begins_here {
+        let earlier_version = user_paths::with(&version_file, |file| fs::read(file))
+            .map_err(|why| TransferError::Permanent(why.into()))?;
+        let is_same_version = earlier_version.is_none_or(|earlier| earlier == version.as_bytes());
+        let continues_part = header_text(&response, header::CONTENT_RANGE)
+            .is_some_and(|range| range.starts_with(&format!("bytes {size}-")));
+        if status == StatusCode::OK || !is_same_version || !continues_part {
             part.set_len(0)?;
             size = 0;
         }
-        fs::write(beside(path, "version"), version)?;
+        fs::write(&version_file, version)?;
         if status != StatusCode::OK && size == 0 {
-            return Err(passing("it changed on the server"));
+            return Err(transient("it changed on the server"));
         }
-        let mut buffer = vec![0; 1 << 18];
-        loop {
-            self.sink.check_cancelled().map_err(Failure::Lasting)?;
-            let read =
-                response.read(&mut buffer).map_err(|error| passing(format_args!("the connection broke: {error}")))?;
-            if read == 0 {
-                break;
+
+        size += self.append_body(&mut response, &mut part, on_received)?;
+        if let Some(expected) = expected
+            && expected != size
+        {
+            if size > expected {
+                part.set_len(0)?;
             }
-            part.write_all(&buffer[..read])?;
-            size += read as u64;
-            tell(read as u64);
-        }
-        if let Some(expected) = expected.filter(|expected| *expected != size) {
-            (size > expected).then(|| part.set_len(0)).transpose()?;
-            return Err(passing(format_args!("{size} bytes arrived, where it has {expected}")));
+            return Err(transient(format_args!("{size} bytes arrived, where it has {expected}")));
         }
         part.sync_all()?;
         if part.metadata()?.len() != size {
             part.set_len(0)?;
-            return Err(passing("something else has written to it"));
+            return Err(transient("something else has written to it"));
         }
         Ok(size)
     }
+
+    /// Appends the response's body to `part`, and returns how many bytes that was.
+    fn append_body(
+        &self,
+        response: &mut Response,
+        part: &mut File,
+        on_received: &dyn Fn(u64),
+    ) -> Result<u64, TransferError> {
+        let mut buffer = vec![0; 1 << 18];
+        let mut appended = 0;
+        loop {
+            self.sink.check_cancelled().map_err(TransferError::Permanent)?;
+            let read =
+                response.read(&mut buffer).map_err(|error| transient(format_args!("the connection broke: {error}")))?;
+            if read == 0 {
+                return Ok(appended);
+            }
+            part.write_all(&buffer[..read])?;
+            appended += read as u64;
+            on_received(read as u64);
+        }
+    }
 }
 
+/// Returns how long the server asks the client to wait before a retry.
+fn retry_after(response: &Response) -> Option<Duration> {
+    if let Some(seconds) = header_text(response, header::RETRY_AFTER).and_then(|seconds| seconds.parse().ok()) {
+        return Some(Duration::from_secs(seconds));
+    }
+    // The hub sends `RateLimit: "api";r=0;t=55` with every response, so that header counts only with status 429.
+    if response.status() != StatusCode::TOO_MANY_REQUESTS {
+        return None;
+    }
+    let limit = header_text(response, HeaderName::from_static("ratelimit"))?;
+    limit.split(';').find_map(|part| part.trim().strip_prefix("t=")?.parse().ok()).map(Duration::from_secs)
+}
+
+/// Returns the size of the whole file on the server, even if the response holds only a range of it.
 fn full_length(response: &Response) -> Option<u64> {
-    match text_of(response, header::CONTENT_RANGE) {
+    match header_text(response, header::CONTENT_RANGE) {
         Some(range) => range.rsplit('/').next()?.parse().ok(),
-        None => response.content_length().filter(|_| response.status() == StatusCode::OK),
+        None if response.status() == StatusCode::OK => response.content_length(),
+        None => None,
     }
 }

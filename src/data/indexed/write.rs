@@ -1,4 +1,4 @@
-//! Writes a dataset in fixed memory, under a temporary name until it is whole.
+//! Writes an indexed dataset of any size in constant memory. The files have temporary names until they are complete.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Seek, Write};
@@ -7,23 +7,29 @@ use std::path::Path;
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::{Dtype, HEADER, MAGIC, VERSION};
+use super::{Dtype, HEADER_BYTES, MAGIC, VERSION};
 use crate::sys::{disk, files, reading};
 
-/// A run of documents, ready to be appended.
+/// A batch of documents, already in the byte form that [`Writer`] appends.
 #[derive(Default)]
 pub struct Documents {
+    /// The token ids, as they go into the `.bin`.
     tokens: Vec<u8>,
+    /// The length of each sequence, as it goes into the `.idx`.
     lengths: Vec<u8>,
     /// The number of sequences in each document.
     sequences: Vec<u32>,
 }
 
 impl Documents {
-    /// As Megatron's script does it: a sequence with no token is left out, and so an empty document gets no EOD.
+    /// Adds one document, and appends `eod` to its last sequence.
+    ///
+    /// As in Megatron's `preprocess_data.py`, empty sequences are left out, so an empty document gets no EOD.
     pub fn push(&mut self, mut sequences: Vec<Vec<u32>>, eod: Option<u32>, dtype: Dtype) -> Result<(), String> {
         sequences.retain(|ids| !ids.is_empty());
-        sequences.last_mut().into_iter().for_each(|last| last.extend(eod));
+        if let (Some(last), Some(eod)) = (sequences.last_mut(), eod) {
+            last.push(eod);
+        }
         let too_long = |_| "it has over 2^31 tokens, more than the format can hold".to_owned();
         let lengths =
             sequences.iter().map(|ids| i32::try_from(ids.len()).map_err(too_long)).collect::<Result<Vec<_>, _>>()?;
@@ -41,36 +47,42 @@ impl Documents {
         Ok(())
     }
 
-    pub fn bytes(&self) -> u64 {
+    /// How many bytes these documents add to the two files. In the `.idx`, a sequence takes 12 and a document 8.
+    pub fn size_on_disk(&self) -> u64 {
         (self.tokens.len() + 3 * self.lengths.len() + 8 * self.sequences.len()) as u64
     }
 }
 
+/// A dataset that is being written. The tokens and the sequence lengths go straight to their files, and
+/// [`Writer::finish`] adds the rest of the `.idx`.
 pub struct Writer {
     dtype: Dtype,
     bin: NamedTempFile,
     idx: NamedTempFile,
-    /// The last part of the `.idx`, until the length of those before it is known.
+    /// The document bounds. They are the last part of the `.idx`, so they wait in a scratch file until the end.
     bounds: BufWriter<File>,
+    /// The size of the `.bin` so far.
     bytes: u64,
     sequences: u64,
     documents: u64,
-    hashes: Option<[blake3::Hasher; 2]>,
+    /// The hash of the `.bin` so far, if a digest was requested.
+    bin_hasher: Option<blake3::Hasher>,
 }
 
-/// Whole, on the disk and closed, and still under its temporary names.
-pub struct Written {
+/// A complete dataset that is synced and closed, but still has its temporary names. Dropping it deletes the files.
+pub struct StagedDataset {
     bin: TempPath,
     idx: TempPath,
-    /// Of the `.bin` and the `.idx`.
+    /// The sizes of the `.bin` and the `.idx`, in bytes.
     pub sizes: [u64; 2],
     pub documents: u64,
     pub tokens: u64,
-    /// Of both files' bytes, if it was asked for.
+    /// The digest of both files' bytes, if it was requested.
     pub digest: Option<String>,
 }
 
 impl Writer {
+    /// Starts a dataset in temporary files in `folder`. `with_digest` requests [`StagedDataset::digest`].
     pub fn new(folder: &Path, dtype: Dtype, with_digest: bool) -> io::Result<Self> {
         let staged = || {
             tempfile::Builder::new()
@@ -78,18 +90,22 @@ impl Writer {
                 .permissions(Permissions::from_mode(0o666))
                 .tempfile_in(folder)
         };
-        let (bin, mut idx, mut bounds) = (staged()?, staged()?, BufWriter::new(tempfile::tempfile_in(folder)?));
-        idx.seek(io::SeekFrom::Start(HEADER))?;
+        let bin = staged()?;
+        let mut idx = staged()?;
+        let mut bounds = BufWriter::new(tempfile::tempfile_in(folder)?);
+        idx.seek(io::SeekFrom::Start(HEADER_BYTES))?;
         bounds.write_all(&0_u64.to_le_bytes())?;
-        let hashes = with_digest.then(Default::default);
-        Ok(Self { dtype, bin, idx, bounds, bytes: 0, sequences: 0, documents: 0, hashes })
+        let bin_hasher = with_digest.then(blake3::Hasher::new);
+        Ok(Self { dtype, bin, idx, bounds, bytes: 0, sequences: 0, documents: 0, bin_hasher })
     }
 
     pub fn append(&mut self, documents: &Documents) -> io::Result<()> {
         self.bin.write_all(&documents.tokens)?;
         self.idx.write_all(&documents.lengths)?;
         disk::write_behind(self.bin.as_file(), self.bytes, documents.tokens.len() as u64);
-        self.hashes.iter_mut().for_each(|[bin, _]| _ = bin.update(&documents.tokens));
+        if let Some(hasher) = &mut self.bin_hasher {
+            hasher.update(&documents.tokens);
+        }
         self.bytes += documents.tokens.len() as u64;
         self.documents += documents.sequences.len() as u64;
         for count in &documents.sequences {
@@ -99,14 +115,17 @@ impl Writer {
         Ok(())
     }
 
-    pub fn finish(self) -> io::Result<Written> {
-        let Self { dtype, bin, idx, bounds, bytes, sequences, documents, hashes } = self;
+    /// Writes the header, the byte offsets and the document bounds, and syncs both files.
+    pub fn finish(self) -> io::Result<StagedDataset> {
+        let Self { dtype, bin, idx, bounds, bytes, sequences, documents, bin_hasher } = self;
         let counts = [sequences.to_le_bytes(), (documents + 1).to_le_bytes()].concat();
         let mut file = idx.as_file();
         file.write_all_at(&[&MAGIC[..], &VERSION.to_le_bytes(), &[dtype.code], &counts].concat(), 0)?;
 
-        let (mut offsets, mut offset) = (BufWriter::with_capacity(1 << 16, file), 0_u64);
-        for length in super::read::numbers::<4>(|into, at| file.read_exact_at(into, at), HEADER, sequences) {
+        // The offsets follow from the lengths, which are read back from the file.
+        let mut offsets = BufWriter::with_capacity(1 << 16, file);
+        let mut offset = 0_u64;
+        for length in super::read::read_numbers::<4>(|into, at| file.read_exact_at(into, at), HEADER_BYTES, sequences) {
             offsets.write_all(&offset.to_le_bytes())?;
             offset += u64::from(u32::from_le_bytes(length?)) * u64::from(dtype.bytes);
         }
@@ -114,26 +133,30 @@ impl Writer {
         bounds.rewind()?;
         io::copy(&mut bounds, &mut offsets.into_inner()?)?;
 
-        let digest = |[tokens, mut both]: [blake3::Hasher; 2]| {
+        // The digest covers the bytes of the `.idx`, followed by the hash of the `.bin`.
+        let mut digest = None;
+        if let Some(bin_hasher) = bin_hasher {
             file.rewind()?;
-            io::Result::Ok(crate::data::short(both.update_reader(file)?.update(tokens.finalize().as_bytes())))
-        };
-        let digest = hashes.map(digest).transpose()?;
+            let mut hasher = blake3::Hasher::new();
+            hasher.update_reader(file)?.update(bin_hasher.finalize().as_bytes());
+            digest = Some(crate::data::short_hex(&hasher));
+        }
         bin.as_file().sync_all().and(idx.as_file().sync_all())?;
-        let sizes = [bytes, HEADER + 12 * sequences + 8 * (documents + 1)];
+        let sizes = [bytes, HEADER_BYTES + 12 * sequences + 8 * (documents + 1)];
         let (bin, idx) = (bin.into_temp_path(), idx.into_temp_path());
-        Ok(Written { bin, idx, sizes, documents, tokens: bytes / u64::from(dtype.bytes), digest })
+        Ok(StagedDataset { bin, idx, sizes, documents, tokens: bytes / u64::from(dtype.bytes), digest })
     }
 }
 
-impl Written {
-    /// The `.idx` goes first and comes last, so that none is ever beside a `.bin` that is not its own.
+impl StagedDataset {
+    /// Moves the dataset to `prefix`, replacing whatever is there. The old `.idx` is removed first and the new one
+    /// arrives last, so an `.idx` is never next to the wrong `.bin`.
     pub fn replace(self, prefix: &Path) -> io::Result<()> {
         reading::of(&super::file_of(prefix, "idx"), |idx| fs::remove_file(idx)).known()?;
         self.publish(prefix)
     }
 
-    /// For a prefix that can hold nothing but these very bytes.
+    /// Moves the dataset to `prefix`. Use it only if any dataset already at `prefix` has the same bytes.
     pub fn publish(self, prefix: &Path) -> io::Result<()> {
         for (staged, path) in [self.bin, self.idx].into_iter().zip(super::files_of(prefix)) {
             disk::move_closed(&staged, &path)?;

@@ -1,4 +1,5 @@
-//! What `[data]` stands for on the disk now. It writes nothing, and finds every fault in one pass.
+//! Finds the files and datasets that `[data]` refers to. It writes nothing, and collects every problem instead of
+//! stopping at the first.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -7,105 +8,136 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use crate::config::{Config, DataConfig};
 use crate::data::manifest::{self, Prefix, Split};
-use crate::data::shards::{Input, Shelf};
-use crate::data::sources::{self, Found, Stamp};
+use crate::data::shards::{InputFile, ShardStore};
+use crate::data::sources::{self, SourceFiles, Stamp};
 use crate::data::{Tokenizer, digest, indexed, user_paths};
 use crate::sys::reading::Unknown;
 use crate::text;
 
-/// Raise it when the same text would get other ids.
-const METHOD: u32 = 1;
+/// Increase this when the same text would get different ids, so that existing shards are tokenized again.
+const ENCODING_VERSION: u32 = 1;
 
+/// The data that a config asks for, as it is on the disk now.
 pub struct DataPlan<'a> {
     pub data: &'a DataConfig,
-    pub shelf: Shelf<'a>,
-    pub inputs: Vec<Input>,
-    /// Data that was indexed elsewhere, with the token counts that its list claims.
+    pub shelf: ShardStore<'a>,
+    /// The files of text, whether or not they have been tokenized yet.
+    pub inputs: Vec<InputFile>,
+    /// The datasets that another tool tokenized. Their token counts are the ones that its list claims, or 0.
     pub indexed: Vec<Prefix>,
+    /// The reasons why the data cannot be prepared.
     pub problems: Vec<anyhow::Error>,
     pub warnings: Vec<String>,
-    /// What was made of another tool's lists.
+    /// Notes for the user on how the config and another tool's lists were interpreted.
     pub understood: Vec<String>,
-    /// `data.output` holds the user's own manifest. Then that serves, and none is written.
-    pub(super) is_in_the_users_folder: bool,
+    /// `data.manifest` is in `data.output`, so trainctl writes no manifest of its own there.
+    pub(super) output_has_users_manifest: bool,
     empty_folders: Vec<PathBuf>,
 }
 
+/// The config key that names another tool's list of datasets.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ListKind {
+    /// `data.manifest`, whose datasets are added to the data.
+    Manifest,
+    /// `data.category_stats`, which only describes datasets that are already part of the data.
+    CategoryStats,
+}
+
 impl<'a> DataPlan<'a> {
-    /// A path for which `is_to_come` holds is passed over while it is missing.
-    pub fn of(config: &'a Config, data: &'a DataConfig, is_to_come: &dyn Fn(&Path) -> bool) -> Self {
-        let shelf = Shelf { output: &data.output, workdir: &config.workdir, method: String::new() };
-        let (inputs, indexed, problems, warnings, understood, is_in_the_users_folder, empty_folders) =
-            Default::default();
+    /// Examines the data. Problems with a path are ignored if `will_be_created` is true for it, which means that a
+    /// download or a preparation command has yet to produce it.
+    pub fn of(config: &'a Config, data: &'a DataConfig, will_be_created: &dyn Fn(&Path) -> bool) -> Self {
         let mut plan = Self {
             data,
-            shelf,
-            inputs,
-            indexed,
-            problems,
-            warnings,
-            understood,
-            is_in_the_users_folder,
-            empty_folders,
+            shelf: ShardStore { output: &data.output, workdir: &config.workdir, method: String::new() },
+            inputs: Vec::new(),
+            indexed: Vec::new(),
+            problems: Vec::new(),
+            warnings: Vec::new(),
+            understood: Vec::new(),
+            output_has_users_manifest: false,
+            empty_folders: Vec::new(),
         };
         let mut problems = Vec::new();
-        let mut attempt = |path: &Path, done: Result<()>| problems.extend(done.err().filter(|_| !is_to_come(path)));
+        let mut collect_problem = |path: &Path, result: Result<()>| {
+            if let Err(error) = result
+                && !will_be_created(path)
+            {
+                problems.push(error);
+            }
+        };
 
         for source in &data.sources {
-            attempt(&source.path, plan.add_raw(&source.path, Split::Train, &source.category));
+            collect_problem(&source.path, plan.add_text(&source.path, Split::Train, &source.category));
         }
         for source in &data.prefixes {
-            attempt(&source.path, plan.add_indexed(&source.path, Split::Train, &source.category));
+            collect_problem(&source.path, plan.add_indexed(&source.path, Split::Train, &source.category));
         }
         for path in &data.validation {
-            attempt(path, plan.add_validation(path));
+            collect_problem(path, plan.add_validation(path));
         }
-        let given: Vec<PathBuf> =
+        let categorized: Vec<PathBuf> =
             plan.indexed.iter().filter(|entry| entry.category.is_some()).map(|entry| entry.prefix.clone()).collect();
-        for (path, adds) in
-            data.manifest.iter().map(|path| (path, true)).chain(data.category_stats.iter().map(|path| (path, false)))
-        {
-            attempt(path, plan.take_in_list(config, path, adds, &given).with_context(|| path.display().to_string()));
-        }
-        match &data.tokenizer {
-            Some(path) if !plan.inputs.is_empty() => {
-                let options = (METHOD, &data.text_column, &data.category_column, data.append_eod, &data.eod_token);
-                let method = |tokenizer| digest(&(tokenizer, options, data.add_special_tokens, data.skip_bad_rows));
-                attempt(path, Tokenizer::digest(path).map(|tokenizer| plan.shelf.method = method(tokenizer)));
+        for (path, kind) in [(&data.manifest, ListKind::Manifest), (&data.category_stats, ListKind::CategoryStats)] {
+            if let Some(path) = path {
+                let imported = plan.import_list(config, path, kind, &categorized);
+                collect_problem(path, imported.with_context(|| path.display().to_string()));
             }
-            None if !plan.inputs.is_empty() => {
-                problems.push(anyhow!("data.validation is not indexed, so it needs data.tokenizer"))
-            }
-            _ => {}
         }
-        problems.extend(plan.look_at_the_output().err());
-        problems.extend(plan.doubt_empty_folders().and_then(|()| plan.doubt_empty_files()).err());
-        problems.extend(plan.hold_out().err());
+        if !plan.inputs.is_empty() {
+            match &data.tokenizer {
+                Some(path) => collect_problem(path, plan.hash_tokenizer_and_options(path)),
+                None => problems.push(anyhow!("data.validation is not indexed, so it needs data.tokenizer")),
+            }
+        }
+        let checks = [
+            plan.check_output(),
+            plan.check_empty_folders().and_then(|()| plan.check_empty_files()),
+            plan.remove_duplicates(),
+        ];
+        problems.extend(checks.into_iter().filter_map(Result::err));
         plan.problems = problems;
         plan
     }
 
-    /// Each file that the data is made of.
+    /// Computes the digest of everything that determines the shards' content. Records store it, so the shape of the
+    /// hashed tuple must not change.
+    fn hash_tokenizer_and_options(&mut self, tokenizer: &Path) -> Result<()> {
+        let data = self.data;
+        let tokenizer = Tokenizer::digest(tokenizer)?;
+        let options = (ENCODING_VERSION, &data.text_column, &data.category_column, data.append_eod, &data.eod_token);
+        self.shelf.method = digest(&(tokenizer, options, data.add_special_tokens, data.skip_bad_rows));
+        Ok(())
+    }
+
+    /// Returns every file of text, and the `.idx` file of every dataset that another tool tokenized.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
         let indexed = self.indexed.iter().map(|entry| indexed::file_of(&entry.prefix, "idx"));
         self.inputs.iter().map(|input| self.shelf.workdir.join(&input.path)).chain(indexed)
     }
 
-    fn look_at_the_output(&mut self) -> Result<()> {
-        let folder = self.data.manifest.as_deref().and_then(Path::parent).map(real).transpose()?;
-        self.is_in_the_users_folder = folder.as_ref() == Some(&self.data.output);
-        if self.is_in_the_users_folder { Ok(()) } else { manifest::check_that_none_is_the_users(&self.data.output) }
+    /// Fails if publishing would overwrite a manifest that trainctl did not write.
+    fn check_output(&mut self) -> Result<()> {
+        if let Some(folder) = self.data.manifest.as_deref().and_then(Path::parent)
+            && canonical_or_given(folder)? == self.data.output
+        {
+            self.output_has_users_manifest = true;
+            return Ok(());
+        }
+        manifest::check_can_overwrite(&self.data.output)
     }
 
-    /// A file system in trouble may list nothing, and give no error. The files that were there before are the witness.
-    fn doubt_empty_folders(&mut self) -> Result<()> {
+    /// Warns about an empty folder, and fails if a file that was used earlier still exists in it. A failing file system
+    /// may list a folder as empty without an error.
+    fn check_empty_folders(&mut self) -> Result<()> {
         self.empty_folders.retain(|folder| !user_paths::real(folder).starts_with(&self.data.output));
         let Some(first) = self.empty_folders.first() else { return Ok(()) };
         self.warnings.push(format!("{} is empty; fill it, mount it, or remove it", first.display()));
-        let sources = self.shelf.earlier_inputs()?.into_iter().map(|input| self.shelf.workdir.join(input.path));
-        for file in sources.chain(manifest::earlier_prefixes(&self.data.output)?) {
-            let is_shown = |below: &Path| !below.as_os_str().as_encoded_bytes().starts_with(b".");
-            let holder = self.empty_folders.iter().find(|folder| file.strip_prefix(folder).is_ok_and(is_shown));
+        let sources = self.shelf.recorded_inputs()?.into_iter().map(|input| self.shelf.workdir.join(input.path));
+        for file in sources.chain(manifest::previous_idx_files(&self.data.output)?) {
+            let is_not_hidden = |below: &Path| !below.as_os_str().as_encoded_bytes().starts_with(b".");
+            let holder = self.empty_folders.iter().find(|folder| file.strip_prefix(folder).is_ok_and(is_not_hidden));
             if let Some(folder) = holder
                 && user_paths::exists(&file)?
             {
@@ -116,28 +148,32 @@ impl<'a> DataPlan<'a> {
         Ok(())
     }
 
-    /// It may also give a file no size.
-    fn doubt_empty_files(&self) -> Result<()> {
+    /// Fails if a file shows as empty although a record proves that it is not. A failing file system may report a size
+    /// of 0 without an error.
+    fn check_empty_files(&self) -> Result<()> {
         let empty: HashMap<&PathBuf, &Stamp> =
             self.inputs.iter().filter(|input| input.stamp.size == 0).map(|input| (&input.path, &input.stamp)).collect();
-        let earlier = if empty.is_empty() { Vec::new() } else { self.shelf.earlier_inputs()? };
-        let is_contradicted = |input: &&Input| empty.get(&input.path).is_some_and(|now| now.contradicts(&input.stamp));
+        let earlier = if empty.is_empty() { Vec::new() } else { self.shelf.recorded_inputs()? };
+        let is_contradicted =
+            |input: &&InputFile| empty.get(&input.path).is_some_and(|now| now.is_falsely_empty(&input.stamp));
         let Some(input) = earlier.iter().find(is_contradicted) else { return Ok(()) };
         let why = "it shows as empty, though it was not and has not changed; check its mount";
         bail!(Unknown::implausible(&user_paths::real(&self.shelf.workdir.join(&input.path)), why))
     }
 
-    /// Text, or data that is indexed already.
+    /// Adds an entry of `data.validation`, which may be either text or indexed datasets.
     fn add_validation(&mut self, path: &Path) -> Result<()> {
         let [bin, idx] = indexed::files_of(&indexed::prefix_of(path));
         if user_paths::is_file(&bin)? || user_paths::is_file(&idx)? {
             return self.add_indexed(path, Split::Valid, &None);
         }
-        match self.add_raw(path, Split::Valid, &None) {
+        match self.add_text(path, Split::Valid, &None) {
             Err(error) if user_paths::has_failed(&error) => Err(error),
+            // There is no text, but the folder or glob holds indexed datasets.
             Err(_) if files_if_any(path)?.files.iter().any(|file| is_idx(file)) => {
                 self.add_indexed(path, Split::Valid, &None)
             }
+            // This is probably a mistyped prefix, for which `find_prefix` has the better message.
             Err(error) if path.extension().is_none() && !user_paths::exists(path)? => {
                 indexed::find_prefix(path).and(Err(error))
             }
@@ -145,8 +181,9 @@ impl<'a> DataPlan<'a> {
         }
     }
 
-    fn add_raw(&mut self, path: &Path, split: Split, category: &Option<String>) -> Result<()> {
-        let Found { files, left_out, empty_folders } = sources::data_files(path, Some(&self.data.output))?;
+    /// Adds the files of text that a file, folder or glob stands for.
+    fn add_text(&mut self, path: &Path, split: Split, category: &Option<String>) -> Result<()> {
+        let SourceFiles { files, left_out, empty_folders } = sources::data_files(path, Some(&self.data.output))?;
         self.empty_folders.extend(empty_folders);
         if let Some(file) = left_out.first() {
             let count = text::count(left_out.len() as u64, "file");
@@ -154,34 +191,32 @@ impl<'a> DataPlan<'a> {
                 .push(format!("{count} left out, such as {}; a glob takes them, if they are data", file.display()));
         }
         for file in files {
-            let (stamp, category) = (Stamp::of(&file)?, category.clone());
+            let stamp = Stamp::of(&file)?;
             if stamp.size == 0 {
                 self.warnings.push(format!("{} is empty; fetch it again, or remove it", file.display()));
             }
             let path = file.strip_prefix(self.shelf.workdir).unwrap_or(&file).to_owned();
-            self.inputs.push(Input { path, stamp, split, category });
+            self.inputs.push(InputFile { path, stamp, split, category: category.clone() });
         }
         Ok(())
     }
 
-    /// A prefix, either of its files, a folder of them, or a glob.
+    /// Adds indexed datasets. `path` is a prefix, either file of a dataset, a folder of datasets, or a glob.
     fn add_indexed(&mut self, path: &Path, split: Split, category: &Option<String>) -> Result<()> {
         let mut prefixes = vec![indexed::prefix_of(path)];
         if let Err(error) = indexed::find_prefix(&prefixes[0]) {
             if user_paths::has_failed(&error) {
                 return Err(error);
             }
-            let Found { files, empty_folders, .. } = files_if_any(path)?;
+            let SourceFiles { files, empty_folders, .. } = files_if_any(path)?;
             self.empty_folders.extend(empty_folders);
             prefixes = files.iter().filter(|file| is_idx(file)).map(|file| indexed::prefix_of(file)).collect();
             if prefixes.is_empty() {
                 return Err(error);
             }
-            let is_alone = |file: &&PathBuf| {
-                file.extension().is_some_and(|it| it == "bin") && !file.with_extension("idx").exists()
-            };
-            let warning = |bin: &PathBuf| format!("{} has no .idx, and is left out; convert it again", bin.display());
-            self.warnings.extend(files.iter().find(is_alone).map(warning));
+            if let Some(bin) = files.iter().find(|file| is_bin_without_idx(file)) {
+                self.warnings.push(format!("{} has no .idx, and is left out; convert it again", bin.display()));
+            }
         }
         self.indexed.extend(prefixes.into_iter().map(|prefix| Prefix {
             prefix,
@@ -192,54 +227,81 @@ impl<'a> DataPlan<'a> {
         Ok(())
     }
 
-    /// What is named twice counts once, and as validation data if it is that.
-    fn hold_out(&mut self) -> Result<()> {
+    /// Keeps one entry for each file that is named more than once. A file that is named as validation data is thereby
+    /// left out of training.
+    fn remove_duplicates(&mut self) -> Result<()> {
         let workdir = self.shelf.workdir;
-        let before = self.inputs.len() + self.indexed.len();
-        let of_text = keep_once(&mut self.inputs, |input| {
-            Ok((real(&workdir.join(&input.path))?, input.split, input.category.clone()))
+        let count_before = self.inputs.len() + self.indexed.len();
+        let text_conflict = deduplicate(&mut self.inputs, |input| {
+            FileUse::new(&workdir.join(&input.path), input.split, &input.category)
         })?;
-        let of_indexed = keep_once(&mut self.indexed, |entry| {
-            Ok((real(&indexed::file_of(&entry.prefix, "idx"))?, entry.split, entry.category.clone()))
+        let indexed_conflict = deduplicate(&mut self.indexed, |entry| {
+            FileUse::new(&indexed::file_of(&entry.prefix, "idx"), entry.split, &entry.category)
         })?;
-        if let Some(file) = of_text.or(of_indexed) {
+        if let Some(file) = text_conflict.or(indexed_conflict) {
             bail!("[data] gives {} two categories; narrow one of the entries", file.display());
         }
-        let twice = before - self.inputs.len() - self.indexed.len();
-        self.understood
-            .extend((twice > 0).then(|| format!("named twice, and used once: {}", text::count(twice as u64, "file"))));
+        let duplicates = count_before - self.inputs.len() - self.indexed.len();
+        if duplicates > 0 {
+            self.understood.push(format!("named twice, and used once: {}", text::count(duplicates as u64, "file")));
+        }
         Ok(())
     }
 }
 
-/// With its links followed, if it exists.
-fn real(path: &Path) -> Result<PathBuf> {
+/// Resolves the links in `path`, or returns it unchanged if it does not exist.
+fn canonical_or_given(path: &Path) -> Result<PathBuf> {
     Ok(user_paths::with(path, Path::canonicalize)?.unwrap_or_else(|| path.to_owned()))
 }
 
-/// `facts` gives an item's file, split and category. Returns a file that has two categories, if there is one.
-fn keep_once<T>(
-    items: &mut Vec<T>,
-    facts: impl Fn(&T) -> Result<(PathBuf, Split, Option<String>)>,
-) -> Result<Option<PathBuf>> {
-    let facts = items.iter().map(facts).collect::<Result<Vec<_>>>()?;
-    let mut by_right: Vec<_> = facts.into_iter().zip(0_usize..).collect();
-    by_right.sort_by_key(|((_, split, category), _)| (*split == Split::Train, category.is_none()));
-    let (mut first, mut clash) = (HashMap::new(), None);
-    for ((file, split, category), index) in by_right {
-        let (_, own_split, own) = first.entry(file.clone()).or_insert((index, split, category.clone()));
-        clash = clash.or((*own_split == Split::Train && category.is_some() && category != *own).then_some(file));
+/// How one entry of the config uses a file.
+struct FileUse {
+    /// The path with its links resolved.
+    file: PathBuf,
+    split: Split,
+    category: Option<String>,
+}
+
+impl FileUse {
+    fn new(path: &Path, split: Split, category: &Option<String>) -> Result<Self> {
+        Ok(Self { file: canonical_or_given(path)?, split, category: category.clone() })
     }
-    let kept: HashSet<usize> = first.into_values().map(|(index, ..)| index).collect();
-    let mut indices = 0..;
-    items.retain(|_| indices.next().is_some_and(|index| kept.contains(&index)));
-    Ok(clash)
+}
+
+/// Keeps one item for each file. It prefers validation data, then an item with a category, and then the first item.
+/// Returns a training file that was given two different categories, if there is one.
+fn deduplicate<T>(items: &mut Vec<T>, use_of: impl Fn(&T) -> Result<FileUse>) -> Result<Option<PathBuf>> {
+    let uses = items.iter().map(use_of).collect::<Result<Vec<_>>>()?;
+    let mut by_preference: Vec<usize> = (0..uses.len()).collect();
+    by_preference.sort_by_key(|&index| (uses[index].split == Split::Train, uses[index].category.is_none()));
+
+    let mut kept_index: HashMap<&Path, usize> = HashMap::new();
+    let mut conflict = None;
+    for index in by_preference {
+        let FileUse { file, category, .. } = &uses[index];
+        let kept = &uses[*kept_index.entry(file).or_insert(index)];
+        if conflict.is_none() && kept.split == Split::Train && category.is_some() && *category != kept.category {
+            conflict = Some(file.clone());
+        }
+    }
+    let kept: HashSet<usize> = kept_index.into_values().collect();
+    let numbered = std::mem::take(items).into_iter().enumerate();
+    *items = numbered.filter(|(index, _)| kept.contains(index)).map(|(_, item)| item).collect();
+    Ok(conflict)
+}
+
+fn is_bin_without_idx(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension == "bin") && !file.with_extension("idx").exists()
 }
 
 fn is_idx(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "idx")
 }
 
-fn files_if_any(path: &Path) -> Result<Found> {
-    sources::files(path).or_else(|error| if user_paths::has_failed(&error) { Err(error) } else { Ok(Found::default()) })
+/// Like [`sources::files`], but a path that matches nothing is not an error. A failed read still is.
+fn files_if_any(path: &Path) -> Result<SourceFiles> {
+    match sources::files(path) {
+        Err(error) if !user_paths::has_failed(&error) => Ok(SourceFiles::default()),
+        result => result,
+    }
 }

@@ -1,4 +1,4 @@
-//! JSON Lines, plain or compressed.
+//! Reads JSON Lines files, whether plain or compressed with gzip or zstd.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -9,34 +9,39 @@ use anyhow::{Context, Result, bail};
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::{BATCH, Batch, Cell, Content, Row};
+use super::{BATCH_BYTES, Batch, Cell, Content, Row};
 
 const BOM: &[u8] = b"\xef\xbb\xbf";
-/// Keeps a file that is not made of lines from filling the memory.
-const LONGEST_LINE: usize = 2 << 30;
+/// This limit keeps a file without line breaks from filling the memory.
+const MAX_LINE_BYTES: usize = 2 << 30;
 
+/// Cuts a JSON Lines file into batches of whole lines.
 pub struct Reader {
+    /// The decompressed content.
     text: Box<dyn Read + Send>,
-    /// Shares its position with what `text` reads from.
+    /// A second handle that shares its position with the one that `text` reads, to see how far reading has got.
     file: File,
+    /// The position in `file` after the previous batch.
     position: u64,
     size: u64,
     /// The start of a line that the last batch did not finish.
     rest: Vec<u8>,
+    /// How many lines have been read.
     lines: u64,
 }
 
 impl Reader {
+    /// `magic` is the first bytes of the file, which show how it is compressed.
     pub fn new(file: File, size: u64, magic: [u8; 6]) -> Result<Self> {
         let source = file.try_clone()?;
         let text: Box<dyn Read + Send> = match magic {
             [0x1f, 0x8b, ..] => {
                 Box::new(flate2::bufread::MultiGzDecoder::new(BufReader::with_capacity(1 << 16, source)))
             }
-            // The second is a frame to skip, with which pzstd begins.
+            // The second pattern is a skippable frame, with which pzstd begins its files.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 let mut decoder = zstd::Decoder::new(source)?;
-                // The Pile and others were made with `--long=31`.
+                // The Pile and others were compressed with `--long=31`.
                 decoder.window_log_max(31)?;
                 Box::new(decoder)
             }
@@ -45,28 +50,29 @@ impl Reader {
         Ok(Self { text, file, position: 0, size, rest: Vec::new(), lines: 0 })
     }
 
-    pub fn next(&mut self) -> Result<Option<Batch>> {
-        let (mut lines, first) = (std::mem::take(&mut self.rest), self.lines + 1);
+    pub fn next_batch(&mut self) -> Result<Option<Batch>> {
+        let mut lines = std::mem::take(&mut self.rest);
+        let first = self.lines + 1;
         loop {
             let before = lines.len();
-            lines.reserve(BATCH);
-            let read = self.text.by_ref().take(BATCH as u64).read_to_end(&mut lines);
-            if read.with_context(|| format!("it is cut short or damaged after line {}; fetch it again", self.lines))?
-                < BATCH
-            {
+            lines.reserve(BATCH_BYTES);
+            let read = self.text.by_ref().take(BATCH_BYTES as u64).read_to_end(&mut lines);
+            let read =
+                read.with_context(|| format!("it is cut short or damaged after line {}; fetch it again", self.lines))?;
+            if read < BATCH_BYTES {
                 break;
             }
             if let Some(end) = memchr::memrchr(b'\n', &lines[before..]) {
                 self.rest = lines.split_off(before + end + 1);
                 break;
             }
-            if lines.len() > LONGEST_LINE {
+            if lines.len() > MAX_LINE_BYTES {
                 bail!("line {first} is over 2 GiB long; write one JSON object on each line");
             }
         }
         self.lines += memchr::memchr_iter(b'\n', &lines).count() as u64;
         let before = std::mem::replace(&mut self.position, self.file.stream_position()?);
-        // A file system in trouble may end a file early, and give no error.
+        // A failing file system may end a file early without an error.
         if lines.is_empty() && self.position < self.size {
             bail!(
                 "only {} of its {} bytes could be read; check its mount, and run this again",
@@ -74,40 +80,47 @@ impl Reader {
                 self.size
             );
         }
-        Ok((!lines.is_empty()).then(|| Batch { content: Content::Lines(lines), first, bytes: self.position - before }))
+        Ok((!lines.is_empty()).then(|| Batch {
+            content: Content::Lines(lines),
+            first_row: first,
+            bytes: self.position - before,
+        }))
     }
 }
 
-pub fn parse(lines: &[u8], columns: &[String], mut take: impl FnMut(usize, Row<'_>)) {
+/// Calls `visit` with the index and the cells of each line that is not blank.
+pub fn parse(lines: &[u8], columns: &[String], mut visit: impl FnMut(usize, Row<'_>)) {
     let columns: Vec<Option<&str>> = columns.iter().map(|column| Some(column.as_str())).collect();
     let mut start = 0;
     for (index, end) in memchr::memchr_iter(b'\n', lines).chain([lines.len()]).enumerate() {
-        let line = &lines[std::mem::replace(&mut start, end + 1)..end];
-        // Files that were joined have one in the middle.
+        let line = &lines[start..end];
+        start = end + 1;
+        // Any line can start with a byte order mark, if several files were concatenated.
         let line = line.strip_prefix(BOM).unwrap_or(line).trim_ascii();
         if line.is_empty() {
             continue;
         }
         let Ok(line) = simdutf8::basic::from_utf8(line) else {
-            take(index, Err("it is not UTF-8".to_owned()));
+            visit(index, Err("it is not UTF-8".to_owned()));
             continue;
         };
-        match cells(line, &columns) {
-            Ok(cells) => take(index, Ok(cells)),
-            Err(error) => {
-                take(index, cells(&without_pythons_numbers(line), &columns).map_err(|_| explain(line, &error)))
-            }
+        match parse_line(line, &columns) {
+            Ok(cells) => visit(index, Ok(cells)),
+            Err(error) => visit(
+                index,
+                parse_line(&replace_nan_and_infinity(line), &columns).map_err(|_| explain_invalid_json(line, &error)),
+            ),
         }
     }
 }
 
-fn cells<'a>(line: &'a str, columns: &[Option<&str>]) -> serde_json::Result<Vec<Cell<'a>>> {
+fn parse_line<'a>(line: &'a str, columns: &[Option<&str>]) -> serde_json::Result<Vec<Cell<'a>>> {
     let mut json = serde_json::Deserializer::from_str(line);
-    let cells = Wanted(columns).deserialize(&mut json)?;
+    let cells = ColumnPicker(columns).deserialize(&mut json)?;
     json.end().map(|()| cells)
 }
 
-fn explain(line: &str, error: &serde_json::Error) -> String {
+fn explain_invalid_json(line: &str, error: &serde_json::Error) -> String {
     if line.contains("}\r{") {
         return "its lines end in CR alone; save the file with LF or CRLF".to_owned();
     }
@@ -118,29 +131,37 @@ fn explain(line: &str, error: &serde_json::Error) -> String {
     format!("it is not valid JSON: {}", error.to_string().replace("line 1 column", "byte"))
 }
 
-/// Python's `json` writes and reads `NaN` and `Infinity`.
-fn without_pythons_numbers(line: &str) -> String {
-    let (mut mended, mut rest, mut in_text) = (String::new(), line, false);
+/// Replaces `NaN` and `Infinity` outside strings with `null`. They are not valid JSON, but Python's `json` writes them.
+fn replace_nan_and_infinity(line: &str) -> String {
+    let mut replaced = String::new();
+    let mut rest = line;
+    let mut in_string = false;
     while let Some(character) = rest.chars().next() {
-        if let Some(after) =
-            ["NaN", "Infinity", "-Infinity"].iter().filter(|_| !in_text).find_map(|word| rest.strip_prefix(word))
+        if !in_string
+            && let Some(after) = ["NaN", "Infinity", "-Infinity"].iter().find_map(|word| rest.strip_prefix(word))
         {
-            mended.push_str("null");
+            replaced.push_str("null");
             rest = after;
             continue;
         }
-        in_text ^= character == '"';
+        if character == '"' {
+            in_string = !in_string;
+        }
+        // A backslash is copied together with the character that it escapes.
         let length = rest.chars().take(if character == '\\' { 2 } else { 1 }).map(char::len_utf8).sum();
-        mended.push_str(&rest[..length]);
+        replaced.push_str(&rest[..length]);
         rest = &rest[length..];
     }
-    mended
+    replaced
 }
 
-/// Picks columns out of an object, and skips the rest unparsed. `meta.source` looks into the object under `meta`.
-struct Wanted<'a>(&'a [Option<&'a str>]);
+/// Deserializes the named columns of a JSON object into one cell each, and skips the other fields.
+///
+/// A name such as `meta.source` refers to a nested object. Within that object, the columns that lie elsewhere are
+/// `None`.
+struct ColumnPicker<'a>(&'a [Option<&'a str>]);
 
-impl<'de> DeserializeSeed<'de> for Wanted<'_> {
+impl<'de> DeserializeSeed<'de> for ColumnPicker<'_> {
     type Value = Vec<Cell<'de>>;
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Self::Value, D::Error> {
@@ -148,7 +169,7 @@ impl<'de> DeserializeSeed<'de> for Wanted<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Wanted<'_> {
+impl<'de> Visitor<'de> for ColumnPicker<'_> {
     type Value = Vec<Cell<'de>>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -158,19 +179,15 @@ impl<'de> Visitor<'de> for Wanted<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Self::Value, A::Error> {
         let mut cells = vec![Cell::Missing; self.0.len()];
         while let Some(Cell::Text(key)) = object.next_key()? {
-            let inside = |column: &Option<&'_ str>| {
-                column.and_then(|column| column.strip_prefix(&*key)?.strip_prefix('.').map(str::len))
-            };
             if let Some(index) = self.0.iter().position(|column| *column == Some(&key)) {
                 cells[index] = object.next_value()?;
-            } else if self.0.iter().any(|column| inside(column).is_some()) {
-                let below: Vec<Option<&str>> = self
-                    .0
-                    .iter()
-                    .map(|column| column.zip(inside(column)).map(|(name, rest)| &name[name.len() - rest..]))
-                    .collect();
-                let found = cells.iter_mut().zip(object.next_value_seed(Wanted(&below))?);
-                found.filter(|(_, inner)| !matches!(inner, Cell::Missing)).for_each(|(cell, inner)| *cell = inner);
+            } else if self.0.iter().any(|column| name_below(*column, &key).is_some()) {
+                let nested: Vec<Option<&str>> = self.0.iter().map(|column| name_below(*column, &key)).collect();
+                for (cell, found) in cells.iter_mut().zip(object.next_value_seed(ColumnPicker(&nested))?) {
+                    if !matches!(found, Cell::Missing) {
+                        *cell = found;
+                    }
+                }
             } else {
                 object.next_value::<IgnoredAny>()?;
             }
@@ -179,15 +196,21 @@ impl<'de> Visitor<'de> for Wanted<'_> {
     }
 }
 
+/// Returns a column's name within the object under `key`. For example, `meta.source` is `source` within `meta`.
+fn name_below<'a>(column: Option<&'a str>, key: &str) -> Option<&'a str> {
+    column?.strip_prefix(key)?.strip_prefix('.')
+}
+
 impl<'de> Deserialize<'de> for Cell<'de> {
     fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
-        json.deserialize_any(AnyCell)
+        json.deserialize_any(CellVisitor)
     }
 }
 
-struct AnyCell;
+/// Turns any JSON value into a [`Cell`]. It borrows a string that has no escapes.
+struct CellVisitor;
 
-impl<'de> Visitor<'de> for AnyCell {
+impl<'de> Visitor<'de> for CellVisitor {
     type Value = Cell<'de>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

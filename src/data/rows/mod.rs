@@ -1,4 +1,7 @@
-//! Reads the wanted columns of a data file, in batches that any thread can then parse.
+//! Reads chosen columns from a Parquet or JSON Lines file, in batches.
+//!
+//! Reading and parsing are separate steps. [`RowReader`] only cuts a file into batches, which one thread at a time can
+//! do. Any thread can then parse a [`Batch`] into rows.
 
 mod json_lines;
 mod parquet;
@@ -10,29 +13,33 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-/// Bytes of text in a batch: enough to make the hand-over cheap, and few enough to share out a small file.
-const BATCH: usize = 1 << 20;
+/// The amount of text in a batch. It is large enough to make handing over a batch cheap, and small enough that several
+/// workers can share a small file.
+const BATCH_BYTES: usize = 1 << 20;
 
+/// The value of one column in one row.
 #[derive(Clone, Debug)]
 pub enum Cell<'a> {
+    /// The row has no such column.
     Missing,
     Null,
     Text(Cow<'a, str>),
-    /// The sequences of one document.
+    /// A list of strings, which become the sequences of one document.
     Texts(Vec<Cow<'a, str>>),
     Number(i64),
-    /// What it is instead.
+    /// A value of an unusable type, described for an error message, as in "an object".
     Other(&'static str),
 }
 
-/// One cell for each wanted column, or why there are none.
+/// One cell for each requested column, or the reason why the row cannot be parsed.
 pub type Row<'a> = Result<Vec<Cell<'a>>, String>;
 
+/// Consecutive rows of one file that have been read but not parsed.
 pub struct Batch {
     content: Content,
-    /// The number of its first line or row, from 1.
-    first: u64,
-    /// Its share of the file's bytes.
+    /// The number of its first line or row in the file, counted from 1.
+    first_row: u64,
+    /// How many of the file's bytes it accounts for.
     pub bytes: u64,
 }
 
@@ -41,21 +48,23 @@ enum Content {
     Columns(Vec<parquet::Column>),
 }
 
-pub enum Reader {
+/// An open data file.
+pub enum RowReader {
     JsonLines(json_lines::Reader),
     Parquet(Box<parquet::Reader>),
 }
 
-impl Reader {
-    /// The format is told by the file's first bytes, whatever its name.
+impl RowReader {
+    /// Opens a file to read `columns` from it. The format is detected from the file's first bytes, not from its name.
     pub fn open(path: &Path, columns: &[String]) -> Result<Self> {
         let open = || {
             let file = File::open(path)?;
-            let (size, mut magic) = (file.metadata()?.len(), [0; 6]);
-            let is_packed = path
+            let size = file.metadata()?.len();
+            let mut magic = [0; 6];
+            let cannot_be_empty = path
                 .extension()
                 .is_some_and(|kind| ["parquet", "gz", "zst", "zstd"].iter().any(|known| kind == *known));
-            if file.read_at(&mut magic, 0)? == 0 && size == 0 && is_packed {
+            if file.read_at(&mut magic, 0)? == 0 && size == 0 && cannot_be_empty {
                 bail!("it is empty, as a failed copy is; fetch it again");
             }
             Ok(match magic {
@@ -70,34 +79,35 @@ impl Reader {
                 _ => Self::JsonLines(json_lines::Reader::new(file, size, magic)?),
             })
         };
-        open().map_err(|error| failure(path, error))
+        open().map_err(|error| in_file(path, error))
     }
 
-    /// `path` is what it was opened with.
-    pub fn next(&mut self, path: &Path) -> Result<Option<Batch>> {
+    /// Reads the next batch, or returns `None` at the end of the file. `path` names the file in errors.
+    pub fn next_batch(&mut self, path: &Path) -> Result<Option<Batch>> {
         let batch = match self {
-            Self::JsonLines(reader) => reader.next(),
-            Self::Parquet(reader) => reader.next(),
+            Self::JsonLines(reader) => reader.next_batch(),
+            Self::Parquet(reader) => reader.next_batch(),
         };
-        batch.map_err(|error| failure(path, error))
+        batch.map_err(|error| in_file(path, error))
     }
 }
 
-/// A file that cannot be read is not called damaged.
-fn failure(path: &Path, error: anyhow::Error) -> anyhow::Error {
-    super::user_paths::without_a_verdict(path, error.context(path.display().to_string()))
+/// Adds the file's path to `error`. A failed read is reported as such, and not as a damaged file.
+fn in_file(path: &Path, error: anyhow::Error) -> anyhow::Error {
+    super::user_paths::reduce_to_read_failure(path, error.context(path.display().to_string()))
 }
 
 impl Batch {
-    /// Calls `take` with each row's number and cells.
-    pub fn for_each(&self, columns: &[String], mut take: impl FnMut(u64, Row<'_>)) {
-        let take = |index: usize, row: Row<'_>| take(self.first + index as u64, row);
+    /// Parses the batch, and calls `visit` with each row's number in the file and its cells.
+    pub fn for_each_row(&self, columns: &[String], mut visit: impl FnMut(u64, Row<'_>)) {
+        let visit = |index: usize, row: Row<'_>| visit(self.first_row + index as u64, row);
         match &self.content {
-            Content::Lines(lines) => json_lines::parse(lines, columns, take),
-            Content::Columns(read) => parquet::parse(read, take),
+            Content::Lines(lines) => json_lines::parse(lines, columns, visit),
+            Content::Columns(columns_read) => parquet::parse(columns_read, visit),
         }
     }
 
+    /// The word for a row of this format in messages.
     pub fn unit(&self) -> &'static str {
         if matches!(self.content, Content::Lines(_)) { "line" } else { "row" }
     }
