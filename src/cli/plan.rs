@@ -1,4 +1,4 @@
-//! `trainctl plan`
+//! `trainctl plan`: ranks the parallel layouts that fit in memory, or evaluates one given layout.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -11,30 +11,50 @@ use serde::Serialize;
 use super::output::{self, Format};
 use super::project::{self, Project, Selection};
 use crate::error::Refusal;
-use crate::planner::{Error, Estimate, GIB, Hardware, Layout, Model, Workload, rows};
+use crate::planner::{Estimate, GIB, Hardware, Layout, MeanError, Model, Sharding, Workload, published_runs};
 use crate::prelaunch::layout::{self, Question};
 use crate::sys::text_file;
 use crate::{config, text};
+
+const SECONDS_PER_DAY: f64 = 86_400.0;
+/// The columns of the table of layouts. A leading `>` aligns a column to the right.
+const HEADINGS: [&str; 13] = [
+    ">TP",
+    ">PP",
+    ">VPP",
+    ">CP",
+    ">EP",
+    ">DP",
+    ">MICRO",
+    "RECOMPUTE",
+    ">GIB",
+    ">STEP S",
+    ">TOKENS/S",
+    ">DAYS",
+    "SHARDING",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     plan: config::PlanConfig,
-    /// How many layouts to show
+    /// The number of layouts to show, fastest first
     #[arg(long, value_name = "N", default_value = "5", value_parser = clap::value_parser!(u16).range(1..))]
     top: u16,
-    /// Overrides for train.json, as msadvisor takes them
+    /// Override values in msadvisor's train.json, as its own -p does, for example
+    /// parallel_optimization_model.device=2048. It can be repeated
     #[arg(short = 'p', value_name = "KEY=VALUE;...")]
     parameters: Vec<String>,
-    /// For scripts/plan-accuracy
+    /// Predict the figure of each published run in this CSV file, for scripts/plan-accuracy
     #[arg(long, hide = true)]
     rows: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
 }
 
+/// The command's result, for both the text and the JSON output.
 #[derive(Serialize)]
-struct Answer {
+struct PlanReport {
     model: Model,
     parameters: f64,
     checkpoint_bytes: f64,
@@ -42,156 +62,183 @@ struct Answer {
     devices: u64,
     global_batch: u64,
     sequence_length: u64,
-    /// Null where the prediction is unvalidated.
-    error_percent: Option<Error>,
-    /// The one that was asked about.
-    given: Option<Choice>,
-    /// Those that fit, quickest first. After a given one that does not, the nearest that does.
-    layouts: Vec<Choice>,
+    /// The planner's mean error on this hardware, or `None` if no published run has validated it.
+    error_percent: Option<MeanError>,
+    /// The layout that the user gave, if Megatron accepts it.
+    given: Option<LayoutReport>,
+    /// The layouts that fit, fastest first. If the user gave a layout that does not work, this is the nearest one that
+    /// does.
+    layouts: Vec<LayoutReport>,
+    /// Why the given layout does not work, or why nothing fits. The command exits 1 if there are any.
     problems: Vec<String>,
     notes: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Choice {
+struct LayoutReport {
     #[serde(flatten)]
     estimate: Estimate,
+    /// The duration of the run, if its length in tokens is known.
     days: Option<f64>,
+    /// The overrides that make Megatron-Bridge use this layout.
     overrides: Vec<String>,
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
     if let Some(path) = &args.rows {
-        return predict(path);
+        return predict_published_runs(path);
     }
-    // A model that is named needs no run, and takes nothing from one that happens to be near.
-    let is_alone = args.plan.model.is_some() && selection.config.is_none();
-    let project = if is_alone { None } else { Project::find_if_any(selection)? };
-    let mut config = project.map(|project| project::load(&project.config_path, &selection.overrides)).transpose()?;
-    config.iter_mut().try_for_each(project::read_hostfile)?;
+    // A model on the command line is planned by itself. It takes nothing from a config that happens to be nearby.
+    let ignores_config = args.plan.model.is_some() && selection.config.is_none();
+    let mut config = None;
+    if !ignores_config && let Some(project) = Project::find_if_any(selection)? {
+        let mut loaded = project::load(&project.config_path, &selection.overrides)?;
+        project::read_hostfile(&mut loaded)?;
+        config = Some(loaded);
+    }
     let question = layout::question(&args.plan, config.as_ref(), &args.parameters).map_err(Refusal::Usage)?;
-    let given = args.plan.layout.as_deref().or_else(|| config.as_ref()?.plan.as_ref()?.layout.as_deref());
-    let given = given.map(str::parse::<Layout>).transpose().map_err(Refusal::Usage)?;
-    let of_the_run = config
-        .and_then(|config| config.plan.and_then(|plan| plan.tokens).or(config.data.and_then(|data| data.train_tokens)));
-    let answer =
-        Answer::of(question, given, args.plan.tokens.or(of_the_run).map(|count| count.0 as f64), args.top.into());
-    args.format.print(&answer)?;
-    Ok(if answer.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+
+    let plan_table = config.as_ref().and_then(|config| config.plan.as_ref());
+    let given = match args.plan.layout.as_deref().or_else(|| plan_table?.layout.as_deref()) {
+        Some(text) => Some(text.parse::<Layout>().map_err(Refusal::Usage)?),
+        None => None,
+    };
+    let tokens =
+        args.plan.tokens.or_else(|| plan_table?.tokens).or_else(|| config.as_ref()?.data.as_ref()?.train_tokens);
+    let report = PlanReport::new(question, given, tokens.map(|count| count.0 as f64), args.top.into());
+    args.format.print(&report)?;
+    Ok(if report.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn predict(path: &Path) -> Result<ExitCode> {
-    let read = text_file::read(path).and_then(|text| rows::read(&text));
-    let (mut out, mut code) = (csv::Writer::from_writer(std::io::stdout()), ExitCode::SUCCESS);
-    let rows = read.map_err(|why| Refusal::Usage(format!("{}: {why}", path.display())))?;
+/// Prints `id,predicted` for each row of a CSV of published runs. It fails if any row cannot be predicted.
+fn predict_published_runs(path: &Path) -> Result<ExitCode> {
+    let rows = text_file::read(path)
+        .and_then(|text| published_runs::read(&text))
+        .map_err(|why| Refusal::Usage(format!("{}: {why}", path.display())))?;
+    let mut code = ExitCode::SUCCESS;
+    let mut out = csv::Writer::from_writer(std::io::stdout());
     out.write_record(["id", "predicted"])?;
     for row in rows {
-        let predicted = row.predict().map(|value| format!("{value:.6}")).unwrap_or_else(|why| {
-            output::warn(format_args!("row {}: {why}", row.text("id")));
-            code = ExitCode::FAILURE;
-            String::new()
-        });
+        let predicted = match row.predict() {
+            Ok(value) => format!("{value:.6}"),
+            Err(why) => {
+                output::warn(format_args!("row {}: {why}", row.text("id")));
+                code = ExitCode::FAILURE;
+                String::new()
+            }
+        };
         out.write_record([row.text("id"), &predicted])?;
     }
-    output::written(out.flush()).map(|()| code)
+    output::written(out.flush())?;
+    Ok(code)
 }
 
-impl Answer {
-    fn of(
-        Question { job, shardings, notes }: Question,
-        given: Option<Layout>,
-        tokens: Option<f64>,
-        top: usize,
-    ) -> Self {
-        let choice = |estimate: Estimate| Choice {
-            days: tokens.map(|tokens| tokens / estimate.tokens_per_second / 86_400.0),
-            overrides: job.overrides(&estimate.layout),
+impl PlanReport {
+    /// Evaluates the `given` layout, or else searches. `tokens` is the run's length, and `top` limits the layouts.
+    fn new(question: Question, given: Option<Layout>, tokens: Option<f64>, top: usize) -> Self {
+        let Question { job: workload, shardings, notes } = question;
+        let mut problems = Vec::new();
+        let mut given_estimate = None;
+        let mut layouts = Vec::new();
+        if let Some(layout) = &given {
+            for (_, why) in workload.broken_rules(layout) {
+                problems.push(format!("It cannot divide: {why}."));
+            }
+            if problems.is_empty() {
+                let estimate = workload.estimate(layout);
+                if !estimate.fits {
+                    problems.push(format!("It does not fit: it {}.", describe_shortfall(&workload, &estimate)));
+                }
+                given_estimate = Some(estimate);
+            }
+            if !problems.is_empty()
+                && let Some(nearest) = workload.nearest(layout, shardings)
+            {
+                layouts.push(nearest);
+            }
+        } else {
+            layouts = workload.search(shardings);
+        }
+        let given_works = given.is_some() && problems.is_empty();
+        if layouts.is_empty() && !given_works {
+            problems.extend(explain_why_nothing_fits(&workload, shardings));
+        }
+
+        let report = |estimate: Estimate| LayoutReport {
+            days: tokens.map(|tokens| tokens / estimate.tokens_per_second / SECONDS_PER_DAY),
+            overrides: workload.overrides(&estimate.layout),
             estimate,
         };
-        let broken = given.iter().flat_map(|layout| job.broken_rules(layout));
-        let mut problems: Vec<String> = broken.map(|(_, why)| format!("It cannot divide: {why}.")).collect();
-        let estimate = given.filter(|_| problems.is_empty()).map(|layout| job.estimate(&layout));
-        problems.extend(
-            estimate.iter().filter(|it| !it.fits).map(|it| format!("It does not fit: it {}.", shortfall(&job, it))),
-        );
-        let is_settled = given.is_some() && problems.is_empty();
-        let layouts = match &given {
-            None => job.search(shardings),
-            Some(layout) => Vec::from_iter((!is_settled).then(|| job.nearest(layout, shardings)).flatten()),
-        };
-        if layouts.is_empty() && !is_settled {
-            problems.push(match job.smallest(shardings) {
-                Some(least) => {
-                    format!("Nothing fits. The smallest layout, {}, {}.", least.layout, shortfall(&job, &least))
-                }
-                None => {
-                    let broken = job.broken_rules(&Layout::default()).into_iter().map(|(_, why)| why);
-                    format!(
-                        "No layout divides, and with data parallelism alone, {}.",
-                        broken.collect::<Vec<_>>().join("; ")
-                    )
-                }
-            });
-            problems.extend(
-                job.devices_that_would_do(shardings).map(|devices| format!("One would fit on {devices} devices.")),
-            );
-        }
         Self {
-            given: estimate.map(choice),
-            layouts: layouts.into_iter().take(top).map(choice).collect(),
-            parameters: job.model.parameters(),
-            checkpoint_bytes: job.checkpoint_bytes(),
-            error_percent: job.hardware.error(job.model.experts.is_some()),
-            model: job.model,
-            hardware: job.hardware,
-            devices: job.devices,
-            global_batch: job.global_batch,
-            sequence_length: job.sequence_length,
+            given: given_estimate.map(report),
+            layouts: layouts.into_iter().take(top).map(report).collect(),
+            parameters: workload.model.parameters(),
+            checkpoint_bytes: workload.checkpoint_bytes(),
+            error_percent: workload.hardware.mean_error(workload.model.experts.is_some()),
+            model: workload.model,
+            hardware: workload.hardware,
+            devices: workload.devices,
+            global_batch: workload.global_batch,
+            sequence_length: workload.sequence_length,
             problems,
             notes,
         }
     }
 }
 
-fn shortfall(job: &Workload, Estimate { memory_bytes: memory, .. }: &Estimate) -> String {
-    let states = memory.weights + memory.gradients + memory.optimizer;
-    let most = if states > memory.activations + memory.temporary {
+/// Says how close the best layout comes, and how many devices would be enough.
+fn explain_why_nothing_fits(workload: &Workload, shardings: &[Sharding]) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some(smallest) = workload.smallest(shardings) {
+        let shortfall = describe_shortfall(workload, &smallest);
+        lines.push(format!("Nothing fits. The smallest layout, {}, {shortfall}.", smallest.layout));
+    } else {
+        let broken: Vec<String> = workload.broken_rules(&Layout::default()).into_iter().map(|(_, why)| why).collect();
+        lines.push(format!("No layout divides, and with data parallelism alone, {}.", broken.join("; ")));
+    }
+    if let Some(devices) = workload.devices_needed(shardings) {
+        lines.push(format!("One would fit on {devices} devices."));
+    }
+    lines
+}
+
+/// Says by how much a layout exceeds a device's memory, and what takes most of it.
+fn describe_shortfall(workload: &Workload, estimate: &Estimate) -> String {
+    let memory = &estimate.memory_bytes;
+    let model_state = memory.weights + memory.gradients + memory.optimizer;
+    let largest = if model_state > memory.activations + memory.temporary {
         "weights and their optimizer"
     } else {
         "activations and logits"
     };
-    let (needed, has) = (memory.total / GIB, job.hardware.memory_gib);
-    format!("needs {needed:.1} GiB, {:.1} more than a device has, mostly for {most}", needed - has)
+    let needed = memory.total / GIB;
+    let excess = needed - workload.hardware.memory_gib;
+    format!("needs {needed:.1} GiB, {excess:.1} more than a device has, mostly for {largest}")
 }
 
-impl Choice {
+impl LayoutReport {
+    /// Returns the layout's row of the table, in the order of [`HEADINGS`].
     fn cells(&self) -> [String; 13] {
         let Estimate { layout, data_parallel, memory_bytes, step_seconds, tokens_per_second, .. } = &self.estimate;
-        let [tp, pp, vpp, cp, ep, dp, micro_batch] =
-            [layout.tp, layout.pp, layout.vpp, layout.cp, layout.ep, *data_parallel, layout.micro_batch]
-                .map(|count| count.to_string());
-        let [step, tokens, days] = [Some(step_seconds.total), Some(*tokens_per_second), self.days]
-            .map(|it| it.map_or("-".to_owned(), text::figure));
-        let [recompute, sharding] = layout.words();
         [
-            tp,
-            pp,
-            vpp,
-            cp,
-            ep,
-            dp,
-            micro_batch,
-            recompute,
+            layout.tp.to_string(),
+            layout.pp.to_string(),
+            layout.vpp.to_string(),
+            layout.cp.to_string(),
+            layout.ep.to_string(),
+            data_parallel.to_string(),
+            layout.micro_batch.to_string(),
+            layout.recompute.name().to_owned(),
             format!("{:.1}", memory_bytes.total / GIB),
-            step,
-            tokens,
-            days,
-            sharding,
+            text::figure(step_seconds.total),
+            text::figure(*tokens_per_second),
+            self.days.map_or("-".to_owned(), text::figure),
+            layout.sharding.name().to_owned(),
         ]
     }
 }
 
-impl fmt::Display for Choice {
+impl fmt::Display for LayoutReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Estimate { layout, memory_bytes: memory, step_seconds: time, .. } = &self.estimate;
         let [weights, gradients, optimizer, activations, temporary, overhead] =
@@ -205,7 +252,7 @@ impl fmt::Display for Choice {
     }
 }
 
-impl fmt::Display for Answer {
+impl fmt::Display for PlanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { devices, global_batch, sequence_length, hardware: Hardware { name, memory_gib, .. }, .. } = self;
         let size = format!("{:.0}", self.checkpoint_bytes).parse().map_or(ByteSize(u64::MAX), ByteSize);
@@ -214,32 +261,23 @@ impl fmt::Display for Answer {
             f,
             "{devices} × {name} of {memory_gib} GiB, {global_batch} sequences of {sequence_length} tokens a step\n"
         )?;
-        let all = || self.given.iter().chain(&self.layouts);
-        if all().next().is_some() {
-            let headings = [
-                ">TP",
-                ">PP",
-                ">VPP",
-                ">CP",
-                ">EP",
-                ">DP",
-                ">MICRO",
-                "RECOMPUTE",
-                ">GIB",
-                ">STEP S",
-                ">TOKENS/S",
-                ">DAYS",
-                "SHARDING",
-            ];
-            writeln!(f, "{}\n", output::tabulate(headings, all().map(Choice::cells)))?;
+        let all: Vec<&LayoutReport> = self.given.iter().chain(&self.layouts).collect();
+        if !all.is_empty() {
+            writeln!(f, "{}\n", output::tabulate(HEADINGS, all.iter().map(|report| report.cells())))?;
         }
-        all().try_for_each(|choice| writeln!(f, "{choice}"))?;
-        self.problems.iter().try_for_each(|problem| writeln!(f, "{problem}"))?;
-        if let Some(best) = all().find(|choice| choice.estimate.fits) {
-            let which = match (&self.given, self.problems.is_empty()) {
-                (Some(_), true) => "It fits.",
-                (_, true) => "The quickest is the first.",
-                (_, false) => &format!("The nearest that fits is {}.", best.estimate.layout),
+        for report in &all {
+            writeln!(f, "{report}")?;
+        }
+        for problem in &self.problems {
+            writeln!(f, "{problem}")?;
+        }
+        if let Some(best) = all.iter().find(|report| report.estimate.fits) {
+            let which = if !self.problems.is_empty() {
+                &format!("The nearest that fits is {}.", best.estimate.layout)
+            } else if self.given.is_some() {
+                "It fits."
+            } else {
+                "The quickest is the first."
             };
             let lines: Vec<String> = best.overrides.chunks(2).map(text::shell_line).collect();
             writeln!(f, "{which} For Megatron-Bridge:\n  {}\n", lines.join(" \\\n  "))?;
@@ -248,7 +286,7 @@ impl fmt::Display for Answer {
             percent.map_or("unvalidated".to_owned(), |percent| format!("off by {percent}% on average"))
         };
         match self.error_percent {
-            Some(Error { step_time, memory }) => write!(
+            Some(MeanError { step_time, memory }) => write!(
                 f,
                 "Against published runs of such models on such devices, step time is {}, and memory {}.",
                 error(step_time),
@@ -258,6 +296,9 @@ impl fmt::Display for Answer {
                 write!(f, "These predictions are unvalidated: no published run on {name} was there to check them.")?
             }
         }
-        self.notes.iter().try_for_each(|note| write!(f, "\nNote: {note}."))
+        for note in &self.notes {
+            write!(f, "\nNote: {note}.")?;
+        }
+        Ok(())
     }
 }

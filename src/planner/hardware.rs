@@ -1,34 +1,39 @@
-//! Devices by their makers' figures, and how much of those a training run gets. `docs/guides/planning.md` has the sources.
+//! Describes devices: their peak figures, and the fraction of those that training reaches.
+//!
+//! `docs/guides/planning.md` gives the source of each preset's figures.
 
 use serde::{Deserialize, Serialize};
 
+/// One kind of device, and how such devices are connected.
 #[derive(Clone, Debug, Serialize)]
 pub struct Hardware {
     pub name: String,
-    /// What a process can have.
+    /// The memory that a process can use.
     pub memory_gib: f64,
-    /// Dense, in bf16. FP8 has twice that.
+    /// The peak for dense bf16 arithmetic. The peak for FP8 is twice that.
     pub tflops: f64,
     pub has_fp8: bool,
-    /// Transformer Engine can hide its tensor-parallel traffic there.
+    /// The device is NVIDIA's, so Transformer Engine can overlap tensor-parallel communication with computation.
     #[serde(skip)]
     pub is_nvidias: bool,
     pub memory_gb_per_second: f64,
-    /// To the rest of its node, one way.
+    /// The bandwidth to the other devices of the same node, in one direction.
     pub link_gb_per_second: f64,
-    /// To other nodes, one way, for each device.
+    /// The bandwidth to other nodes, for each device and in one direction.
     pub network_gb_per_second: f64,
     pub devices_per_node: u64,
+    /// `None` for hardware that no published run has calibrated.
     #[serde(skip)]
     pub(super) generation: Option<Generation>,
     #[serde(skip)]
     pub(super) efficiency: Efficiency,
 }
 
-/// The user's own. With `base`, what is left out comes from that preset.
+/// The user's own description of a device, with the fields of [`Hardware`].
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Figures {
+    /// A preset that supplies the figures that are left out.
     pub base: Option<String>,
     pub memory_gib: Option<f64>,
     pub tflops: Option<f64>,
@@ -39,45 +44,48 @@ pub struct Figures {
     pub devices_per_node: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A generation of NVIDIA GPUs. Each has its own fitted [`Efficiency`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Generation {
     Ampere,
     Hopper,
     Blackwell,
 }
 
-/// Shares of the peak, but for the last.
+/// The seven constants of the time model. All but the last are the fraction of a peak figure that training reaches.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Efficiency {
     pub matmul: f64,
-    /// Of twice the speed in bf16, which draws more power for its work.
+    /// A further factor for matrix products in FP8, relative to twice their speed in bf16. It can exceed 1, because
+    /// bf16 draws more power for the same work.
     pub fp8: f64,
     pub attention: f64,
     pub memory: f64,
     pub link: f64,
     pub network: f64,
-    /// What launching one layer's forward pass costs, in milliseconds.
-    pub launch: f64,
+    /// The cost of launching the kernels of one layer's forward pass, in milliseconds.
+    pub launch_ms: f64,
 }
 
-/// Mean errors in percent, on published runs that were left out of the calibration.
+/// The planner's mean errors in percent, on published runs that were left out of the calibration. A field is `None` if
+/// no such run measured it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Error {
+pub struct MeanError {
     pub step_time: Option<f64>,
     pub memory: Option<f64>,
 }
 
 impl Efficiency {
-    /// Where a calibration begins, and all that there is for hardware with no measurements.
-    pub const USUAL: Self = Self::of([0.75, 0.9, 0.55, 0.8, 0.7, 0.7, 0.15]);
+    /// The starting point of a calibration, and the constants for hardware that has no measurements.
+    pub const UNCALIBRATED: Self = Self::of([0.75, 0.9, 0.55, 0.8, 0.7, 0.7, 0.15]);
 
-    pub const fn of([matmul, fp8, attention, memory, link, network, launch]: [f64; 7]) -> Self {
-        Self { matmul, fp8, attention, memory, link, network, launch }
+    pub const fn of([matmul, fp8, attention, memory, link, network, launch_ms]: [f64; 7]) -> Self {
+        Self { matmul, fp8, attention, memory, link, network, launch_ms }
     }
 }
 
 impl Generation {
-    /// `calibration.rs` makes these, and fails when they are out of date.
+    /// Returns the fitted constants. A test in `calibration.rs` computes them, and fails when these are out of date.
     pub fn efficiency(self) -> Efficiency {
         Efficiency::of(match self {
             Self::Ampere => [0.883, 0.9, 0.55, 0.788, 0.744, 0.699, 0.15],
@@ -87,7 +95,8 @@ impl Generation {
     }
 }
 
-/// Name, generation, GiB, TFLOP/s, and GB/s of the memory, the link and the network.
+/// Each preset has a name, a generation and five figures: GiB, TFLOP/s, and the GB/s of the memory, the link and the
+/// network.
 const PRESETS: [(&str, Option<Generation>, [f64; 5]); 9] = [
     ("H200", Some(Generation::Hopper), [139.8, 989.0, 4800.0, 450.0, 50.0]),
     ("H100", Some(Generation::Hopper), [79.2, 989.0, 3350.0, 450.0, 50.0]),
@@ -100,10 +109,13 @@ const PRESETS: [(&str, Option<Generation>, [f64; 5]); 9] = [
     ("MTT-S5000", None, [79.0, 500.0, 1600.0, 392.0, 50.0]),
 ];
 
+const DEFAULT_DEVICES_PER_NODE: u64 = 8;
+
 impl Hardware {
+    /// Returns the preset with this name, ignoring case, spaces, hyphens and underscores.
     pub fn preset(name: &str) -> Result<Self, String> {
-        let plain = |name: &str| name.to_lowercase().replace([' ', '-', '_'], "");
-        let found = PRESETS.into_iter().find(|(known, ..)| plain(known) == plain(name));
+        let normalize = |name: &str| name.to_lowercase().replace([' ', '-', '_'], "");
+        let found = PRESETS.into_iter().find(|(known, ..)| normalize(known) == normalize(name));
         let names = || PRESETS.map(|(name, ..)| name).join(", ");
         let (name, generation, [memory_gib, tflops, memory, link, network]) = found.ok_or_else(|| {
             format!("there is no hardware `{name}`; choose among {}, or name a file of figures", names())
@@ -113,24 +125,27 @@ impl Hardware {
             memory_gib,
             tflops,
             is_nvidias: generation.is_some(),
+            // The presets without FP8 are the A100s and the Ascends.
             has_fp8: !name.starts_with('A'),
             memory_gb_per_second: memory,
             link_gb_per_second: link,
             network_gb_per_second: network,
-            devices_per_node: 8,
+            devices_per_node: DEFAULT_DEVICES_PER_NODE,
             generation,
-            efficiency: generation.map_or(Efficiency::USUAL, Generation::efficiency),
+            efficiency: generation.map_or(Efficiency::UNCALIBRATED, Generation::efficiency),
         })
     }
 
+    /// Builds hardware from the user's own figures. It takes its efficiency from the base preset, but counts as
+    /// uncalibrated.
     pub fn of(name: &str, figures: &Figures) -> Result<Self, String> {
         let base = figures.base.as_deref().map(Self::preset).transpose()?;
-        let figure = |field: &str, given: Option<f64>, usual: fn(&Self) -> f64| match given.or(base.as_ref().map(usual))
-        {
-            Some(figure) if (1e-3..1e9).contains(&figure) => Ok(figure),
-            Some(figure) => Err(format!("{field} is {figure}; it must be from 0.001 to a billion")),
-            None => Err(format!("{field} is missing; give it, or a preset as `base`")),
-        };
+        let figure =
+            |field: &str, given: Option<f64>, of_base: fn(&Self) -> f64| match given.or(base.as_ref().map(of_base)) {
+                Some(figure) if (1e-3..1e9).contains(&figure) => Ok(figure),
+                Some(figure) => Err(format!("{field} is {figure}; it must be from 0.001 to a billion")),
+                None => Err(format!("{field} is missing; give it, or a preset as `base`")),
+            };
         Ok(Self {
             name: name.to_owned(),
             memory_gib: figure("memory_gib", figures.memory_gib, |base| base.memory_gib)?,
@@ -146,22 +161,28 @@ impl Hardware {
             network_gb_per_second: figure("network_gb_per_second", figures.network_gb_per_second, |base| {
                 base.network_gb_per_second
             })?,
-            devices_per_node: super::within("devices_per_node", figures.devices_per_node.unwrap_or(8), 1 << 20)?,
+            devices_per_node: super::check_range(
+                "devices_per_node",
+                figures.devices_per_node.unwrap_or(DEFAULT_DEVICES_PER_NODE),
+                1 << 20,
+            )?,
             generation: None,
-            efficiency: base.map_or(Efficiency::USUAL, |base| base.efficiency),
+            efficiency: base.map_or(Efficiency::UNCALIBRATED, |base| base.efficiency),
         })
     }
 
-    /// `None` where no published run bears on it.
-    pub fn error(&self, has_experts: bool) -> Option<Error> {
-        let (dense, with_experts, memory) = match self.generation? {
+    /// Returns how far off predictions are on this hardware, or `None` if no published run can show that. A test in
+    /// `calibration.rs` keeps these numbers up to date.
+    pub fn mean_error(&self, has_experts: bool) -> Option<MeanError> {
+        let (dense_time, moe_time, dense_memory) = match self.generation? {
             Generation::Ampere => (5.0, None, None),
             Generation::Hopper => (7.0, Some(17.0), Some(5.0)),
             Generation::Blackwell => (13.0, Some(22.0), Some(1.0)),
         };
-        Some(Error {
-            step_time: if has_experts { with_experts } else { Some(dense) },
-            memory: memory.filter(|_| !has_experts),
+        Some(if has_experts {
+            MeanError { step_time: moe_time, memory: None }
+        } else {
+            MeanError { step_time: Some(dense_time), memory: dense_memory }
         })
     }
 }

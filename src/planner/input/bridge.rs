@@ -1,35 +1,37 @@
-//! The `run_config.yaml` in a checkpoint of Megatron-Bridge's.
+//! Reads a model from the `run_config.yaml` in a Megatron-Bridge checkpoint.
 
 use serde_json::Value;
 
-use super::{Fields, Input, NOT_A_TRANSFORMER};
+use super::{Fields, ModelFile, NOT_A_TRANSFORMER};
 use crate::planner::model::{Latent, Model};
 
-pub fn read(yaml: &Value) -> Result<Input, String> {
+pub fn read(yaml: &Value) -> Result<ModelFile, String> {
     let fields = Fields(yaml.get("model").ok_or("`model` is missing, so it is not a checkpoint's run_config.yaml")?);
     if let Some((name, _)) = fields.find(&["hybrid_override_pattern", "hybrid_layer_pattern", "linear_attention_freq"])
     {
         return Err(format!("by its {name}, it {NOT_A_TRANSFORMER}"));
     }
-    let (layers, experts) = (fields.number(&["num_layers"])?, fields.optional(&["num_moe_experts"])?);
-    let of_experts = |names| experts.map_or(Ok(None), |_| fields.optional(names));
+    let layers = fields.number(&["num_layers"])?;
+    let experts = fields.optional(&["num_moe_experts"])?;
+    let if_moe = |names| if experts.is_some() { fields.optional(names) } else { Ok(None) };
+    // `moe_layer_freq` is either a list with a 1 for each MoE layer, or the interval between MoE layers.
     let moe_layers = match fields.0["moe_layer_freq"].as_array() {
-        Some(pattern) => experts.map(|_| pattern.iter().filter(|is_moe| **is_moe == 1).count() as u64),
-        None => of_experts(&["moe_layer_freq"])?.map(|every| layers.div_ceil(every)),
+        Some(pattern) if experts.is_some() => Some(pattern.iter().filter(|is_moe| **is_moe == 1).count() as u64),
+        _ => if_moe(&["moe_layer_freq"])?.map(|interval| layers.div_ceil(interval)),
     };
-    let latent = |_| {
-        let [kv_rank, rope_dim, v_dim] =
-            ["kv_lora_rank", "qk_pos_emb_head_dim", "v_head_dim"].map(|name| fields.number(&[name]));
-        Ok::<_, String>(Latent {
+    let is_on = |name| fields.flag(&[name]) == Some(true);
+    let latent = if is_on("multi_latent_attention") {
+        Some(Latent {
             q_rank: fields.optional(&["q_lora_rank"])?,
-            kv_rank: kv_rank?,
-            rope_dim: rope_dim?,
-            v_dim: v_dim?,
+            kv_rank: fields.number(&["kv_lora_rank"])?,
+            rope_dim: fields.number(&["qk_pos_emb_head_dim"])?,
+            v_dim: fields.number(&["v_head_dim"])?,
         })
+    } else {
+        None
     };
-    let latent = fields.flag(&["multi_latent_attention"]).filter(|is_on| *is_on).map(latent).transpose()?;
-    let (is_on, sequence_length) = (|name| fields.flag(&[name]) == Some(true), fields.optional(&["seq_length"])?);
-    let has_positions = fields.text(&["position_embedding_type"]) == "learned_absolute";
+    let sequence_length = fields.optional(&["seq_length"])?;
+    let learns_positions = fields.text(&["position_embedding_type"]) == "learned_absolute";
     let model = Model {
         layers,
         hidden: fields.number(&["hidden_size"])?,
@@ -44,14 +46,14 @@ pub fn read(yaml: &Value) -> Result<Input, String> {
         qkv_bias: is_on("add_qkv_bias"),
         layer_norm: fields.text(&["normalization"]) != "RMSNorm",
         qk_norm: is_on("qk_layernorm"),
-        learned_positions: sequence_length.filter(|_| has_positions).unwrap_or(0),
+        learned_positions: if learns_positions { sequence_length.unwrap_or(0) } else { 0 },
         experts,
-        top_k: of_experts(&["moe_router_topk"])?,
-        expert_ffn: of_experts(&["moe_ffn_hidden_size"])?,
-        shared_expert_ffn: of_experts(&["moe_shared_expert_intermediate_size"])?.unwrap_or(0),
+        top_k: if_moe(&["moe_router_topk"])?,
+        expert_ffn: if_moe(&["moe_ffn_hidden_size"])?,
+        shared_expert_ffn: if_moe(&["moe_shared_expert_intermediate_size"])?.unwrap_or(0),
         moe_layers,
         latent,
     };
     let global_batch = Fields(&yaml["train"]).optional(&["global_batch_size"])?;
-    Ok(Input { model, global_batch, sequence_length, ..Input::default() })
+    Ok(ModelFile { model, global_batch, sequence_length, ..ModelFile::default() })
 }
