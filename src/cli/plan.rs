@@ -35,6 +35,7 @@ const HEADINGS: [&str; 13] = [
 ];
 
 #[derive(clap::Args)]
+#[command(mut_args = extend_help)]
 pub struct Args {
     #[command(flatten)]
     plan: config::PlanConfig,
@@ -50,6 +51,31 @@ pub struct Args {
     rows: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
+}
+
+/// Adds to the help of the options that are also keys of `[plan]`, whose own text is shared with the config reference.
+fn extend_help(arg: clap::Arg) -> clap::Arg {
+    let addition = match arg.get_id().as_str() {
+        "model" => "If you name one, the config is read only if you name that too [default: plan.model]",
+        "hardware" => {
+            "The presets are H200, H100, H100-96GB, A100, A100-40GB, B200, Ascend-910, Ascend-910B and MTT-S5000 \
+             [default: plan.hardware, then the model's file]"
+        }
+        "devices" => "A value in plan.devices or in the model's file is used before that",
+        "global_batch" => "[default: from the job's arguments, then plan.global_batch, then the model's file]",
+        "sequence_length" => "[default: from the job's arguments, then plan.sequence_length, then the model's file]",
+        "tokens" => "[default: plan.tokens, then data.train_tokens]",
+        "fp8" => "[default: plan.fp8]",
+        "layout" => {
+            "Its keys are tp, pp, vpp, cp, ep and micro_batch (each 1 by default), recompute (none by default, or \
+             selective, mlp or full), sharding (optimizer by default, or none or fsdp) and sequence_parallel (true by \
+             default) [default: plan.layout, or else search all layouts]"
+        }
+        _ => return arg,
+    };
+    let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
+    let separator = if addition.starts_with('[') { " " } else { ". " };
+    arg.help(format!("{help}{separator}{addition}"))
 }
 
 /// The command's result, for both the text and the JSON output.

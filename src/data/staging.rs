@@ -193,8 +193,8 @@ impl OtherWorker {
 
     /// Says what the user can do if that process is no longer running.
     pub fn remedy(&self) -> String {
-        let patience = text::count(MAX_SILENCE.as_secs() / 60, "minute");
-        format!("if that has ended, remove {}, or wait up to {patience}", self.folder.display())
+        let max_wait = text::count(MAX_SILENCE.as_secs() / 60, "minute");
+        format!("if that has ended, remove {}, or wait up to {max_wait}", self.folder.display())
     }
 
     /// Whether the owner has ended. This checks the process if it can, then its lock, and otherwise how long it has

@@ -54,10 +54,10 @@ impl Tokenizer {
         let file = Self::locate(path)?;
         let mut hasher = blake3::Hasher::new();
         hasher.update(&user_paths::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?);
-        for name in CONFIGS {
+        for name in CONFIG_FILES {
             hasher.update(&user_paths::text_bytes(&file.with_file_name(name))?.unwrap_or_default());
         }
-        Ok(super::short(&hasher))
+        Ok(super::short_hex(&hasher))
     }
 
     /// Loads the tokenizer at `path`, which is its JSON file or that file's folder.
@@ -73,7 +73,7 @@ impl Tokenizer {
             }
             Err(_) => {
                 let bytes = user_paths::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?;
-                Engine::General(Box::new(load_general(&bytes).map_err(|error| {
+                Engine::HuggingFace(Box::new(load_hugging_face(&bytes).map_err(|error| {
                     anyhow!("{} is not a tokenizer: {error}; save it again with `save_pretrained`", file.display())
                 })?))
             }
@@ -84,13 +84,13 @@ impl Tokenizer {
     }
 
     /// Encodes `text`. `add_special_tokens` adds what the tokenizer puts around each text, such as BOS.
-    pub fn encode(&self, text: &str, with_template: bool) -> Result<Vec<u32>, String> {
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
         match &self.engine {
             Engine::Fast(fast) => {
-                fast.encode_with_special_tokens(text, with_template).map_err(|error| error.to_string())
+                fast.encode_with_special_tokens(text, add_special_tokens).map_err(|error| error.to_string())
             }
-            Engine::General(general) => {
-                Ok(general.encode_fast(text, with_template).map_err(|error| error.to_string())?.get_ids().to_vec())
+            Engine::HuggingFace(inner) => {
+                Ok(inner.encode_fast(text, add_special_tokens).map_err(|error| error.to_string())?.get_ids().to_vec())
             }
         }
     }
@@ -99,7 +99,7 @@ impl Tokenizer {
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         match &self.engine {
             Engine::Fast(fast) => Ok(fast.decode(ids, false)?),
-            Engine::General(general) => general.decode(ids, false).map_err(|error| anyhow!(error)),
+            Engine::HuggingFace(inner) => inner.decode(ids, false).map_err(|error| anyhow!(error)),
         }
     }
 
@@ -107,19 +107,19 @@ impl Tokenizer {
     pub fn size(&self) -> usize {
         match &self.engine {
             Engine::Fast(fast) => fast.vocab_size(),
-            Engine::General(general) => general.get_vocab_size(true),
+            Engine::HuggingFace(inner) => inner.get_vocab_size(true),
         }
     }
 
     /// The integer type in which Megatron would store this tokenizer's ids.
     pub fn dtype(&self) -> Dtype {
-        if self.size() <= MOST_FOR_16_BITS { Dtype::U16 } else { Dtype::I32 }
+        if self.size() <= MAX_VOCAB_FOR_U16 { Dtype::U16 } else { Dtype::I32 }
     }
 
     fn id_of(&self, token: &str) -> Option<u32> {
         match &self.engine {
             Engine::Fast(fast) => fast.token_to_id(token),
-            Engine::General(general) => general.token_to_id(token),
+            Engine::HuggingFace(inner) => inner.token_to_id(token),
         }
     }
 
@@ -169,8 +169,8 @@ impl Tokenizer {
     }
 }
 
-fn load_general(bytes: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let mut general = tokenizers::Tokenizer::from_bytes(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))?;
-    reference.with_truncation(None)?.with_padding(None);
-    Ok(reference)
+fn load_hugging_face(bytes: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let mut inner = tokenizers::Tokenizer::from_bytes(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))?;
+    inner.with_truncation(None)?.with_padding(None);
+    Ok(inner)
 }

@@ -304,7 +304,8 @@ impl Model {
         (layers + embeddings + self.norm_parameters(hidden)).round()
     }
 
-    /// Counts a multiplication and an addition for each weight that a token uses, and for each value that it attends to.
+    /// Counts a multiplication and an addition for each weight that a token uses, and for each value that it attends
+    /// to.
     pub(super) fn flops_per_token(&self, sequence_length: u64) -> ForwardFlops {
         let mlp = self.mlp_matrices(self.active_width());
         let weights_per_layer: f64 = self.attention_matrices(1.0).chain(mlp).map(Matrix::size).sum();

@@ -1,7 +1,7 @@
 //! Searches all the layouts that Megatron accepts for a workload.
 //!
-//! A *grid* is one way to divide the devices: a choice of `tp`, `pp`, `cp` and `ep`. On each grid, the search varies the
-//! micro-batch, `vpp`, recomputation and sharding. The callers' `shardings` are the ones to try, and the first of them
+//! A *grid* is one way to divide the devices: a choice of `tp`, `pp`, `cp` and `ep`. On each grid, the search varies
+//! the micro-batch, `vpp`, recomputation and sharding. The caller passes the `shardings` to try, and the first of them
 //! wins a tie.
 
 use std::cmp::Ordering;

@@ -131,7 +131,8 @@ impl PrefixFinder<'_> {
     /// Returns the existing prefix that `written` stands for.
     ///
     /// A list often has a container's paths, or has been moved together with its data. So this tries the path from the
-    /// list's folder, from `workdir` and through `docker.mounts`, and then ever shorter tails of it in the list's folder.
+    /// list's folder, from `workdir` and through `docker.mounts`, and then ever shorter tails of it in the list's
+    /// folder.
     fn find(&self, written: &str) -> Option<PathBuf> {
         let Self { config, folder, .. } = self;
         let written = Path::new(written);

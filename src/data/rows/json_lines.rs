@@ -50,6 +50,7 @@ impl Reader {
         Ok(Self { text, file, position: 0, size, rest: Vec::new(), lines: 0 })
     }
 
+    /// Reads about [`BATCH_BYTES`] of whole lines, or more if a single line is longer. Returns `None` at the end.
     pub fn next_batch(&mut self) -> Result<Option<Batch>> {
         let mut lines = std::mem::take(&mut self.rest);
         let first = self.lines + 1;
@@ -106,10 +107,10 @@ pub fn parse(lines: &[u8], columns: &[String], mut visit: impl FnMut(usize, Row<
         };
         match parse_line(line, &columns) {
             Ok(cells) => visit(index, Ok(cells)),
-            Err(error) => visit(
-                index,
-                parse_line(&replace_nan_and_infinity(line), &columns).map_err(|_| explain_invalid_json(line, &error)),
-            ),
+            Err(error) => {
+                let repaired = replace_nan_and_infinity(line);
+                visit(index, parse_line(&repaired, &columns).map_err(|_| explain_invalid_json(line, &error)));
+            }
         }
     }
 }
