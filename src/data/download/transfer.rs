@@ -8,7 +8,7 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::header::{self, HeaderName};
 use reqwest::{StatusCode, Url};
@@ -97,7 +97,7 @@ impl<'a> Client<'a> {
         let hub = match Url::parse(&endpoint) {
             Ok(url) if url.has_host() => url,
             _ if download.repo.is_none() => Url::parse(DEFAULT_HUB)?,
-            _ => anyhow::bail!("HF_ENDPOINT is not an address; write it with its https://"),
+            _ => bail!("HF_ENDPOINT is not an address; write it with its https://"),
         };
         let http = crate::sys::http::client(READ_TIMEOUT, |builder| builder)?;
         Ok(Self { http, hub, token: variable("HF_TOKEN"), sink })
@@ -178,7 +178,7 @@ impl<'a> Client<'a> {
         if let Some(size) = user_paths::size(path)? {
             match self.with_retries(|| 0, || self.compare_with_server(remote, path, size))? {
                 None => {
-                    anyhow::bail!("another file of that name is there; move it away, or download to another folder")
+                    bail!("another file of that name is there; move it away, or download to another folder")
                 }
                 // Another tool, such as `wget -c`, left a partial file under the final name.
                 Some(expected) if expected > size => fs::rename(path, hidden_sibling(path, "part"))?,
