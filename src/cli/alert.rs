@@ -1,102 +1,70 @@
-//! `trainctl test-alerts`, and the hidden command by which the supervisor sends the real ones.
+//! `trainctl test-alerts`, and the hidden `deliver` command, in which the supervisor sends its alerts and heartbeats.
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
-use jiff::Timestamp;
+use anyhow::Result;
 
 use super::output;
-use super::project::{self, Project, Selection};
-use crate::config::{AlertConfig, Config};
-use crate::domain::run::{Incident, IncidentKind};
-use crate::error::Refusal;
+use super::project::Selection;
+use crate::ops::alerts;
 use crate::store::{Snapshot, Store};
 use crate::supervisor::Parcel;
-use crate::{alert, sys};
+use crate::{alert, text};
 
-/// A supervisor passes these to the installed binary, which may be newer: they never change.
+// A supervisor passes these arguments to the installed binary, which may be newer, so they must never change.
 #[derive(clap::Args)]
-pub struct Delivery {
+pub struct DeliverArgs {
+    /// The run's state folder
     runtime_dir: PathBuf,
-    /// `-` where the settings come on standard input too. Version 0.1.0 names its snapshot
+    /// `-` if the recipients come on standard input too. A supervisor of version 0.1.0 names its snapshot instead
     snapshot: String,
     /// `heartbeat`, or `alert` with the incident on standard input
     what: String,
 }
 
-fn name(index: usize, alert: &AlertConfig) -> String {
-    format!("[[alert]] {} ({})", index + 1, format!("{:?}", alert.kind).to_lowercase())
+pub fn test(selection: &Selection) -> Result<()> {
+    alerts::send_test(selection, |recipient, result| match result {
+        Ok(()) => output::print(format_args!("{recipient}: sent")),
+        Err(error) => output::print(format_args!("{recipient}: {error:#}")),
+    })
 }
 
-pub fn deliver(delivery: &Delivery) -> Result<()> {
-    let from_the_snapshot = || Snapshot::load(&Store::new(delivery.runtime_dir.clone()), &delivery.snapshot);
-    let parcel = match delivery.what.as_str() {
-        _ if delivery.snapshot == Parcel::ON_STDIN => serde_json::from_reader(std::io::stdin())?,
-        "heartbeat" => Parcel::of(&from_the_snapshot()?),
-        _ => Parcel { incident: serde_json::from_reader(std::io::stdin())?, ..Parcel::of(&from_the_snapshot()?) },
-    };
-    let complain = |what: &str, error: anyhow::Error| {
-        tracing::warn!("{what} was not sent: {}", crate::text::printable(&format!("{error:#}")))
-    };
-    let (Some(incident), workdir) = (&parcel.incident, &parcel.workdir) else {
-        let failure = parcel.heartbeat.as_ref().and_then(|heartbeat| alert::beat(heartbeat).err());
-        failure.into_iter().for_each(|error| complain("the heartbeat", error));
+/// Sends one heartbeat, or one incident to all its recipients at once. A failure to send is only logged.
+pub fn deliver(args: &DeliverArgs) -> Result<()> {
+    let delivery = read_delivery(args)?;
+    let Some(incident) = &delivery.incident else {
+        if let Some(heartbeat) = &delivery.heartbeat
+            && let Err(error) = alert::beat(heartbeat)
+        {
+            log_failure("the heartbeat", &error);
+        }
         return Ok(());
     };
+    let workdir = &delivery.workdir;
     std::thread::scope(|threads| {
-        for (index, to) in parcel.alerts.iter().enumerate().filter(|(_, to)| to.on_finish || !incident.is_routine()) {
+        for (index, recipient) in delivery.alerts.iter().enumerate() {
+            if incident.is_routine() && !recipient.on_finish {
+                continue;
+            }
             threads.spawn(move || {
-                alert::deliver(to, incident, workdir).map_err(|error| complain(&name(index, to), error))
+                if let Err(error) = alert::deliver(recipient, incident, workdir) {
+                    log_failure(&alerts::label(index, recipient), &error);
+                }
             });
         }
     });
     Ok(())
 }
 
-pub fn test(selection: &Selection) -> Result<()> {
-    let config = project::load(&Project::find(selection)?.config_path, &selection.overrides)?;
-    if config.alert.is_empty() && config.heartbeat.is_none() {
-        bail!(Refusal::Usage("the config has no [[alert]] and no [heartbeat]; add one".to_owned()));
+fn read_delivery(args: &DeliverArgs) -> Result<Parcel> {
+    if args.snapshot == Parcel::ON_STDIN {
+        return Ok(serde_json::from_reader(std::io::stdin())?);
     }
-    let incident =
-        outside_an_attempt(&config, IncidentKind::Test, format!("{} ran `trainctl test-alerts`", sys::user::caller()));
-    let alerts = config
-        .alert
-        .iter()
-        .enumerate()
-        .map(|(index, to)| (name(index, to), alert::try_once(to, &incident, &config.workdir)));
-    let mut all_sent = true;
-    for (name, result) in
-        alerts.chain(config.heartbeat.iter().map(|heartbeat| ("[heartbeat]".to_owned(), alert::beat(heartbeat))))
-    {
-        all_sent &= result.is_ok();
-        output::print(result.map_or_else(|error| format!("{name}: {error:#}"), |()| format!("{name}: sent")))?;
-    }
-    ensure!(all_sent, "not all were sent");
-    Ok(())
+    let incident = if args.what == "heartbeat" { None } else { serde_json::from_reader(std::io::stdin())? };
+    let snapshot = Snapshot::load(&Store::new(args.runtime_dir.clone()), &args.snapshot)?;
+    Ok(Parcel { incident, ..Parcel::of(&snapshot) })
 }
 
-pub fn tell_of_a_failed_start(config: &Config, error: &anyhow::Error) {
-    let incident =
-        outside_an_attempt(config, IncidentKind::Halted, format!("the unit could not launch the run: {error:#}"));
-    for (index, to) in config.alert.iter().enumerate() {
-        let sent = alert::try_once(to, &incident, &config.workdir);
-        sent.unwrap_or_else(|error| output::warn(format_args!("{} was not sent: {error:#}", name(index, to))));
-    }
-}
-
-fn outside_an_attempt(config: &Config, event: IncidentKind, message: String) -> Incident {
-    Incident {
-        event,
-        run: config.name.clone(),
-        node: sys::host_name(),
-        attempt: 0,
-        at: Timestamp::now(),
-        cause: None,
-        message,
-        step: None,
-        steps_lost: None,
-        evidence: Vec::new(),
-        remedy: None,
-    }
+fn log_failure(what: &str, error: &anyhow::Error) {
+    tracing::warn!("{what} was not sent: {}", text::printable(&format!("{error:#}")));
 }

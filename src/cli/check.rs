@@ -1,93 +1,84 @@
-//! `trainctl check`
+//! `trainctl check`, which prints whatever would make a launch fail.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use serde::Serialize;
 
-use super::before_launch;
 use super::console::Console;
-use super::output::Format;
+use super::output::{self, Format};
 use super::project::Selection;
+use crate::ops::check::{self, CheckReport, Options};
 use crate::prelaunch::DryRun;
-use crate::prelaunch::checks::{self, Findings};
-use crate::progress_sink::ProgressSink;
 use crate::text;
 
-const DATASETS_SHOWN: usize = 12;
+const MAX_DATASETS_SHOWN: usize = 12;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also run the script up to pretrain(), as one rank with no GPU, and show what it would do
+    /// Also run the training script up to its call of pretrain(), as one rank with no GPU, and check the config that it
+    /// builds
     #[arg(long)]
     recipe: bool,
-    /// Only warn of other jobs in this folder or on the GPUs
+    /// Report other jobs that use this folder or the GPUs as warnings instead of problems
     #[arg(long)]
     ignore_other_jobs: bool,
     #[command(flatten)]
     format: Format,
-    /// Added to the job's arguments
+    /// Arguments to append to the config's `job.args`
     #[arg(last = true, value_name = "ARGS")]
     extra_args: Vec<String>,
 }
 
-#[derive(Serialize)]
-struct Report {
-    ok: bool,
-    problems: Vec<String>,
-    warnings: Vec<String>,
-    bridge_version: Option<String>,
-    recipe: Option<DryRun>,
-}
-
 pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
-    let (console, mut opened) = (Console::catching_signals()?, before_launch::open(selection, &args.extra_args)?);
-    let (setup, snapshot) = opened.setup(&console);
-    let mut findings = Findings::default();
-    // A dry run is for the very time when the GPUs are somebody's.
-    let beside_others = args.ignore_other_jobs || args.recipe;
-    let others = checks::find_other_jobs(setup.store, &snapshot.config).into_iter().filter(|_| setup.live.is_none());
-    if beside_others { &mut findings.warnings } else { &mut findings.problems }.extend(others);
-    let bridge_version = setup.check(snapshot, beside_others, &mut findings);
-    let recipe =
-        (args.recipe && checks::can_run_a_task(snapshot)).then(|| setup.rehearse(snapshot, &mut findings)).flatten();
-    console.check_cancelled()?;
+    let options =
+        Options { recipe: args.recipe, ignore_other_jobs: args.ignore_other_jobs, extra_args: args.extra_args.clone() };
+    let console = Console::catching_signals()?;
+    let report = check::check(selection, &options, &console)?;
     console.clear();
-    let Findings { problems, warnings } = findings;
-    let report = Report { ok: problems.is_empty(), problems, warnings, bridge_version, recipe };
     args.format.print(&report)?;
-    Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(output::exit_code(report.ok))
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for CheckReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.bridge_version.iter().try_for_each(|version| writeln!(f, "Megatron-Bridge {version}"))?;
-        if let Some(recipe) = &self.recipe {
-            let folder = |folder: &Option<PathBuf>| {
-                folder.as_ref().map_or("none".to_owned(), |folder| folder.display().to_string())
-            };
-            let every =
-                recipe.save_interval.map(|steps| format!(", every {}", text::count(steps, "step"))).unwrap_or_default();
-            writeln!(f, "The recipe reached pretrain().")?;
-            writeln!(f, "  stop handler  {}", if recipe.handler { &recipe.signal } else { "off" })?;
-            writeln!(f, "  saves to      {}{every}", folder(&recipe.save))?;
-            writeln!(f, "  loads from    {}", folder(&recipe.load))?;
-            writeln!(f, "  index cache   {}", folder(&recipe.cache))?;
-            for dataset in recipe.data.iter().take(DATASETS_SHOWN) {
-                let weight = dataset.weight.map(|weight| format!(" (weight {weight})")).unwrap_or_default();
-                writeln!(f, "  {:<14}{}{weight}", format!("{} data", dataset.split), dataset.prefix.display())?;
-            }
-            if recipe.data.len() > DATASETS_SHOWN {
-                writeln!(f, "  and {} more, which --json lists", recipe.data.len() - DATASETS_SHOWN)?;
-            }
+        if let Some(version) = &self.bridge_version {
+            writeln!(f, "Megatron-Bridge {version}")?;
         }
-        self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
-        self.problems.iter().try_for_each(|problem| writeln!(f, "problem: {problem}"))?;
+        if let Some(recipe) = &self.recipe {
+            write_recipe(f, recipe)?;
+        }
+        for warning in &self.warnings {
+            writeln!(f, "warning: {warning}")?;
+        }
+        for problem in &self.problems {
+            writeln!(f, "problem: {problem}")?;
+        }
         match self.problems.len() {
             0 => write!(f, "Nothing stands in the way of a launch."),
             count => write!(f, "Found {}.", text::count(count as u64, "problem")),
         }
     }
+}
+
+fn write_recipe(f: &mut fmt::Formatter<'_>, recipe: &DryRun) -> fmt::Result {
+    let every = recipe.save_interval.map(|steps| format!(", every {}", text::count(steps, "step"))).unwrap_or_default();
+    writeln!(f, "The recipe reached pretrain().")?;
+    writeln!(f, "  stop handler  {}", if recipe.handler { &recipe.signal } else { "off" })?;
+    writeln!(f, "  saves to      {}{every}", path_or_none(recipe.save.as_deref()))?;
+    writeln!(f, "  loads from    {}", path_or_none(recipe.load.as_deref()))?;
+    writeln!(f, "  index cache   {}", path_or_none(recipe.cache.as_deref()))?;
+    for dataset in recipe.data.iter().take(MAX_DATASETS_SHOWN) {
+        let weight = dataset.weight.map(|weight| format!(" (weight {weight})")).unwrap_or_default();
+        writeln!(f, "  {:<14}{}{weight}", format!("{} data", dataset.split), dataset.prefix.display())?;
+    }
+    if recipe.data.len() > MAX_DATASETS_SHOWN {
+        writeln!(f, "  and {} more, which --json lists", recipe.data.len() - MAX_DATASETS_SHOWN)?;
+    }
+    Ok(())
+}
+
+fn path_or_none(path: Option<&Path>) -> String {
+    path.map_or_else(|| "none".to_owned(), |path| path.display().to_string())
 }

@@ -1,4 +1,4 @@
-//! The terminal as the observer of long work, and Ctrl-C as the way to call it off.
+//! Shows the progress of long work, such as tokenizing, on stderr, and lets Ctrl-C cancel that work cleanly.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,54 +9,58 @@ use anyhow::Result;
 use signal_hook::SigId;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::output::{self, Ticker};
+use super::ticker::Ticker;
+use super::{manifest_table, output};
+use crate::data::Manifest;
+use crate::ops::{LaterSignals, PreparationSink, ProgressLine};
 use crate::progress_sink::ProgressSink;
 use crate::store::preparing::Claim;
 
+/// How often progress is copied to the claim, which is a write to disk.
+const CLAIM_UPDATE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The [`ProgressSink`] of a command.
 pub struct Console {
     screen: Mutex<Screen>,
     interrupted: Arc<AtomicBool>,
-    handlers: Vec<SigId>,
-    /// Lets `status` show the progress too.
-    pub claim: Option<Claim>,
+    signal_handlers: Vec<SigId>,
+    /// While `start` prepares the run, progress is copied here for `status` to show.
+    claim: Option<Claim>,
 }
 
 struct Screen {
     ticker: Ticker,
-    /// The check and the work itself may come upon the same thing.
-    said: HashSet<String>,
-    told: Instant,
+    /// Each note is printed only once, since a check and the work itself may find the same thing.
+    printed_notes: HashSet<String>,
+    claim_updated_at: Instant,
 }
 
-/// Under `nohup`, SIGHUP must stay ignored.
-pub fn stop_signals() -> impl Iterator<Item = i32> {
+/// The signals that interrupt a command. SIGHUP is left out if it is ignored, as it is under `nohup`.
+pub fn interrupt_signals() -> Vec<i32> {
+    if is_sighup_ignored() { vec![SIGINT, SIGTERM] } else { vec![SIGINT, SIGTERM, SIGHUP] }
+}
+
+fn is_sighup_ignored() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    [SIGINT, SIGTERM, SIGHUP].into_iter().filter(move |signal| *signal != SIGHUP || ignored.unwrap_or(0) & 1 == 0)
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    // The lowest bit stands for signal 1, which is SIGHUP.
+    mask.is_some_and(|mask| mask & 1 == 1)
 }
 
 impl Console {
-    /// Or a signal would leave a container, or half a file, behind. A second Ctrl-C ends the process at once.
+    /// Makes a console that turns signals into a request to cancel, so that the work leaves no container or partial
+    /// file behind. A second Ctrl-C ends the process at once.
     pub fn catching_signals() -> Result<Self> {
-        let screen = Mutex::new(Screen { ticker: Ticker::new(), said: HashSet::new(), told: Instant::now() });
-        let mut console = Self { screen, interrupted: Arc::default(), handlers: Vec::new(), claim: None };
-        console.handlers.push(signal_hook::flag::register_conditional_default(SIGINT, console.interrupted.clone())?);
-        for signal in stop_signals() {
-            console.handlers.push(signal_hook::flag::register(signal, console.interrupted.clone())?);
+        let interrupted = Arc::new(AtomicBool::new(false));
+        let mut signal_handlers = vec![signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?];
+        for signal in interrupt_signals() {
+            signal_handlers.push(signal_hook::flag::register(signal, interrupted.clone())?);
         }
-        Ok(console)
+        let screen = Screen { ticker: Ticker::new(), printed_notes: HashSet::new(), claim_updated_at: Instant::now() };
+        Ok(Self { screen: Mutex::new(screen), interrupted, signal_handlers, claim: None })
     }
 
-    /// Signals then end the process again, unless it has other handlers for them.
-    pub fn release_signals(&mut self, to_other_handlers: bool) -> Result<()> {
-        for signal in [SIGINT, SIGTERM].into_iter().filter(|_| !to_other_handlers) {
-            signal_hook::flag::register_conditional_default(signal, Arc::new(AtomicBool::new(true)))?;
-        }
-        self.handlers.drain(..).for_each(|handler| _ = signal_hook::low_level::unregister(handler));
-        self.clear();
-        self.check_cancelled()
-    }
-
+    /// Removes the line of progress, so that a result can be printed.
     pub fn clear(&self) {
         self.screen.lock().unwrap_or_else(PoisonError::into_inner).ticker.clear();
     }
@@ -64,24 +68,57 @@ impl Console {
 
 impl ProgressSink for Console {
     fn progress(&self, line: &str) {
+        // A worker thread skips its update instead of waiting for another thread's.
         let Ok(mut screen) = self.screen.try_lock() else { return };
         screen.ticker.show(line);
-        if let Some(claim) = self.claim.as_ref().filter(|_| screen.told.elapsed() > Duration::from_secs(1)) {
+        if let Some(claim) = &self.claim
+            && screen.claim_updated_at.elapsed() > CLAIM_UPDATE_INTERVAL
+        {
             claim.tell(line);
-            screen.told = Instant::now();
+            screen.claim_updated_at = Instant::now();
         }
     }
 
     fn note(&self, line: &str) {
         let mut screen = self.screen.lock().unwrap_or_else(PoisonError::into_inner);
-        if screen.said.insert(line.to_owned()) {
+        if screen.printed_notes.insert(line.to_owned()) {
             screen.ticker.clear();
             output::note(line);
-            self.claim.iter().for_each(|claim| claim.tell(line));
+            if let Some(claim) = &self.claim {
+                claim.tell(line);
+            }
         }
     }
 
     fn is_cancelled(&self) -> bool {
         self.interrupted.load(Ordering::Relaxed)
+    }
+}
+
+impl PreparationSink for Console {
+    fn hold_claim(&mut self, claim: Claim) {
+        self.claim = Some(claim);
+    }
+
+    fn take_claim(&mut self) -> Option<Claim> {
+        self.claim.take()
+    }
+
+    fn note_manifest(&self, manifest: &Manifest) {
+        self.note(&manifest_table::render(manifest));
+    }
+
+    fn finish(&mut self, later_signals: LaterSignals) -> Result<()> {
+        // Unregistering a handler does not restore the default action, so another handler has to imitate that.
+        if later_signals == LaterSignals::EndTheProcess {
+            for signal in [SIGINT, SIGTERM] {
+                signal_hook::flag::register_conditional_default(signal, Arc::new(AtomicBool::new(true)))?;
+            }
+        }
+        for handler in self.signal_handlers.drain(..) {
+            signal_hook::low_level::unregister(handler);
+        }
+        self.clear();
+        self.check_cancelled()
     }
 }

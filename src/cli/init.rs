@@ -1,4 +1,4 @@
-//! `trainctl init`
+//! `trainctl init`, which writes a first config for the user to edit.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -6,22 +6,24 @@ use std::io::{ErrorKind, Write};
 use anyhow::{Context, Result, bail};
 
 use super::output;
-use super::project::{self, Selection};
+use super::project::Selection;
 use crate::config::{self, FrameworkName};
 use crate::domain::framework::{self, Sample};
 use crate::error::Refusal;
+use crate::ops::config_file;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The run's name [default: the folder's]
+    /// The run's name [default: the name of the config's folder]
     #[arg(long)]
     name: Option<String>,
+    /// The framework that the training script uses
     #[arg(long, value_enum, default_value = "megatron-bridge")]
     framework: FrameworkName,
-    /// The training script
+    /// The path of the training script
     #[arg(long, default_value = "pretrain.py")]
     script: String,
-    /// Run in this Docker image [default: as plain processes]
+    /// Run the job in this Docker image [default: run it as plain processes]
     #[arg(long)]
     image: Option<String>,
 }
@@ -31,8 +33,10 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
         bail!(Refusal::Usage("`init` takes no --set; use its own options, then edit the file".to_owned()));
     }
     let path = std::path::absolute(selection.config.clone().unwrap_or_else(|| config::FILE_NAME.into()))?;
-    let folder_name = project::folder_of(&path).file_name().map(|name| name.to_string_lossy().into_owned());
-    let text = template(&args.name.clone().or(folder_name).unwrap_or_else(|| "run".to_owned()), args)?;
+    let folder_name = config_file::folder_of(&path).file_name().map(|name| name.to_string_lossy().into_owned());
+    let name = args.name.clone().or(folder_name).unwrap_or_else(|| "run".to_owned());
+    let text = template(&name, args)?;
+    // This rejects an invalid name or image before anything is written.
     config::parse(&text, &[]).map_err(Refusal::Usage)?;
     match File::create_new(&path).and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -49,14 +53,16 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     ))
 }
 
+/// The text of the new config.
 fn template(name: &str, args: &Args) -> Result<String> {
     let quoted = |text: &str| toml::Value::from(text).to_string();
     let framework = toml::Value::try_from(args.framework)?;
     let Sample { args: job_args, rest } =
-        framework::named(args.framework)?.sample().map_err(|instead| Refusal::Usage(instead.to_owned()))?;
+        framework::named(args.framework)?.sample().map_err(|advice| Refusal::Usage(advice.to_owned()))?;
     let docker = match &args.image {
         Some(image) => format!(
-            "[docker]\nimage = {}\nmounts = []   # workdir and the checkpoints are mounted anyway\n",
+            "[docker]\nimage = {}\n\
+             mounts = []   # other folders that the job needs; workdir and the checkpoints are always mounted\n",
             quoted(image)
         ),
         None => "# [docker]\n# image = \"nvcr.io/nvidia/nemo:25.11\"\n".to_owned(),
@@ -75,14 +81,14 @@ nproc_per_node = 8
 {rest}
 {docker}
 [stop]
-signal = "SIGINT"   # the signal on which the job saves and exits
+signal = "SIGINT"   # the signal that makes the job save a checkpoint and exit
 
 [checkpoints]
 dir = "ckpt"
-# keep_last = 3        # with no keep_* key, nothing is ever pruned
+# keep_last = 3        # keep the newest 3; without a keep_* key, no checkpoint is ever deleted
 # keep_every = 10000
 
-# [data]               # to tokenize and blend; job.args then takes the data's placeholders
+# [data]               # tokenize and blend text before a launch; pass the result to the job in job.args
 # sources = ["corpus/"]
 # tokenizer = "tokenizer/"
 "#,

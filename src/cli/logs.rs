@@ -1,8 +1,7 @@
-//! `trainctl logs`
+//! `trainctl logs`, which prints the job's output, and the end of the log that other commands print after a failure.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -17,92 +16,137 @@ use crate::store::{self, Snapshot, Store};
 use crate::sys::process;
 use crate::text;
 
-const PIECE: usize = 1 << 20;
+/// The most that is read from a log at once.
+const CHUNK_BYTES: usize = 1 << 20;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
+/// How much of the log is shown after a failure.
+const FAILURE_LINES: usize = 40;
+const FAILURE_BYTES: u64 = 16 * 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Go on printing until the run ends
+    /// Keep printing new output until the run ends, also across restarts
     #[arg(short, long)]
     follow: bool,
-    /// Only the last N lines of the latest attempt
+    /// Print only the last N lines of the latest attempt, or of the one that `--attempt` names [default: all lines]
     #[arg(short = 'n', long, visible_alias = "tail", value_name = "N")]
     lines: Option<usize>,
-    /// Only this attempt [default: all, in order]
+    /// Print only the attempt with this number [default: all attempts]
     #[arg(long, value_name = "N")]
     attempt: Option<u32>,
-    /// Only this node's, by its name or its node rank [default: all, each line behind its node's name]
+    /// Print only the node with this name or node rank [default: all nodes]
     #[arg(long)]
     node: Option<String>,
 }
 
-struct Log {
+/// One node's log, open at the position up to which it has been read.
+struct NodeLog {
     file: File,
-    /// Where there are several.
-    node: Option<String>,
-    /// Of a line that is still being written.
+    /// The node's name, which is put before each line. `None` if only one node is shown.
+    prefix: Option<String>,
+    /// What has been read but not printed, because its line is not complete yet.
     pending: Vec<u8>,
+}
+
+/// What to do with a last line that has no newline.
+#[derive(Clone, Copy, PartialEq)]
+enum PartialLine {
+    /// More may be written, and another node's line must not land in the middle of this one.
+    HoldBack,
+    Print,
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let (store, _) = Project::find(selection)?.current()?;
-    let mut attempts = attempts(&store)?;
+    let mut attempts = choose_attempts(&store, args)?;
+    if let Some(node) = &args.node
+        && !attempts.iter().any(|attempt| has_node(&store, attempt, node))
+    {
+        bail!(Refusal::Usage(format!("the run has had no node {node}; `trainctl status` lists its nodes")));
+    }
+
+    let mut logs = Vec::new();
+    for attempt in &attempts {
+        if attempts.len() > 1 {
+            print_heading(attempt);
+        }
+        logs = open_logs(&store, attempt, args.lines, args.node.as_deref())?;
+        let partial_line = if args.follow && !attempt.is_closed() { PartialLine::HoldBack } else { PartialLine::Print };
+        if let Err(error) = copy_to_stdout(&mut logs, partial_line) {
+            return output::written(Err(error));
+        }
+    }
+    if args.follow
+        && let Some(latest) = attempts.pop()
+    {
+        return follow(&store, latest, logs, args);
+    }
+    Ok(())
+}
+
+/// The attempts to print, oldest first.
+fn choose_attempts(store: &Store, args: &Args) -> Result<Vec<Attempt>> {
+    let mut attempts = read_attempts(store)?;
     let Some(latest) = attempts.last().map(|attempt| attempt.number) else {
         bail!(Refusal::WrongState("the run has no log yet; `trainctl start` launches it".to_owned()));
     };
-    if let Some(wanted) = args.attempt.or(args.lines.map(|_| latest)) {
+    if args.attempt.is_some() || args.lines.is_some() {
+        let wanted = args.attempt.unwrap_or(latest);
         attempts.retain(|attempt| attempt.number == wanted);
         if attempts.is_empty() {
             bail!(Refusal::Usage(format!("there is no attempt {wanted}; the latest is {latest}")));
         }
     }
-
-    if let Some(node) = args.node.as_deref().filter(|node| {
-        !attempts
-            .iter()
-            .any(|attempt| names(&store, attempt).enumerate().any(|(index, name)| is_meant(node, index, &name)))
-    }) {
-        bail!(Refusal::Usage(format!("the run has had no node {node}; `trainctl status` lists its nodes")));
-    }
-    let mut open = Vec::new();
-    for attempt in &attempts {
-        if attempts.len() > 1 {
-            output::note(format_args!("--- attempt {} ---", attempt.number));
-        }
-        open = open_logs(&store, attempt, args.lines, args.node.as_deref())?;
-        if let Err(error) = copy(&mut open, !args.follow || attempt.is_closed()) {
-            return output::written(Err(error));
-        }
-    }
-    match attempts.pop().filter(|_| args.follow) {
-        Some(attempt) => follow(&store, attempt, open, args),
-        None => Ok(()),
-    }
+    Ok(attempts)
 }
 
-fn follow(store: &Store, mut attempt: Attempt, mut open: Vec<Log>, args: &Args) -> Result<()> {
-    let mut warned = None;
+/// Replays the journal to find the attempts of the latest run, oldest first.
+fn read_attempts(store: &Store) -> Result<Vec<Attempt>> {
+    let mut run = Run::default();
+    let mut attempts: Vec<Attempt> = Vec::new();
+    store::read_journal(store, 0, |entry| {
+        run.apply(&entry);
+        let Some(current) = &run.attempt else { return };
+        let is_unchanged = attempts.last().is_some_and(|last| {
+            last.id() == current.id() && last.exit() == current.exit() && last.is_closed() == current.is_closed()
+        });
+        if !is_unchanged {
+            // This drops the older copy of this attempt, and an earlier run's attempts once the count begins again.
+            attempts.retain(|earlier| earlier.number < current.number);
+            attempts.push(current.clone());
+        }
+    })?;
+    Ok(attempts)
+}
+
+/// Prints new output until the run ends, and moves on to each new attempt.
+fn follow(store: &Store, mut attempt: Attempt, mut logs: Vec<NodeLog>, args: &Args) -> Result<()> {
+    let mut last_warning = None;
     loop {
-        // The state first, so that what is copied after it includes the last line.
+        // The state is read before the logs, so that the logs of an attempt that has ended are complete.
         let Some(view) = View::of_unless_away(store)? else {
             std::thread::sleep(FOLLOW_INTERVAL);
             continue;
         };
-        let no_handler = view.run.open_attempt().and_then(|attempt| attempt.no_handler.clone());
-        if let Some(why) = no_handler.filter(|why| warned.as_ref() != Some(why)) {
-            output::note(format_args!("trainctl: warning: {}", warned.insert(why)));
+        if let Some(why) = view.run.open_attempt().and_then(|attempt| attempt.no_handler.as_ref())
+            && last_warning.as_ref() != Some(why)
+        {
+            output::note(format_args!("trainctl: warning: {why}"));
+            last_warning = Some(why.clone());
         }
-        if open.is_empty() {
-            open = open_logs(store, &attempt, None, args.node.as_deref())?;
+        if logs.is_empty() {
+            logs = open_logs(store, &attempt, None, args.node.as_deref())?;
         }
-        let is_over = view.run.open_attempt().is_none_or(|open| open.id() != attempt.id());
-        if let Err(error) = copy(&mut open, is_over) {
+        let is_running = view.run.open_attempt().is_some_and(|open| open.id() == attempt.id());
+        let partial_line = if is_running { PartialLine::HoldBack } else { PartialLine::Print };
+        if let Err(error) = copy_to_stdout(&mut logs, partial_line) {
             return output::written(Err(error));
         }
         match view.run.attempt.as_ref().filter(|latest| latest.id() != attempt.id()) {
             Some(next) if args.attempt.is_none() => {
-                output::note(format_args!("--- attempt {} ---", next.number));
-                (attempt, open) = (next.clone(), Vec::new());
+                print_heading(next);
+                attempt = next.clone();
+                logs.clear();
             }
             None if view.phase().is_active() => std::thread::sleep(FOLLOW_INTERVAL),
             _ => return Ok(()),
@@ -110,102 +154,116 @@ fn follow(store: &Store, mut attempt: Attempt, mut open: Vec<Log>, args: &Args) 
     }
 }
 
-/// Those of the latest run, oldest first.
-fn attempts(store: &Store) -> Result<Vec<Attempt>> {
-    let (mut run, mut attempts) = (Run::default(), Vec::<Attempt>::new());
-    store::read_journal(store, 0, |entry| {
-        run.apply(&entry);
-        let is_news = |attempt: &&Attempt| {
-            attempts.last().is_none_or(|last| {
-                (last.id(), last.exit(), last.is_closed()) != (attempt.id(), attempt.exit(), attempt.is_closed())
-            })
-        };
-        if let Some(attempt) = run.attempt.as_ref().filter(is_news) {
-            attempts.retain(|earlier| earlier.number < attempt.number);
-            attempts.push(attempt.clone());
-        }
-    })?;
-    Ok(attempts)
+fn print_heading(attempt: &Attempt) {
+    output::note(format_args!("--- attempt {} ---", attempt.number));
 }
 
-fn names(store: &Store, attempt: &Attempt) -> impl Iterator<Item = String> {
-    let name = |(index, listed): (usize, &String)| {
-        store.node_folder(&attempt.id(), index).host().ok().flatten().unwrap_or(listed.clone())
-    };
-    attempt.spec.nodes.iter().enumerate().map(name)
+/// The attempt's nodes in node rank order. A node goes by the host name that it has recorded, if it has one.
+fn node_names(store: &Store, attempt: &Attempt) -> impl Iterator<Item = String> {
+    attempt.spec.nodes.iter().enumerate().map(|(index, listed)| match store.node_folder(&attempt.id(), index).host() {
+        Ok(Some(host)) => host,
+        _ => listed.clone(),
+    })
 }
 
-fn is_meant(wanted: &str, index: usize, name: &str) -> bool {
+fn has_node(store: &Store, attempt: &Attempt, wanted: &str) -> bool {
+    node_names(store, attempt).enumerate().any(|(index, name)| names_node(wanted, index, &name))
+}
+
+/// Whether `wanted` is the node's name or its node rank.
+fn names_node(wanted: &str, index: usize, name: &str) -> bool {
     wanted == name || wanted.parse() == Ok(index)
 }
 
-fn open_logs(store: &Store, attempt: &Attempt, last_lines: Option<usize>, only: Option<&str>) -> Result<Vec<Log>> {
-    let paths: Vec<PathBuf> = store.log_paths(&Snapshot::load(store, &attempt.spec.snapshot)?, attempt);
-    let are_several = paths.len() > 1 && only.is_none();
-    // While a launch is under way, or waits in a queue, some logs or names are yet to come.
-    if are_several
+/// Opens the attempt's logs, positioned at their start or before their `last_lines`.
+fn open_logs(
+    store: &Store,
+    attempt: &Attempt,
+    last_lines: Option<usize>,
+    only_node: Option<&str>,
+) -> Result<Vec<NodeLog>> {
+    let paths = store.log_paths(&Snapshot::load(store, &attempt.spec.snapshot)?, attempt);
+    let shows_several = paths.len() > 1 && only_node.is_none();
+    // While a launch is under way or waits in a queue, some nodes have no log or no name yet.
+    if shows_several
         && attempt.is_live()
         && !(0..paths.len()).all(|index| store.node_folder(&attempt.id(), index).is_claimed() == Ok(true))
     {
         return Ok(Vec::new());
     }
-    let logs = paths.iter().zip(names(store, attempt)).enumerate();
-    let logs = logs.filter(|(index, (_, name))| only.is_none_or(|wanted| is_meant(wanted, *index, name)));
-    // An attempt that never started has none.
-    let files = logs.filter_map(|(_, (path, name))| Some((File::open(path).ok()?, name)));
-    let position = |(mut file, name): (File, String)| {
-        file.seek(SeekFrom::Start(last_lines.map_or(Ok(0), |count| log::start_of_last_lines(&file, count))?))?;
-        Ok(Log { file, node: are_several.then_some(name), pending: Vec::new() })
-    };
-    process::with_many_open_files(|| files.map(position).collect())
+    process::with_many_open_files(|| {
+        let mut logs = Vec::new();
+        for (index, (path, name)) in paths.iter().zip(node_names(store, attempt)).enumerate() {
+            if only_node.is_some_and(|wanted| !names_node(wanted, index, &name)) {
+                continue;
+            }
+            // An attempt that never started has no log.
+            let Ok(mut file) = File::open(path) else { continue };
+            let start = match last_lines {
+                Some(count) => log::start_of_last_lines(&file, count)?,
+                None => 0,
+            };
+            file.seek(SeekFrom::Start(start))?;
+            logs.push(NodeLog { file, prefix: shows_several.then_some(name), pending: Vec::new() });
+        }
+        Ok(logs)
+    })
 }
 
-/// A pipe gets the bytes as they are. A terminal gets text that cannot act on it.
-fn copy(logs: &mut [Log], is_the_last_time: bool) -> io::Result<()> {
+/// Prints what is new in the logs. A pipe gets the bytes as they are, and a terminal gets text that cannot act on it.
+fn copy_to_stdout(logs: &mut [NodeLog], partial_line: PartialLine) -> io::Result<()> {
     let mut out = io::stdout().lock();
+    let is_terminal = out.is_terminal();
     for log in logs {
-        if !out.is_terminal() && log.node.is_none() {
+        if !is_terminal && log.prefix.is_none() {
             io::copy(&mut log.file, &mut out)?;
             continue;
         }
-        while let Some(piece) = log.next_piece(is_the_last_time)? {
-            out.write_all(&if out.is_terminal() { for_terminal(&piece).into_bytes() } else { piece })?;
+        while let Some(chunk) = log.next_chunk(partial_line)? {
+            out.write_all(&if is_terminal { for_terminal(&chunk).into_bytes() } else { chunk })?;
         }
     }
     out.flush()
 }
 
-impl Log {
-    fn next_piece(&mut self, is_the_last_time: bool) -> io::Result<Option<Vec<u8>>> {
-        let read = Read::by_ref(&mut self.file).take(PIECE as u64).read_to_end(&mut self.pending)?;
-        let Some(node) = &self.node else { return Ok((read > 0).then(|| std::mem::take(&mut self.pending))) };
-        let whole = match memchr::memrchr(b'\n', &self.pending) {
+impl NodeLog {
+    /// Reads the next bytes to print, with the node's name before each line. `None` if there is nothing to print yet.
+    fn next_chunk(&mut self, partial_line: PartialLine) -> io::Result<Option<Vec<u8>>> {
+        let read = Read::by_ref(&mut self.file).take(CHUNK_BYTES as u64).read_to_end(&mut self.pending)?;
+        let Some(node) = &self.prefix else { return Ok((read > 0).then(|| std::mem::take(&mut self.pending))) };
+        let ready = match memchr::memrchr(b'\n', &self.pending) {
             Some(newline) => newline + 1,
-            None if is_the_last_time || self.pending.len() >= PIECE => self.pending.len(),
+            None if partial_line == PartialLine::Print || self.pending.len() >= CHUNK_BYTES => self.pending.len(),
             None => 0,
         };
-        let lines: Vec<u8> = self.pending.drain(..whole).collect();
+        if ready == 0 {
+            return Ok(None);
+        }
         let prefix = format!("[{node}] ");
-        let named = |line: &[u8]| [prefix.as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat();
-        Ok((whole > 0).then(|| lines.split_inclusive(|byte| *byte == b'\n').flat_map(named).collect()))
+        let mut chunk = Vec::new();
+        for line in self.pending[..ready].split_inclusive(|byte| *byte == b'\n') {
+            chunk.extend_from_slice(prefix.as_bytes());
+            chunk.extend_from_slice(line.strip_suffix(b"\n").unwrap_or(line));
+            chunk.push(b'\n');
+        }
+        self.pending.drain(..ready);
+        Ok(Some(chunk))
     }
 }
 
+/// Removes colours and replaces other control codes. Carriage returns stay, so that progress bars still work.
 fn for_terminal(bytes: &[u8]) -> String {
     let text = String::from_utf8_lossy(bytes);
     text::without_colours(&text).split('\r').map(text::printable).collect::<Vec<_>>().join("\r")
 }
 
-/// For a command that reports a failed run.
+/// Prints the end of the latest attempt's log on stderr, from the node that failed or else from the first node.
 pub fn show_last_lines(store: &Store) {
-    let latest = View::of(store).ok().and_then(|view| view.run.attempt);
-    let open = |attempt: Attempt| {
-        let at_fault = attempt.exit().and_then(|exit| exit.node.as_deref());
-        open_logs(store, &attempt, Some(40), at_fault.or(Some("0"))).ok()
-    };
-    for log in latest.and_then(open).unwrap_or_default() {
+    let Some(attempt) = View::of(store).ok().and_then(|view| view.run.attempt) else { return };
+    let node = attempt.exit().and_then(|exit| exit.node.as_deref()).unwrap_or("0");
+    for log in open_logs(store, &attempt, Some(FAILURE_LINES), Some(node)).unwrap_or_default() {
         let mut end = Vec::new();
-        if log.file.take(16 * 1024).read_to_end(&mut end).is_ok_and(|length| length > 0) {
+        if log.file.take(FAILURE_BYTES).read_to_end(&mut end).is_ok_and(|length| length > 0) {
             output::note(format_args!("The end of the log:\n{}", for_terminal(&end).replace('\r', "\n").trim_end()));
         }
     }

@@ -1,9 +1,17 @@
-//! The command line: one file per command, each of which parses, calls and prints.
+//! The command line. Each command parses its arguments, calls an operation in `ops`, and prints the outcome.
+//!
+//! This file lists the commands with their help texts, and most commands have a file of the same name. The doc comments
+//! on clap's types are the text of `--help`, of the man pages and of `docs/reference/commands.md`.
+//!
+//! The commands have these parts in common:
+//!
+//! - [`project`] has the global options that select a run.
+//! - [`output`] prints results and notes, and [`ticker`] shows a line of progress.
+//! - [`terminal`] and [`console`] connect an operation to the terminal and to Ctrl-C.
+//! - [`mount_guard`] keeps `status`, `metrics`, `graceful-stop` and `kill` from hanging on a network mount.
 
 mod alert;
 mod attach;
-mod away;
-mod before_launch;
 mod check;
 mod checkpoints;
 mod console;
@@ -15,23 +23,29 @@ mod explain;
 mod init;
 mod install;
 mod logs;
+mod manifest_table;
 mod manual;
+mod mount_guard;
 mod output;
 mod plan;
 mod prepare;
 mod prewarm;
 mod project;
 mod prune;
+mod redirect;
+#[cfg(test)]
+mod reference;
 mod report;
-mod request;
+mod restart;
 mod rollback;
-mod schedule;
 mod service;
 mod stacks;
 mod start;
 mod status;
 mod stop;
 mod supervise;
+mod terminal;
+mod ticker;
 mod top;
 mod wait;
 
@@ -40,158 +54,258 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{FromArgMatches, Parser, Subcommand};
 
-use project::Selection;
+use output::LogStyle;
+use project::{Selection, SelectionArgs};
 
 /// Launches a training run, stops it with a verified checkpoint, and resumes it
 #[derive(Parser)]
 #[command(version, max_term_width = 110, after_help = EXIT_STATUS)]
 struct Cli {
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionArgs,
     #[command(subcommand)]
     command: Command,
 }
 
-const EXIT_STATUS: &str =
-    "Exit status: 0 done, 1 the command failed, 2 bad usage or config, 3 not in a state for that, 4 the run failed.";
+const EXIT_STATUS: &str = "Exit status: 0 success, 1 the command failed, 2 invalid command line or config, \
+    3 the run is in the wrong state, 4 the run has failed.";
 
 #[derive(Subcommand)]
 enum Command {
-    /// Check, prepare, prewarm, and launch or resume the run; or adopt a job that has lost its supervisor
+    /// Launch the run, or resume it from its newest good checkpoint
+    ///
+    /// The command checks the machine, prepares the data and prewarms caches, and returns once the job is launched. A
+    /// supervisor then watches the job in the background.
+    ///
+    /// If the job is running without a supervisor, the command adopts it and leaves it undisturbed. If the run is
+    /// already supervised or being prepared, the command exits 3. If the run has finished, nothing is launched unless
+    /// you have rolled it back or changed its command line, `job.env`, `[data]` or its image.
+    ///
+    /// The launch is refused if another job uses the checkpoint folder, if the run has had checkpoints and none is
+    /// good, if the disk has no room for a save, or if a node of the last attempt cannot be reached.
     Start(start::Args),
-    /// Stop the job with a checkpoint, and verify it
-    GracefulStop {
-        #[command(flatten)]
-        args: stop::Args,
-        #[command(flatten)]
-        schedule: schedule::Args,
-    },
-    /// Stop with a checkpoint, reread the config, and resume
-    Restart(stop::RestartArgs),
-    /// End the job now, without a checkpoint
+    /// Save a checkpoint, verify it, and stop the job
+    ///
+    /// The job gets `stop.signal`, on which it saves and exits. A job with no stop handler is ended after its next
+    /// periodic checkpoint instead. The command exits 0 only if every step trained before your request is in a verified
+    /// checkpoint. `trainctl start` resumes the run.
+    ///
+    /// The supervisor carries out the stop, so you may close the terminal. The command also works if the supervisor has
+    /// died, and it cancels a `start` that is still preparing.
+    GracefulStop(stop::GracefulStopArgs),
+    /// Stop the job with a checkpoint, and resume it with the current config
+    ///
+    /// The command rereads the config, applies the overrides and arguments that the run was started with, and checks
+    /// and prepares the result before it stops anything. If that fails, the job keeps running. If the stop loses its
+    /// checkpoint, the run still resumes from the one before, and the command exits 1.
+    ///
+    /// The new attempt gets the supervisor's environment, with this shell's values of the variables in `job.pass_env`.
+    /// A change of the learning rate on the job's command line is refused unless the job is told not to load its
+    /// optimizer state, because Megatron keeps the old rate there.
+    Restart(restart::Args),
+    /// End the job at once, without saving a checkpoint
+    ///
+    /// Every process of the job gets SIGKILL, so the steps since the last checkpoint are lost. The command exits 0 once
+    /// the processes are gone, and works even if the supervisor has died. To keep those steps, use
+    /// `trainctl graceful-stop`.
     Kill(output::Format),
-    /// Show where the run stands
+    /// Show the run's state, step, loss and newest checkpoint
+    ///
+    /// The command needs neither a supervisor nor a valid config. It exits 0 whenever it can determine the state, even
+    /// if the run has failed.
     Status(output::Format),
     /// Watch the run live: loss, step time, ranks, devices, checkpoints, events and the log
+    ///
+    /// Press s, p, e or l to show only the status, plots, events or log, and Esc to go back. Press q to quit, which
+    /// leaves the run alone.
     Top,
-    /// Write the run's curves, time ledger and incidents as one HTML file, or as JSON or CSV
+    /// Write the run's curves, time breakdown and incidents as an HTML file, or as JSON or CSV
     Report(report::Args),
-    /// Print the run's metrics in Prometheus's format
+    /// Print the run's metrics in Prometheus's text format
     Metrics,
     /// Print the job's output
+    ///
+    /// By default, the output of every attempt is printed in order. With several nodes, each line starts with its
+    /// node's name. Control codes are removed on a terminal, while a pipe receives a single node's log unchanged.
     Logs(logs::Args),
-    /// Print what has happened to the run
+    /// Print the run's event history: launches, saves, stops, config changes and failures
     Events(events::Args),
-    /// Wait for the run to end: exit 0 if it finished, 3 if it was stopped, 4 if it failed
+    /// Wait until the run ends, and then print its status
+    ///
+    /// The command exits 0 if the run finished, 3 if it was stopped, and 4 if it failed. It keeps waiting through
+    /// automatic restarts.
     Wait(wait::Args),
-    /// Print where each rank is in its Python code
+    /// Print the Python stack of every rank
+    ///
+    /// Use this when the job seems stuck. The job is not disturbed. It must have been launched by trainctl with the
+    /// probe, which is the default.
     Stacks(output::Format),
-    /// Say why the run, or the job of any log, died, and what to do
+    /// Say why a job failed, and what to do about it
+    ///
+    /// The command prints the failure class, the lines that show it, whether a restart is worth trying, and a remedy.
+    /// It explains the run's latest failure, or the log of any job, even one that trainctl did not launch.
     Explain(explain::Args),
-    /// Find the parallel layouts that fit, and the quickest among them
+    /// Predict which parallelism settings fit in memory, and which of them is fastest
+    ///
+    /// The prediction needs no GPU. It is an estimate, so try a layout before you rely on it.
     Plan(plan::Args),
-    /// Find all that would make a launch fail
+    /// Check the config against the machine, and report whatever would make a launch fail
+    ///
+    /// A problem makes the command exit 1, and would block a launch. A warning does neither. `trainctl start` runs the
+    /// same checks. It is safe to run this command while the job trains.
     Check(check::Args),
-    /// Download, run the [[prepare]] steps, and convert and blend the data
+    /// Download the data, run the preparation commands, and tokenize and blend the result
+    ///
+    /// This carries out `[[download]]`, `[[prepare]]` and `[data]` in the config, and skips whatever is up to date.
+    /// `trainctl start` does the same, so you need this command only to do the work ahead of time or on other machines.
     Prepare(prepare::Args),
-    /// Fill the caches that the ranks would wait for
+    /// Build the caches that the ranks would otherwise wait for at start-up
+    ///
+    /// This prepares the data if necessary, and then runs the config's `[[prewarm]]` entries. It needs no GPU.
+    /// `trainctl start` does the same.
     Prewarm(prewarm::Args),
-    /// Tokenize, inspect and download data
+    /// Tokenize, inspect and download data, without a config
     #[command(subcommand)]
     Data(data::Command),
     /// List, verify and pin checkpoints
     #[command(subcommand)]
     Checkpoints(checkpoints::Command),
-    /// Remove the checkpoints that the keep_* keys do not keep
+    /// Delete the checkpoints that the retention policy does not keep
+    ///
+    /// The `keep_*` keys under `[checkpoints]` are the policy, and nothing is deleted without one. The supervisor
+    /// prunes after each save, so this command is for cron, for a stopped run, and for trying out a policy. While the
+    /// run is active, the config that it was started with applies.
     Prune(prune::Args),
-    /// Resume from an earlier checkpoint, and set the later ones aside
+    /// Make a stopped run resume from an earlier checkpoint
+    ///
+    /// The command verifies that checkpoint, points the tracker files at it, and sets the later checkpoints aside.
+    /// Nothing is deleted, and `--undo` reverses it. Afterwards, `trainctl start` resumes the run.
     Rollback(rollback::Args),
-    /// Rehearse launch, stop and resume with the real job, in a scratch checkpoint folder
+    /// Rehearse a launch, a graceful stop and a resume with the real job
+    ///
+    /// The job runs as the scratch run, so the real checkpoints are not touched. The command exits 0 if everything
+    /// worked, and reports how long the start, the save and the resume took. The drill needs the GPUs, so the real run
+    /// must be stopped.
     Drill(drill::Args),
-    /// Watch and stop a job that something else launched
+    /// Watch a job that something else launched, so that it can be stopped gracefully
+    ///
+    /// The job must be on this machine, and no config is needed. Afterwards, commands such as `trainctl status` and
+    /// `trainctl graceful-stop` work on it. trainctl never stops or restarts an attached job by itself.
     Attach(attach::Args),
     /// Write a trainctl.toml to start from
+    ///
+    /// The file goes in the current folder, or at the path given with `-c`. An existing file is never replaced.
     Init(init::Args),
-    /// Write the systemd unit, and the timer or cron line that prunes
+    /// Install a systemd service for the run, and a timer or cron entry that prunes its checkpoints
+    ///
+    /// With the service, the job saves before the host shuts down, and resumes after it boots. The command writes the
+    /// files, which needs root, and prints the `systemctl` command that enables them. It never reloads systemd, because
+    /// a reload can take the GPUs away from running containers.
     Install(install::Args),
-    /// Send a test message to each [[alert]], and one heartbeat
+    /// Send a test message to each alert in the config, and one heartbeat
+    ///
+    /// The command prints the result for each, and exits 1 unless all were sent.
     TestAlerts,
-    /// Train a small model on the CPU, stop it, and resume it
+    /// Try trainctl: train a small model on the CPU, stop it, and resume it
+    ///
+    /// The demo works in a temporary folder, and shows each command that it runs. It uses the first Python on PATH that
+    /// has PyTorch. If there is none, it downloads about 3 GB to install one in `~/.cache/trainctl/demo-python`.
+    /// `--set` applies to the demo's own config.
     Demo(demo::Args),
     /// Print the JSON Schema of trainctl.toml, for editors
     Schema,
-    /// Print the completions for a shell
-    Completions(manual::Completions),
-    /// Write the man pages
-    ManPages(manual::ManPages),
+    /// Print the completion script for a shell
+    Completions(manual::CompletionsArgs),
+    /// Write a man page for each command
+    ManPages(manual::ManPagesArgs),
     #[command(hide = true)]
     Supervise(supervise::Args),
     #[command(hide = true)]
-    Deliver(alert::Delivery),
+    Deliver(alert::DeliverArgs),
     #[command(hide = true, subcommand)]
     Service(service::Command),
 }
 
 impl Command {
-    /// It reads the run's files, prints lines, and has no answer of its own for an outage.
+    /// Whether the command reads the run's files and simply waits if their mount hangs. The user is then told why.
     fn may_wait_for_a_mount(&self) -> bool {
-        use Command::*;
-        matches!(self, Start(start::Args { foreground: false, .. }) | Restart(_) | Check(_) | Prepare(_) | Prewarm(_))
-            || matches!(self, Report(_) | Logs(_) | Events(_) | Wait(_) | Stacks(_) | Explain(_))
-            || matches!(self, Checkpoints(_) | Prune(_) | Rollback(_))
+        matches!(
+            self,
+            Self::Start(start::Args { foreground: false, .. })
+                | Self::Restart(_)
+                | Self::Check(_)
+                | Self::Prepare(_)
+                | Self::Prewarm(_)
+                | Self::Report(_)
+                | Self::Logs(_)
+                | Self::Events(_)
+                | Self::Wait(_)
+                | Self::Stacks(_)
+                | Self::Explain(_)
+                | Self::Checkpoints(_)
+                | Self::Prune(_)
+                | Self::Rollback(_)
+        )
+    }
+
+    fn log_style(&self) -> LogStyle {
+        match self {
+            Self::Supervise(_) | Self::Deliver(_) | Self::Start(start::Args { foreground: true, .. }) => {
+                LogStyle::Timestamped
+            }
+            _ => LogStyle::Plain,
+        }
     }
 }
 
 /// Runs the `trainctl` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let parsed = Cli::from_arg_matches(&manual::command().get_matches());
-    let Cli { selection, command } = parsed.unwrap_or_else(|error| error.exit());
-    output::log_to_stderr(
-        matches!(command, Command::Supervise(_) | Command::Deliver(_))
-            || matches!(&command, Command::Start(args) if args.foreground),
-    );
-    dispatch(&selection, command).unwrap_or_else(|error| away::report(&error).into())
+    let matches = manual::command().try_get_matches().unwrap_or_else(|error| redirect::improve(error).exit());
+    let Cli { selection, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    output::log_to_stderr(command.log_style());
+    dispatch(&selection.into(), command).unwrap_or_else(|error| output::report_error(&error).into())
 }
 
 fn dispatch(selection: &Selection, command: Command) -> Result<ExitCode> {
     if command.may_wait_for_a_mount() {
-        away::Target::of(selection).mention_an_outage();
+        mount_guard::note_outage_in_background(selection);
     }
     match command {
-        Command::GracefulStop { args, schedule } if schedule.is_given() => stop::later(selection, &args, &schedule),
-        Command::GracefulStop { args, .. } => return stop::gracefully(selection, &args),
-        Command::Restart(args) => return stop::restart(selection, &args),
+        // These commands choose their own exit status.
+        Command::GracefulStop(args) => return stop::graceful_stop(selection, &args),
+        Command::Restart(args) => return restart::run(selection, &args),
         Command::Kill(format) => return stop::kill(selection, &format),
+        Command::Status(format) => return status::run(selection, &format),
+        Command::Metrics => return status::metrics(selection),
         Command::Check(args) => return check::run(selection, &args),
         Command::Plan(args) => return plan::run(selection, &args),
-        Command::Prepare(args) => prepare::run(selection, &args),
-        Command::Prewarm(args) => prewarm::run(selection, &args),
-        Command::Data(command) => data::run(selection, &command),
-        Command::Start(args) => start::run(selection, &args),
-        Command::Status(format) => return status::run(selection, &format),
-        Command::Logs(args) => logs::run(selection, &args),
-        Command::Events(args) => events::run(selection, &args),
-        Command::Top => top::run(selection),
-        Command::Report(args) => report::run(selection, &args),
-        Command::Metrics => return status::metrics(selection),
-        Command::Schema => output::json(&crate::config::schema()),
-        Command::Completions(args) => manual::completions(&args),
-        Command::ManPages(args) => manual::man_pages(&args),
-        Command::Wait(args) => wait::run(selection, &args),
-        Command::Stacks(format) => stacks::run(selection, &format),
-        Command::Checkpoints(command) => checkpoints::run(selection, &command),
-        Command::Prune(args) => prune::run(selection, &args),
-        Command::Rollback(args) => rollback::run(selection, &args),
-        Command::Drill(args) => drill::run(selection, &args),
-        Command::Attach(args) => attach::run(selection, &args),
-        Command::Init(args) => init::run(selection, &args),
-        Command::Demo(args) => demo::run(selection, &args),
-        Command::Explain(args) => explain::run(selection, &args),
-        Command::Install(args) => install::run(selection, &args),
-        Command::TestAlerts => alert::test(selection),
-        Command::Deliver(delivery) => alert::deliver(&delivery),
         Command::Service(command) => return service::run(selection, &command),
-        Command::Supervise(args) => supervise::run(&args),
+
+        Command::Start(args) => start::run(selection, &args)?,
+        Command::Top => top::run(selection)?,
+        Command::Report(args) => report::run(selection, &args)?,
+        Command::Logs(args) => logs::run(selection, &args)?,
+        Command::Events(args) => events::run(selection, &args)?,
+        Command::Wait(args) => wait::run(selection, &args)?,
+        Command::Stacks(format) => stacks::run(selection, &format)?,
+        Command::Explain(args) => explain::run(selection, &args)?,
+        Command::Prepare(args) => prepare::run(selection, &args)?,
+        Command::Prewarm(args) => prewarm::run(selection, &args)?,
+        Command::Data(command) => data::run(selection, &command)?,
+        Command::Checkpoints(command) => checkpoints::run(selection, &command)?,
+        Command::Prune(args) => prune::run(selection, &args)?,
+        Command::Rollback(args) => rollback::run(selection, &args)?,
+        Command::Drill(args) => drill::run(selection, &args)?,
+        Command::Attach(args) => attach::run(selection, &args)?,
+        Command::Init(args) => init::run(selection, &args)?,
+        Command::Install(args) => install::run(selection, &args)?,
+        Command::TestAlerts => alert::test(selection)?,
+        Command::Demo(args) => demo::run(selection, &args)?,
+        Command::Schema => output::json(&crate::config::schema())?,
+        Command::Completions(args) => manual::completions(&args)?,
+        Command::ManPages(args) => manual::man_pages(&args)?,
+        Command::Supervise(args) => supervise::run(&args)?,
+        Command::Deliver(args) => alert::deliver(&args)?,
     }
-    .map(|()| ExitCode::SUCCESS)
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,30 +1,29 @@
-//! `trainctl prepare`
+//! `trainctl prepare`, which gets the data ready and prints a table of it.
 
 use anyhow::Result;
-use bytesize::ByteSize;
 use serde_json::json;
 
-use super::before_launch;
 use super::console::Console;
+use super::manifest_table;
 use super::output::{self, Format};
 use super::project::Selection;
 use crate::data::prepare::Part;
-use crate::data::{Category, Manifest, Split};
-use crate::progress_sink::ProgressSink;
-use crate::text;
+use crate::ops::prepare::{self, PrepareOptions, PrepareOutcome};
 
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// Convert only the Ith of N shares. Whichever ends last writes the manifest
+    /// Tokenize only share I of N, so that N machines can split the work. Number the shares from 0 or from 1. The last
+    /// to finish writes the manifest
     #[arg(long, value_name = "I/N")]
     shard: Option<Part>,
-    /// Threads that tokenize [default: data.workers, or all cores]
+    /// The number of threads that tokenize [default: data.workers, or one for each core]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     workers: Option<u16>,
-    /// Run the downloads and the [[prepare]] steps, and convert nothing
+    /// Run the downloads and the preparation commands, but tokenize nothing
     #[arg(long, conflicts_with = "shard")]
     steps_only: bool,
-    /// Then delete the shards and index caches that no config uses any more
+    /// Afterwards, delete the shards and index caches that no config uses any more. This cannot see a job on another
+    /// host that still reads them
     #[arg(long, conflicts_with_all = ["shard", "steps_only"])]
     clean: bool,
     #[command(flatten)]
@@ -32,60 +31,32 @@ pub struct Args {
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
-    let (console, opened) = (Console::catching_signals()?, before_launch::open(selection, &[])?);
-    let has_steps = !opened.snapshot.config.prepare.is_empty() && args.shard.is_none();
-    let mut opened = opened.for_work(&console, has_steps)?;
-    let (setup, snapshot) = opened.setup(&console);
-    let data = &mut snapshot.config.data;
-    data.take_if(|_| args.steps_only);
-    data.iter_mut().for_each(|data| data.workers = args.workers.map(usize::from).or(data.workers));
-    let prepared = setup.prepare(snapshot, args.shard)?;
-    if args.clean {
-        console.note(&format!("deleted {}", ByteSize(setup.clean(&snapshot.config)?)));
-    }
+    let options = PrepareOptions {
+        shard: args.shard,
+        workers: args.workers.map(usize::from),
+        commands_only: args.steps_only,
+        clean: args.clean,
+    };
+    let console = Console::catching_signals()?;
+    let outcome = prepare::prepare(selection, &options, &console)?;
     console.clear();
-    match &prepared.manifest {
-        manifest if args.format.json => {
-            let mut report = manifest.as_ref().map_or(Ok(json!({})), serde_json::to_value)?;
-            report["converted_files"] = prepared.converted_files.into();
-            report["complete"] = (manifest.is_some() || snapshot.config.data.is_none()).into();
-            output::json(&report)
-        }
-        Some(manifest) => output::print(table(manifest)),
-        None if snapshot.config.data.is_some() => {
-            output::print("This share is done. The last to end writes the manifest.")
-        }
-        None => output::print("Everything is up to date, and there is no [data] to convert."),
+    if args.format.json {
+        return print_json(&outcome);
+    }
+    match &outcome.manifest {
+        Some(manifest) => output::print(manifest_table::render(manifest)),
+        None if outcome.is_complete => output::print("Everything is up to date, and there is no [data] to convert."),
+        None => output::print("This share is done. The last to end writes the manifest."),
     }
 }
 
-pub fn table(manifest: &Manifest) -> String {
-    let held_out = || manifest.prefixes.iter().filter(|prefix| prefix.split == Split::Valid);
-    let counts = |prefixes: usize, documents: u64, tokens: u64| [prefixes as u64, documents, tokens].map(text::grouped);
-    let row = |category: &Category| {
-        let [prefixes, documents, tokens] = counts(category.prefixes, category.documents, category.tokens);
-        let name = category.category.as_deref().map_or("(none)".into(), |name| name.replace('\n', " "));
-        [
-            prefixes,
-            documents,
-            tokens,
-            format!("{:.1}%", 100.0 * category.share),
-            format!("{:.2}", category.epochs),
-            name,
-        ]
+/// Prints the manifest's fields, if there is a manifest, and two more.
+fn print_json(outcome: &PrepareOutcome) -> Result<()> {
+    let mut report = match &outcome.manifest {
+        Some(manifest) => serde_json::to_value(manifest)?,
+        None => json!({}),
     };
-    let [prefixes, documents, tokens] = counts(
-        held_out().count(),
-        held_out().map(|prefix| prefix.documents).sum(),
-        held_out().map(|prefix| prefix.tokens).sum(),
-    );
-    let validation = held_out()
-        .next()
-        .map(|_| [prefixes, documents, tokens, String::new(), String::new(), "(validation)".to_owned()]);
-    let headings = [">PREFIXES", ">DOCUMENTS", ">TOKENS", ">SHARE", ">EPOCHS", "CATEGORY"];
-    let length = match manifest.train_tokens {
-        Some(tokens) => format!("Epochs are for a run of {} tokens.", text::grouped(tokens)),
-        None => "Epochs are for a run as long as the data; data.train_tokens gives another length.".to_owned(),
-    };
-    format!("{}\n{length}", output::tabulate(headings, manifest.categories.iter().map(row).chain(validation)))
+    report["converted_files"] = outcome.converted_files.into();
+    report["complete"] = outcome.is_complete.into();
+    output::json(&report)
 }

@@ -1,45 +1,46 @@
-//! `trainctl prewarm`
+//! `trainctl prewarm`, which builds caches and prints a line about each.
 
 use anyhow::Result;
 
-use super::before_launch;
 use super::console::Console;
 use super::output::{self, Format};
 use super::project::Selection;
 use crate::config::PrewarmKind;
-use crate::prelaunch::Warmed;
+use crate::ops::prepare::{self, PrewarmOptions};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only those of these kinds
+    /// Run only the entries of these kinds [default: all]
     #[arg(value_enum, value_name = "KIND")]
     kinds: Vec<PrewarmKind>,
-    /// Build the caches anew, and only then put them in place of the old
+    /// Build the caches again even if they are up to date. An old cache is replaced only once the new one is complete
     #[arg(long)]
     rebuild: bool,
     #[command(flatten)]
     format: Format,
-    /// Added to the job's arguments
+    /// Arguments to append to the config's `job.args`
     #[arg(last = true, value_name = "ARGS")]
     extra_args: Vec<String>,
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
-    let (console, opened) = (Console::catching_signals()?, before_launch::open(selection, &args.extra_args)?);
-    let config = &opened.snapshot.config;
-    let mut chosen = config.prewarm.clone();
-    chosen.retain(|prewarm| args.kinds.is_empty() || args.kinds.contains(&prewarm.kind));
-    if chosen.is_empty() && !args.format.json {
+    let options = PrewarmOptions {
+        kinds: args.kinds.clone(),
+        rebuild: args.rebuild,
+        skip_if_none_match: !args.format.json,
+        extra_args: args.extra_args.clone(),
+    };
+    let console = Console::catching_signals()?;
+    let results = prepare::prewarm(selection, &options, &console)?;
+    console.clear();
+    if args.format.json {
+        return output::json(&results);
+    }
+    if results.is_empty() {
         return output::print("The config has no such [[prewarm]].");
     }
-    let runs_tasks = config.is_remote()
-        || !config.prepare.is_empty()
-        || chosen.iter().any(|prewarm| prewarm.kind != PrewarmKind::PageCache);
-    let mut opened = opened.for_work(&console, runs_tasks)?;
-    let (setup, snapshot) = opened.setup(&console);
-    setup.prepare(snapshot, None)?;
-    let warmed =
-        chosen.iter().map(|prewarm| setup.prewarm(snapshot, prewarm, args.rebuild)).collect::<Result<Vec<Warmed>>>()?;
-    console.clear();
-    if args.format.json { output::json(&warmed) } else { warmed.iter().try_for_each(|one| output::print(&one.summary)) }
+    for result in &results {
+        output::print(&result.summary)?;
+    }
+    Ok(())
 }

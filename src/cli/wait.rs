@@ -1,20 +1,19 @@
-//! `trainctl wait`
-
-use std::time::{Duration, Instant};
+//! `trainctl wait`, which waits for the run to end and turns the way that it ended into an exit status.
 
 use anyhow::{Result, bail};
 
 use super::output::Format;
 use super::project::{Project, Selection};
 use super::status::Status;
+use super::terminal::Terminal;
 use crate::config::HumanDuration;
-use crate::control::View;
 use crate::domain::run::Phase;
 use crate::error::Refusal;
+use crate::ops::wait;
 
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// Exit 1 if the run has not ended after this long
+    /// Exit 1 if the run has not ended after this long. The run is left alone [default: no limit]
     #[arg(long, value_name = "DURATION")]
     timeout: Option<HumanDuration>,
     #[command(flatten)]
@@ -23,15 +22,7 @@ pub struct Args {
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let mut project = Project::find(selection)?;
-    let (store, mut view) = project.current()?;
-    let began = Instant::now();
-    while (view.phase().is_active() || view.phase() == Phase::Preparing)
-        && args.timeout.is_none_or(|timeout| began.elapsed() < timeout.0)
-    {
-        // With no supervisor, each look checks the newest checkpoint too.
-        std::thread::sleep(Duration::from_millis(if view.supervised { 100 } else { 1000 }));
-        view = View::of_unless_away(&store)?.unwrap_or(view);
-    }
+    let view = wait::wait(&mut project, args.timeout.map(|timeout| timeout.0), &Terminal)?;
     Status::of(&view, project.name(&selection.overrides)).print(&args.format)?;
     match view.phase() {
         Phase::Finished => Ok(()),

@@ -1,1 +1,42 @@
-//! The operations on a run: start, stop, restart, rollback, drill and attach.
+//! The operations on a run, such as starting it, stopping it and rolling it back.
+//!
+//! An operation takes a [`project::Selection`] that names the run, a plain struct of options, and a [`Frontend`] to
+//! which it reports progress. It returns a typed outcome. Nothing here parses a command line, prints, or depends on the
+//! supervisor's code, so both the command line and the supervisor can call an operation.
+//!
+//! The operations have these parts in common:
+//!
+//! - [`project`] finds the run, and turns its config into a snapshot with the help of [`config_file`] and [`scratch`].
+//! - [`locate`] finds the run without touching a network mount, for use during an outage.
+//! - [`before_launch`] checks, prepares and prewarms.
+//! - [`request`] sends a request to the supervisor and reports what happens until the reply comes.
+//! - [`checkpoints`] opens the run's checkpoint folder.
+//!
+//! Every other file holds the operation that it is named after.
+
+pub mod alerts;
+pub mod attach;
+pub mod before_launch;
+pub mod check;
+pub mod checkpoints;
+pub mod config_file;
+pub mod drill;
+pub mod explain;
+mod frontend;
+pub mod install;
+pub mod locate;
+pub mod prepare;
+pub mod project;
+pub mod prune;
+pub mod request;
+pub mod restart;
+pub mod rollback;
+pub mod scratch;
+pub mod service;
+pub mod stacks;
+pub mod start;
+pub mod stop;
+pub mod verify;
+pub mod wait;
+
+pub use frontend::{ForegroundSupervisor, Frontend, LaterSignals, PreparationSink, ProgressLine};

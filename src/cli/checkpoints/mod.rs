@@ -1,54 +1,64 @@
-//! `trainctl checkpoints`
+//! `trainctl checkpoints`. `list` and `verify` each have a file and print the same table; `pin` and `unpin` are here.
 
-mod list;
-mod open;
+pub mod list;
 mod verify;
 
 use anyhow::Result;
 use clap::Subcommand;
 
-pub use open::{Access, Opened, open, with_progress};
-
 use super::output;
 use super::project::Selection;
 use crate::checkpoint::pins;
+use crate::ops::checkpoints::{Access, RunCheckpoints};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show every checkpoint and its health
+    /// List the checkpoints with their health, size and time
     List(list::Args),
-    /// Check the checkpoints, and exit 1 if any is damaged
+    /// Check the checkpoints for damage, and exit 1 if any is damaged
+    ///
+    /// By default, only the names and sizes of the files are checked, which is quick. `--deep` reads every byte.
     Verify(verify::Args),
-    /// Keep a checkpoint from every prune
-    Pin { step: u64 },
-    /// Leave a checkpoint to the policy again
-    Unpin { step: u64 },
+    /// Protect a checkpoint from being pruned
+    Pin {
+        /// The checkpoint's step
+        step: u64,
+    },
+    /// Remove a checkpoint's pin, so that the retention policy applies to it again
+    Unpin {
+        /// The checkpoint's step
+        step: u64,
+    },
 }
 
 pub fn run(selection: &Selection, command: &Command) -> Result<()> {
     match command {
         Command::List(args) => list::run(selection, args),
         Command::Verify(args) => verify::run(selection, args),
-        Command::Pin { step } => {
-            let manager = open(selection, Access::Write)?.manager;
-            pins::pin(&manager.folder, *step)?
-                .iter()
-                .try_for_each(|path| output::print(format_args!("Pinned {}.", path.display())))?;
-            manager
-                .catalog()
-                .ok()
-                .and_then(|catalog| manager.upstream_retention(&catalog))
-                .into_iter()
-                .for_each(output::warn);
-            Ok(())
-        }
-        Command::Unpin { step } => match pins::unpin(&open(selection, Access::Write)?.manager.folder, *step)? {
-            true => output::print(format_args!("Unpinned step {step}.")),
-            false => output::print(format_args!("Step {step} was not pinned.")),
-        },
+        Command::Pin { step } => pin(selection, *step),
+        Command::Unpin { step } => unpin(selection, *step),
     }
 }
 
-pub fn list(selection: &Selection) -> Result<()> {
-    list::run(selection, &list::Args::default())
+fn pin(selection: &Selection, step: u64) -> Result<()> {
+    let manager = RunCheckpoints::open(selection, Access::Write)?.manager;
+    for path in pins::pin(&manager.folder, step)? {
+        output::print(format_args!("Pinned {}.", path.display()))?;
+    }
+    // A pin does not protect a checkpoint from the job's own pruning.
+    if let Ok(catalog) = manager.catalog()
+        && let Some(warning) = manager.upstream_retention(&catalog)
+    {
+        output::warn(warning);
+    }
+    Ok(())
+}
+
+fn unpin(selection: &Selection, step: u64) -> Result<()> {
+    let manager = RunCheckpoints::open(selection, Access::Write)?.manager;
+    if pins::unpin(&manager.folder, step)? {
+        output::print(format_args!("Unpinned step {step}."))
+    } else {
+        output::print(format_args!("Step {step} was not pinned."))
+    }
 }

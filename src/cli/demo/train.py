@@ -27,7 +27,7 @@ SECONDS_PER_STEP = 0.05  # slow enough to watch, and to stop half-way
 
 
 def batch(step: int, weights: torch.Tensor, datasets: list[torch.Tensor]) -> torch.Tensor:
-    """Depends on the step and the rank alone, so a resumed run sees the same data."""
+    """Samples a batch that depends only on the step and the rank, so that a resumed run sees the same data."""
     random = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
     chosen = [datasets[int(index)] for index in torch.multinomial(weights, 16, replacement=True, generator=random)]
     return torch.stack([ids[torch.randint(len(ids) - 17, (1,), generator=random) + torch.arange(17)] for ids in chosen])
@@ -39,6 +39,7 @@ def state_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, An
 
 
 def resume(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """Loads the newest complete checkpoint and returns its step, or returns 0 if there is none."""
     step = max((int(mark.parent.name.split("-")[1]) for mark in folder.glob("step-*/.metadata")), default=0)
     if step:
         state = state_of(model, optimizer)
@@ -76,7 +77,7 @@ def main(folder: Path, blend: list[str]) -> None:
         if stopping:
             break
     dist.barrier()
-    # Taking gloo apart can deadlock while the model still holds it.
+    # Exit without cleaning up, because destroying the gloo process group can deadlock while the model holds it.
     sys.stdout.flush()
     os._exit(0)
 

@@ -1,0 +1,194 @@
+//! Fills in a [`Status`] from a view of the run.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{LastIncident, OutageStatus, RankStatus, Status, StopHandler};
+use crate::checkpoint::manager::CheckpointManager;
+use crate::control::{FOLDER_ANSWERS_WITHIN, View};
+use crate::domain::framework::optimizer;
+use crate::domain::retention::{Forecast, Outlook};
+use crate::domain::run::{Attempt, Phase};
+use crate::ops::request;
+use crate::sys::parallel;
+use crate::sys::procfs::Process;
+
+/// Adds a disk forecast to the view of a run that is not active. An active run has its supervisor's forecast.
+pub fn with_a_forecast(mut view: View) -> View {
+    if !view.phase().is_active() {
+        view.forecast = compute_forecast(&view);
+    }
+    view
+}
+
+/// `None` if the checkpoint folder does not answer quickly.
+fn compute_forecast(view: &View) -> Option<Forecast> {
+    let manager = CheckpointManager::new(view.snapshot.as_ref()?).ok()?;
+    let mut forecast = parallel::within(FOLDER_ANSWERS_WITHIN, move || manager.forecast())?.ok()??;
+    // A run that has finished will save nothing more, so a full disk is no concern of its own.
+    if view.phase() == Phase::Finished {
+        forecast.outlook = Outlook::Ample;
+    }
+    Some(forecast)
+}
+
+impl Status {
+    /// The status of the run in `view`. `name` is used only for a run that has never been started.
+    pub fn of(view: &View, name: Option<String>) -> Self {
+        let run = &view.run;
+        let phase = view.phase();
+        let attempt = run.attempt.as_ref();
+        let checkpoint = run.checkpoint.as_ref();
+        let exit = attempt.and_then(|attempt| attempt.exit());
+        // After a rollback, the last attempt's result and loss no longer describe the run.
+        let end = if run.rolled_back { None } else { attempt.and_then(|attempt| attempt.result()) };
+        let loss = if run.rolled_back { None } else { view.progress.loss };
+        let restart = if phase == Phase::Restarting { end.and_then(|end| end.restart.clone()) } else { None };
+        let deadline = if phase.is_active() { run.deadline } else { None };
+        let preparing = if phase == Phase::Preparing { view.preparing.as_ref() } else { None };
+        let warnings = warnings(view);
+        Self {
+            name: run.spec().map(|spec| spec.name.clone()).or(name),
+            state: phase,
+            attempt: attempt.map(|attempt| attempt.number),
+            step: view.step(),
+            target_step: view.progress.target,
+            loss,
+            checkpoint_step: checkpoint.map(|checkpoint| checkpoint.step),
+            checkpoint: checkpoint.map(|checkpoint| checkpoint.path.clone()),
+            checkpoint_saved_at: view.checkpoint_saved_at().and_then(|at| at.try_into().ok()),
+            steps_at_risk: steps_at_risk(view),
+            seconds_per_step: view.pace.map(|step_time| step_time.step_seconds),
+            tokens_per_second: view.tokens_per_second(),
+            seconds_left: view.seconds_left(),
+            finishes_at: view.seconds_left().and_then(seconds_from_now),
+            last_incident: run.last_incident.clone().map(|(at, text)| LastIncident { at, text }),
+            supervisor_pid: view.supervisor_pid,
+            ranks: ranks(view),
+            nodes: if view.is_queued { Vec::new() } else { view.nodes.clone() },
+            queued: view.is_queued,
+            failure: end.and_then(|end| end.failure.clone()),
+            started_at: attempt.map(|attempt| attempt.began),
+            attached: attempt.is_some_and(|attempt| attempt.attached),
+            scratch: view.snapshot.as_ref().is_some_and(|snapshot| snapshot.protected.is_some()),
+            container: view.container.clone(),
+            log_file: view.log.clone(),
+            stop_handler: stop_handler(view),
+            exit_code: exit.and_then(|exit| exit.code),
+            exit_signal: exit.and_then(|exit| exit.signal),
+            receipt: end.and_then(|end| end.receipt.clone()),
+            restart,
+            halted: end.and_then(|end| end.halted.clone()),
+            stop_by: deadline.map(|deadline| deadline.at),
+            disk: view.forecast.clone(),
+            outage: view.outage().cloned().map(|(since, outage)| OutageStatus { outage, since }),
+            preparing: preparing.map(|preparing| preparing.activity.clone()),
+            warnings,
+            stop_activity: request::stop_activity(view),
+            is_troubled: is_troubled(view),
+        }
+    }
+}
+
+/// The attempt whose job is running now.
+fn running_attempt(view: &View) -> Option<&Attempt> {
+    view.run.open_attempt().filter(|attempt| attempt.is_live())
+}
+
+fn steps_at_risk(view: &View) -> Option<u64> {
+    // While the log cannot grow, the job may be far past its last logged step.
+    if running_attempt(view).is_none() || view.log_is_full {
+        return None;
+    }
+    let saved = view.run.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
+    Some(view.step()?.saturating_sub(saved))
+}
+
+fn seconds_from_now(seconds: f64) -> Option<Timestamp> {
+    Timestamp::now().checked_add(Duration::try_from_secs_f64(seconds).ok()?).ok()
+}
+
+fn ranks(view: &View) -> Vec<RankStatus> {
+    view.ranks
+        .iter()
+        .map(|rank| RankStatus { rank: rank.rank, node: view.nodes.get(rank.node).cloned(), pid: rank.host_pid })
+        .collect()
+}
+
+fn stop_handler(view: &View) -> Option<StopHandler> {
+    if view.run.open_attempt()?.no_handler.is_some() {
+        Some(StopHandler::Missing)
+    } else if view.armed {
+        Some(StopHandler::Armed)
+    } else {
+        None
+    }
+}
+
+fn is_troubled(view: &View) -> bool {
+    let has_bad_save = view.run.restart_state.bad_save.is_some();
+    let job_is_troubled = running_attempt(view)
+        .is_some_and(|attempt| attempt.stalled.is_some() || attempt.bad_loss.is_some() || has_bad_save);
+    job_is_troubled || !view.supervised || view.outage().is_some()
+}
+
+/// The warnings in the order in which they are shown: first those about the job, then those about its supervision.
+fn warnings(view: &View) -> Vec<String> {
+    let mut warnings = job_warnings(view);
+    if let Some(warning) = view.forecast.as_ref().and_then(Forecast::warning) {
+        warnings.push(warning);
+    }
+    if view.log_is_full {
+        warnings.push("the disk of the job's log is full, so the job may be past this step; make room".to_owned());
+    }
+    if view.is_remembered {
+        warnings.push("the run's folder cannot be read, so this is what the supervisor last saw".to_owned());
+    }
+    if view.run.open_attempt().is_some() && !view.supervised && view.other_host.is_none() {
+        warnings.push("no supervisor is watching the job; `trainctl start` adopts it".to_owned());
+    }
+    if let Some(pid) = view.supervisor_pid
+        && Process::read(pid).is_some_and(|process| process.runs_a_replaced_program())
+    {
+        warnings.push(format!(
+            "the supervisor runs a binary that has been replaced; `kill -HUP {pid}` starts the new one, and \
+             leaves the job alone"
+        ));
+    }
+    warnings
+}
+
+fn job_warnings(view: &View) -> Vec<String> {
+    let run = &view.run;
+    let running = running_attempt(view);
+    let mut warnings = Vec::new();
+    if let Some(why) = run.open_attempt().and_then(|attempt| attempt.no_handler.as_ref()) {
+        warnings.push(why.clone());
+    }
+    if let Some(why) = &view.unreachable {
+        warnings.push(why.clone());
+    }
+    if let Some(attempt) = &run.attempt {
+        // The supervisor may have recorded the same reason for being unreachable.
+        warnings.extend(attempt.warnings.iter().filter(|warning| Some(*warning) != view.unreachable.as_ref()).cloned());
+    }
+    if let Some(attempt) = running {
+        if let Some(why) = &attempt.stalled {
+            warnings.push(why.clone());
+        }
+        if let Some(bad_loss) = run.bad_loss() {
+            warnings.push(bad_loss);
+        }
+    }
+    if let Some(bad_save) = &run.restart_state.bad_save {
+        warnings.push(bad_save.to_string());
+    }
+    if running.is_some()
+        && let Some(snapshot) = &view.snapshot
+        && let Some(warning) = optimizer::warning_of_a_drop(&snapshot.config)
+    {
+        warnings.push(warning);
+    }
+    warnings
+}

@@ -1,0 +1,184 @@
+//! The work that comes before a launch: checking the machine, preparing the data and prewarming caches.
+//!
+//! `start` and `restart` do all of it through [`make_ready`]. `check`, `prepare` and `prewarm` each do one part, and
+//! begin with a [`PlannedLaunch`].
+
+use anyhow::{Context, Result};
+
+use super::PreparationSink;
+use super::project::{Project, Selection};
+use crate::config::{CommandLine, Config};
+use crate::control::View;
+use crate::domain::framework::optimizer;
+use crate::domain::run::Phase;
+use crate::prelaunch::Prelaunch;
+use crate::prelaunch::checks::{self, Findings, late};
+use crate::progress_sink::ProgressSink;
+use crate::store::Snapshot;
+use crate::{runtime, sys};
+
+/// What to do about jobs that trainctl did not launch, and that use the run's folder or its GPUs.
+pub enum OtherJobs {
+    Ignore,
+    /// Refuse to launch. `found` describes those that the caller has already seen, which are reported together with any
+    /// other problem.
+    Refuse {
+        found: Vec<String>,
+    },
+}
+
+/// The config as `start` would read it, for an operation that does one part of the preparation.
+pub struct PlannedLaunch {
+    project: Project,
+    pub snapshot: Snapshot,
+    /// The config of this project's running job, whether that is the real run or the scratch run.
+    running: Option<Config>,
+}
+
+impl PlannedLaunch {
+    pub fn load(selection: &Selection, extra_args: &[String]) -> Result<Self> {
+        let project = Project::find(selection)?;
+        let source = project.source(&View::of(&project.store())?);
+        let snapshot = project.snapshot(&source, selection.overrides.clone(), extra_args.to_vec())?;
+        let views = [View::of(&project.real)?, View::of(&project.real.scratch())?];
+        let running = views.iter().find_map(running_config).cloned();
+        Ok(Self { project, snapshot, running })
+    }
+
+    /// Splits this into the object that does the work and the snapshot that it works on.
+    pub fn prelaunch<'a>(&'a mut self, sink: &'a dyn ProgressSink) -> (Prelaunch<'a>, &'a mut Snapshot) {
+        (Prelaunch { store: &self.project.real, sink, live: self.running.as_ref() }, &mut self.snapshot)
+    }
+
+    /// Gets ready for work that this process does by itself. It creates no state folder.
+    pub fn open_for_own_work(&self) -> Result<()> {
+        checks::mounts::require(&self.snapshot.config)?;
+        if self.project.real.private_dir().exists() {
+            self.project.real.open_for_writing()?;
+        }
+        Ok(())
+    }
+
+    /// Gets ready for work that runs commands in the job's environment, which needs the state folder and the image.
+    pub fn open_for_tasks(&self, sink: &dyn ProgressSink) -> Result<()> {
+        checks::mounts::require(&self.snapshot.config)?;
+        self.project.real.open_for_writing()?;
+        let mut findings = Findings::default();
+        checks::check_docker(&self.snapshot, &mut findings, sink);
+        findings.into_result()
+    }
+}
+
+/// Whether the config asks for anything to be downloaded, prepared or prewarmed.
+pub fn has_work(config: &Config) -> bool {
+    config.data.is_some() || !config.download.is_empty() || !config.prepare.is_empty() || !config.prewarm.is_empty()
+}
+
+/// Checks, prepares and prewarms, and fails if the job could not be launched.
+///
+/// It completes `snapshot` with the data blend, and with any spare host that takes the place of a faulty one.
+pub fn make_ready(
+    project: &Project,
+    view: &View,
+    snapshot: &mut Snapshot,
+    other_jobs: OtherJobs,
+    sink: &dyn PreparationSink,
+) -> Result<()> {
+    let prelaunch = Prelaunch { store: &project.real, sink, live: running_config(view) };
+    checks::mounts::require(&snapshot.config)?;
+    runtime::end_abandoned_tasks(&project.real);
+
+    let (ignore_other_jobs, problems) = match other_jobs {
+        OtherJobs::Ignore => (true, Vec::new()),
+        OtherJobs::Refuse { found } => (false, found),
+    };
+    let previous = match &view.snapshot {
+        Some(previous) if previous.config.name == snapshot.config.name && !project.scratch => Some(previous),
+        _ => None,
+    };
+    let known = Findings { problems, warnings: optimizer_warnings(view, previous, &snapshot.config) };
+    let check = || {
+        let mut findings = known.clone();
+        prelaunch.check(snapshot, ignore_other_jobs, &mut findings);
+        findings
+    };
+    let findings = late::wait_out(check, late::all_that_is_wrong, sink, |line| sink.note(&line));
+    sink.check_cancelled()?;
+    report_warnings(&findings, sink);
+    findings.into_result()?;
+    if !has_work(&snapshot.config) {
+        return Ok(());
+    }
+
+    if let Some(manifest) = &prelaunch.prepare(snapshot, None)?.manifest {
+        sink.note_manifest(manifest);
+    }
+    CommandLine::of(&snapshot.config).map_err(anyhow::Error::msg).context("the job's line cannot be built")?;
+    if let Some(previous) = previous {
+        warn_if_blend_changed(view, &previous.config, &snapshot.config, sink);
+    }
+    for prewarm in &snapshot.config.prewarm {
+        sink.note(&prelaunch.prewarm(snapshot, prewarm, false)?.summary);
+    }
+
+    let findings = check_again(&prelaunch, snapshot, ignore_other_jobs);
+    report_warnings(&findings, sink);
+    // This process may go on to be the supervisor for weeks, and should not keep the memory that tokenizing took.
+    sys::heap::trim();
+    findings.into_result()
+}
+
+/// Repeats the checks whose result may have changed. Hours may have passed, and downloads and preparation commands may
+/// have made datasets that the first check could not see.
+fn check_again(prelaunch: &Prelaunch<'_>, snapshot: &mut Snapshot, ignore_other_jobs: bool) -> Findings {
+    let mut findings = Findings::default();
+    let config = &snapshot.config;
+    if config.prepare.is_empty() && config.download.is_empty() && !config.is_remote() {
+        prelaunch.check_devices(snapshot, ignore_other_jobs, &mut findings);
+    } else {
+        let mut checked = snapshot.clone();
+        prelaunch.check(&mut checked, ignore_other_jobs, &mut findings);
+        // The check may have replaced a faulty host with a spare.
+        snapshot.config.docker = checked.config.docker;
+    }
+    findings
+}
+
+/// Warns of optimizer settings that will not do what the user expects on a resume.
+fn optimizer_warnings(view: &View, previous: Option<&Snapshot>, config: &Config) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if let Some(previous) = previous
+        && previous.attached_job.is_none()
+        && view.run.checkpoint.is_some()
+        && let Some(warning) = optimizer::warning_of_a_new_rate(&previous.config, config)
+    {
+        warnings.push(warning);
+    }
+    if let Some(warning) = optimizer::warning_of_a_drop(config) {
+        warnings.push(warning);
+    }
+    warnings
+}
+
+fn warn_if_blend_changed(view: &View, previous: &Config, config: &Config, sink: &dyn ProgressSink) {
+    let (Some(old_blend), Some(new_blend)) = (&previous.blend, &config.blend) else { return };
+    let has_trained = view.run.checkpoint.is_some() || view.phase() == Phase::Training;
+    if has_trained && old_blend.digest != new_blend.digest {
+        sink.warn(
+            "THE BLEND HAS CHANGED since the last launch. Megatron resumes by a count of samples, so in the new \
+             order it will repeat some data and skip some. \
+             If that is not meant, restore the sources and data.mix",
+        );
+    }
+}
+
+fn report_warnings(findings: &Findings, sink: &dyn ProgressSink) {
+    for warning in &findings.warnings {
+        sink.warn(warning);
+    }
+}
+
+fn running_config(view: &View) -> Option<&Config> {
+    let snapshot = view.snapshot.as_ref()?;
+    view.phase().is_active().then_some(&snapshot.config)
+}

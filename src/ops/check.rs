@@ -1,0 +1,57 @@
+//! Runs the checks that come before a launch, and launches nothing.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::before_launch::PlannedLaunch;
+use super::project::Selection;
+use crate::prelaunch::DryRun;
+use crate::prelaunch::checks::{self, Findings};
+use crate::progress_sink::ProgressSink;
+
+pub struct Options {
+    /// Also runs the training script up to `pretrain()` and reads its config.
+    pub recipe: bool,
+    /// Reports jobs that trainctl did not launch as warnings instead of problems.
+    pub ignore_other_jobs: bool,
+    /// Appended to `job.args`.
+    pub extra_args: Vec<String>,
+}
+
+/// What the checks found. `check --json` prints it.
+#[derive(Serialize)]
+pub struct CheckReport {
+    /// Whether there are no problems.
+    pub ok: bool,
+    pub problems: Vec<String>,
+    pub warnings: Vec<String>,
+    pub bridge_version: Option<String>,
+    /// The script's config, if [`Options::recipe`] was set and the script reached `pretrain()`.
+    pub recipe: Option<DryRun>,
+}
+
+pub fn check(selection: &Selection, options: &Options, sink: &dyn ProgressSink) -> Result<CheckReport> {
+    let mut launch = PlannedLaunch::load(selection, &options.extra_args)?;
+    let (prelaunch, snapshot) = launch.prelaunch(sink);
+    let mut findings = Findings::default();
+
+    // Checking the recipe needs no GPU, and is most useful while another job still has them.
+    let tolerates_other_jobs = options.ignore_other_jobs || options.recipe;
+    let other_jobs = checks::find_other_jobs(prelaunch.store, &snapshot.config);
+    if prelaunch.live.is_none() {
+        if tolerates_other_jobs {
+            findings.warnings.extend(other_jobs);
+        } else {
+            findings.problems.extend(other_jobs);
+        }
+    }
+    let bridge_version = prelaunch.check(snapshot, tolerates_other_jobs, &mut findings);
+    let mut recipe = None;
+    if options.recipe && checks::can_run_a_task(snapshot) {
+        recipe = prelaunch.rehearse(snapshot, &mut findings);
+    }
+    sink.check_cancelled()?;
+
+    let Findings { problems, warnings } = findings;
+    Ok(CheckReport { ok: problems.is_empty(), problems, warnings, bridge_version, recipe })
+}

@@ -1,0 +1,238 @@
+//! Installs a run's systemd service, and the timer or cron line that prunes its checkpoints.
+//!
+//! The unit files are templates that all runs share. Each run is an instance named after its path, with a drop-in file
+//! for its user and its mounts.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::project::{Project, Selection};
+use super::{Frontend, config_file};
+use crate::config::{self, Config};
+use crate::control::client;
+use crate::error::Refusal;
+use crate::store::Snapshot;
+use crate::sys::{files, paths, user};
+use crate::text;
+
+/// A unit file's name and its text.
+type Template = (&'static str, &'static str);
+
+const SERVICE: Template = ("trainctl@.service", include_str!("../../systemd/trainctl@.service"));
+const PRUNE_SERVICE: Template = ("trainctl-prune@.service", include_str!("../../systemd/trainctl-prune@.service"));
+const PRUNE_TIMER: Template = ("trainctl-prune@.timer", include_str!("../../systemd/trainctl-prune@.timer"));
+/// The path of the binary in the templates, which is replaced by the path of this binary.
+const SHIPPED_BINARY: &str = "/usr/local/bin/trainctl";
+const UNIT_DIR: &str = "etc/systemd/system";
+const NEEDRESTART_PATH: &str = "etc/needrestart/conf.d/trainctl.conf";
+const NEEDRESTART_TEXT: &str = include_str!("../../systemd/needrestart.conf");
+/// The first line of every file that is written. A file without it is somebody else's, and is never replaced.
+const HEADER: &str = "# Written by `trainctl install`, which replaces it.\n";
+/// systemd's limit of 255 bytes for a unit's name, less the prefix and the suffix.
+const MAX_INSTANCE_LENGTH: usize = 230;
+const RELOAD_WARNING: &str = "`systemctl daemon-reload` can take the GPUs from containers that are running, and \
+    so can a `systemctl enable` without --no-reload. New units need no reload. For changed ones, \
+    reload while no job runs";
+
+pub struct Options {
+    /// Prunes from cron instead of from a systemd timer.
+    pub cron: bool,
+    /// The folder that stands for `/`.
+    pub root: PathBuf,
+}
+
+/// A file to install. Its path is relative to [`Options::root`].
+struct SystemFile {
+    path: String,
+    text: String,
+}
+
+/// Writes the files, and returns the names of the units that the user should enable. It never calls `systemctl`.
+pub fn install(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<Vec<String>> {
+    if selection.scratch || !selection.overrides.is_empty() {
+        bail!(Refusal::Usage(
+            "a unit reads the config as it is; put the keys in the file, and leave out --scratch".to_owned()
+        ));
+    }
+    let project = Project::find(selection)?;
+    let source = with_resolved_folder(&project.config_path);
+    let snapshot = project.snapshot(&source, Vec::new(), Vec::new())?;
+    let run_path = instance_path(&source);
+    let instance = escape_path(run_path);
+    let binary = client::executable()?;
+    ensure!(
+        instance.len() <= MAX_INSTANCE_LENGTH,
+        "{} is too long for a unit's name; move the config",
+        run_path.display()
+    );
+    let binary = safe_text(&binary)?;
+    let source = safe_text(&source)?;
+    let owner_uid = fs::metadata(project.real.private_dir()).or_else(|_| fs::metadata(source))?.uid();
+
+    let templates: &[Template] = if options.cron { &[SERVICE] } else { &[PRUNE_SERVICE, PRUNE_TIMER, SERVICE] };
+    let mut to_write = Vec::new();
+    for (name, text) in templates {
+        to_write.push(SystemFile {
+            path: format!("{UNIT_DIR}/{name}"),
+            text: text.replace(SHIPPED_BINARY, &quote(binary)),
+        });
+    }
+    to_write.push(SystemFile {
+        path: format!("{UNIT_DIR}/trainctl@{instance}.service.d/10-run.conf"),
+        text: drop_in(&snapshot, Path::new(binary), owner_uid)?,
+    });
+    to_write.push(SystemFile { path: NEEDRESTART_PATH.to_owned(), text: NEEDRESTART_TEXT.to_owned() });
+    if options.cron {
+        to_write.push(cron_file(&instance, binary, source, owner_uid));
+    }
+    write_files(&options.root, &to_write, frontend)?;
+    warn_of_pitfalls(&snapshot.config, binary, frontend);
+
+    let mut units = vec![format!("trainctl@{instance}.service")];
+    if !options.cron {
+        units.push(format!("trainctl-prune@{instance}.timer"));
+    }
+    Ok(units)
+}
+
+/// If the run has a service installed, suggests letting that take over. A supervisor that a command has started is
+/// outside the service, so a shutdown does not wait for it.
+pub(super) fn suggest_starting_service(config_path: &Path, frontend: &dyn Frontend) {
+    let unit = format!("trainctl@{}.service", escape_path(instance_path(&with_resolved_folder(config_path))));
+    if Path::new("/").join(UNIT_DIR).join(format!("{unit}.d")).exists() {
+        frontend.note(&format!(
+            "note: so that a shutdown waits for the save and a boot resumes, let its unit take over: \
+             sudo systemctl start {}",
+            text::shell_word(&unit)
+        ));
+    }
+}
+
+/// Writes nothing if any of the files would replace one that trainctl did not write.
+fn write_files(root: &Path, to_write: &[SystemFile], frontend: &dyn Frontend) -> Result<()> {
+    for file in to_write {
+        let path = root.join(&file.path);
+        if let Ok(existing) = fs::read_to_string(&path) {
+            let is_ours = existing.starts_with(HEADER) || existing == file.text;
+            ensure!(is_ours, "{} was not written by `trainctl install`; move it away", path.display());
+        }
+    }
+    for file in to_write {
+        let path = root.join(&file.path);
+        fs::create_dir_all(config_file::folder_of(&path))
+            .and_then(|()| files::replace_durably(&path, format!("{HEADER}{}", file.text).as_bytes(), files::READABLE))
+            .with_context(|| format!("cannot write {}; use sudo, or --root FOLDER", path.display()))?;
+        frontend.note(&format!("wrote {}", path.display()));
+    }
+    Ok(())
+}
+
+fn warn_of_pitfalls(config: &Config, binary: &str, frontend: &dyn Frontend) {
+    frontend.warn(RELOAD_WARNING);
+    if !Path::new(binary).ancestors().all(is_writable_only_by_root) {
+        frontend.warn(&format!(
+            "root will run {binary}, which another user can replace; copy it to {SHIPPED_BINARY}, \
+             and install from there"
+        ));
+    }
+    let job_inherits_variables = config.docker.is_none() || !config.job.pass_env.is_empty();
+    if job_inherits_variables {
+        frontend.warn(
+            "the unit has none of your shell's variables. Give programs by their full paths, \
+             and variables in job.env or with `systemctl edit`",
+        );
+    }
+    if !config.alert.is_empty() || config.heartbeat.is_some() || !config.download.is_empty() {
+        frontend.warn(
+            "if alerts or downloads need HTTPS_PROXY, HF_ENDPOINT or HF_TOKEN, \
+             give them to the unit: Environment= in another .conf file beside 10-run.conf",
+        );
+    }
+}
+
+fn is_writable_only_by_root(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|entry| entry.uid() == 0 && entry.mode() & 0o022 == 0)
+}
+
+/// The run's own settings for the service: the mounts that it needs, its user and its Docker engine.
+fn drop_in(snapshot: &Snapshot, binary: &Path, owner_uid: u32) -> Result<String> {
+    let config = &snapshot.config;
+    let mut needed_paths = vec![binary, &config.workdir, &config.runtime_dir];
+    if let Some(dir) = &config.checkpoints.dir {
+        needed_paths.push(dir);
+    }
+    if let Some(docker) = &config.docker
+        && !config.is_remote()
+    {
+        needed_paths.extend(docker.mounts.iter().map(|mount| mount.source.as_path()));
+    }
+
+    let mut text = "[Unit]\n".to_owned();
+    for path in needed_paths {
+        text += &format!("RequiresMountsFor={}\n", quote(safe_text(path)?));
+    }
+    text += "\n[Service]\n";
+    // systemd refuses a user that has no passwd entry. The service then starts as root, and trainctl gives up root.
+    if let Some(name) = user::login_of(owner_uid) {
+        text += &format!("User={name}\n");
+    }
+    if let Some(host) = &snapshot.docker_host {
+        text += &format!("Environment={}\n", quote(&format!("DOCKER_HOST={host}")));
+    }
+    Ok(text)
+}
+
+/// A cron entry that prunes every ten minutes.
+fn cron_file(instance: &str, binary: &str, source: &str, owner_uid: u32) -> SystemFile {
+    let command = [binary, "prune", "--quiet", "--config", source].map(str::to_owned);
+    let command = text::shell_line(&command).replace('%', r"\%");
+    // cron skips a file whose name has any other character.
+    let name = instance.replace(|character: char| !character.is_ascii_alphanumeric() && character != '-', "_");
+    let user = user::login_of(owner_uid).unwrap_or_else(|| "root".to_owned());
+    SystemFile { path: format!("etc/cron.d/trainctl-{name}"), text: format!("*/10 * * * * {user} {command}\n") }
+}
+
+/// Resolves links in the config's folder, but not the file itself: a linked config's paths are relative to the link.
+fn with_resolved_folder(config_path: &Path) -> PathBuf {
+    paths::resolve(config_file::folder_of(config_path)).join(config_path.file_name().unwrap_or_default())
+}
+
+/// The path that names the run's instance: its folder, or its config file if that is not called `trainctl.toml`.
+fn instance_path(config_path: &Path) -> &Path {
+    match config_path.parent() {
+        Some(folder) if config_path.ends_with(config::FILE_NAME) => folder,
+        _ => config_path,
+    }
+}
+
+/// `path` as text. It refuses the characters that systemd and cron unescape in some settings but not in others.
+fn safe_text(path: &Path) -> Result<&str> {
+    let is_unsafe = |character: char| character.is_control() || "\"\\$".contains(character);
+    match path.to_str() {
+        Some(text) if !text.contains(is_unsafe) => Ok(text),
+        _ => bail!("a unit cannot name {}; rename it without quotes, backslashes and $", path.display()),
+    }
+}
+
+/// Quotes one word for a unit file.
+fn quote(word: &str) -> String {
+    let word = word.replace('%', "%%");
+    if word.contains([' ', '\'']) { format!("\"{word}\"") } else { word }
+}
+
+/// Turns an absolute path into an instance name, as `systemd-escape --path` does.
+fn escape_path(path: &Path) -> String {
+    let mut name = String::new();
+    for &byte in path.as_os_str().as_encoded_bytes().iter().skip(1) {
+        match char::from(byte) {
+            '/' => name.push('-'),
+            '.' if !name.is_empty() => name.push('.'),
+            plain if plain.is_ascii_alphanumeric() || ":_".contains(plain) => name.push(plain),
+            _ => name += &format!("\\x{byte:02x}"),
+        }
+    }
+    if name.is_empty() { "-".to_owned() } else { name }
+}

@@ -1,0 +1,122 @@
+//! Restarts a run with its current config file.
+//!
+//! The new config is loaded, checked and prepared while the job keeps training. Only then is the job stopped, so a
+//! mistake in the config costs no GPU time.
+
+use anyhow::{Context, Result, bail};
+
+use super::before_launch::{self, OtherJobs};
+use super::project::Selection;
+use super::stop::{self, ActiveRun, StopReply, StopRequest};
+use super::{Frontend, LaterSignals, start};
+use crate::control::View;
+use crate::domain::framework::optimizer;
+use crate::domain::run::{Receipt, Reply, StopKind};
+use crate::error::Refusal;
+use crate::store::{Snapshot, Store};
+
+/// The context of every error that comes before the stop.
+const JOB_LEFT_RUNNING: &str = "the job was left running";
+
+pub struct Options {
+    pub stop: stop::Options,
+    /// Leaves out the extra arguments that the run was started with.
+    pub drop_args: bool,
+    /// Appended to `job.args`, after the extra arguments that the run was started with.
+    pub extra_args: Vec<String>,
+}
+
+pub struct Outcome {
+    pub store: Store,
+    pub receipt: Receipt,
+    /// The result of the launch, if one followed the stop. [`start::describe_reply`] interprets it.
+    pub launch: Option<Reply>,
+}
+
+pub fn restart(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<Outcome> {
+    let run = ActiveRun::find(selection, frontend)?;
+    let mut snapshot = load_next_snapshot(&run, selection, options, frontend)?;
+    let ActiveRun { project, store, view: view_before } = run;
+
+    let mut sink = frontend.begin_preparation()?;
+    let other_jobs = OtherJobs::Refuse { found: Vec::new() };
+    let prepared = before_launch::make_ready(&project, &view_before, &mut snapshot, other_jobs, &*sink);
+    sink.finish(LaterSignals::EndTheProcess).and(prepared).context(JOB_LEFT_RUNNING)?;
+    store.open_for_writing().context(JOB_LEFT_RUNNING)?;
+
+    // The preparation can take hours, so the run may be in another state by now.
+    let view = View::of(&store)?;
+    if before_launch::has_work(&snapshot.config) && was_stopped_between(&view_before, &view) {
+        bail!(Refusal::WrongState(
+            "the run was stopped or has ended meanwhile, so it is not restarted; `trainctl start` launches it"
+                .to_owned()
+        ));
+    }
+    let (spec, config) = start::save_snapshot(&store, &view, &snapshot).context(JOB_LEFT_RUNNING)?;
+
+    let request = StopRequest::new(StopKind::Restart { spec: spec.clone().into(), config }, options.stop);
+    match stop::send(&store, &view, selection, &request, frontend) {
+        Ok(StopReply { receipt, launch }) => Ok(Outcome { store, receipt, launch }),
+        Err(error) => {
+            // After a refusal nothing will use the snapshot. After any other error, the restart may still happen.
+            if error.is::<Refusal>() {
+                Snapshot::discard(&store, &spec);
+            }
+            Err(error)
+        }
+    }
+}
+
+/// Rereads the config file, and applies the overrides and extra arguments that the run was started with.
+fn load_next_snapshot(
+    ActiveRun { project, view, .. }: &ActiveRun,
+    selection: &Selection,
+    options: &Options,
+    frontend: &dyn Frontend,
+) -> Result<Snapshot> {
+    // An attached job's snapshot describes that job only, so nothing of it carries over to a launch.
+    let running = view.snapshot.as_ref().filter(|running| running.attached_job.is_none());
+    let source = match running {
+        Some(running) if !project.explicit => running.source.clone(),
+        _ => project.source(view),
+    };
+    let mut overrides = Vec::new();
+    let mut extra_args = Vec::new();
+    if let Some(running) = running {
+        overrides.clone_from(&running.overrides);
+        if !options.drop_args && !running.extra_args.is_empty() {
+            frontend.note("note: the job keeps the ARGS that it was started with; --drop-args leaves them out");
+            extra_args.clone_from(&running.extra_args);
+        }
+    }
+    overrides.extend_from_slice(&selection.overrides);
+    extra_args.extend_from_slice(&options.extra_args);
+    let mut snapshot = project.snapshot(&source, overrides, extra_args).context(JOB_LEFT_RUNNING)?;
+
+    let Some(running) = running else { return Ok(snapshot) };
+    if let Some(why) = optimizer::warning_of_a_new_rate(&running.config, &snapshot.config) {
+        bail!(Refusal::Usage(format!(
+            "the job was left running: {why}. If your version takes a new rate as it is, use \
+             `graceful-stop` and `start`"
+        )));
+    }
+    // The run stays on its Docker engine, whatever this shell's Docker context is.
+    if snapshot.docker_host.is_some() && running.docker_host.is_some() {
+        snapshot.docker_host.clone_from(&running.docker_host);
+    }
+    Ok(snapshot)
+}
+
+/// Whether the run has ended, or an operator has stopped or restarted it. An automatic restart does not count.
+fn was_stopped_between(before: &View, now: &View) -> bool {
+    let operators_request = |view: &View| {
+        let stop = view.run.open_attempt()?.stop.as_ref()?;
+        Some(stop.last_operators()?.request.clone())
+    };
+    let snapshot_id = |view: &View| view.run.spec().map(|spec| spec.snapshot.clone());
+
+    let has_ended = !now.unsettled && now.run.pending_launch.is_none();
+    let was_relaunched = snapshot_id(before) != snapshot_id(now);
+    let has_new_request = operators_request(now).is_some() && operators_request(now) != operators_request(before);
+    has_ended || was_relaunched || has_new_request
+}

@@ -1,0 +1,138 @@
+//! Moves the point from which a stopped run resumes: back to an earlier checkpoint, or forward again.
+//!
+//! `checkpoint::rollback` moves the files. This module makes sure that nothing else uses the folder meanwhile, and
+//! records the result in the journal.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+
+use super::checkpoints::{Access, RunCheckpoints, with_hash_progress};
+use super::project::Selection;
+use super::{Frontend, request};
+use crate::checkpoint::HashOptions;
+use crate::checkpoint::aside::Batch;
+use crate::checkpoint::rollback::{self, Moved};
+use crate::control::client;
+use crate::domain::framework;
+use crate::domain::run::{Command, Reply};
+use crate::error::Refusal;
+use crate::prelaunch::checks;
+use crate::store::owner::{self, Owner};
+use crate::sys::procfs::{self, ProcessId};
+use crate::sys::reading;
+use crate::{runtime, sys};
+
+pub struct Options {
+    pub direction: Direction,
+    /// Goes ahead even if a job that trainctl did not launch uses the run's folder.
+    pub ignore_other_jobs: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    /// Resumes from this step, and sets the later checkpoints aside.
+    ToStep(u64),
+    /// Puts back a group of checkpoints that was set aside: the one with this number, or else the latest.
+    Undo(Option<u64>),
+}
+
+/// What a rollback did. `rollback --json` prints it.
+#[derive(Serialize)]
+pub struct RollbackReport {
+    /// The step from which the run will resume. `None` if the run has no good checkpoint.
+    pub step: Option<u64>,
+    pub checkpoint: Option<PathBuf>,
+    /// The steps that were set aside.
+    pub set_aside: Vec<u64>,
+    /// The number of the group that the set-aside steps form.
+    pub batch: Option<u64>,
+    /// The steps that an undo put back.
+    pub put_back: Vec<u64>,
+}
+
+pub fn rollback(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<RollbackReport> {
+    let checkpoints = RunCheckpoints::open(selection, Access::Write)?;
+    checkpoints.note_if_moved(frontend);
+    refuse_unless_idle(&checkpoints, options)?;
+
+    let owner = claim_folder(&checkpoints)?;
+    let moved = move_resume_point(&checkpoints, options.direction, frontend);
+    owner::release(&checkpoints.manager.folder.state_dir, &owner.attempt)?;
+
+    let Moved { checkpoint, set_aside, put_back } = moved?;
+    Ok(RollbackReport {
+        step: checkpoint.as_ref().map(|checkpoint| checkpoint.step),
+        checkpoint: checkpoint.map(|checkpoint| checkpoint.path),
+        set_aside: steps_in(set_aside.as_ref()),
+        batch: set_aside.map(|batch| batch.number),
+        put_back: steps_in(put_back.as_ref()),
+    })
+}
+
+/// Fails unless the checkpoint folder exists and no job is using it.
+fn refuse_unless_idle(RunCheckpoints { manager, store, view, .. }: &RunCheckpoints, options: &Options) -> Result<()> {
+    request::refuse_on_another_host(view)?;
+    let run_is_active =
+        || Refusal::WrongState("the run is active; stop it first with `trainctl graceful-stop`".to_owned());
+    if view.phase().is_active() {
+        bail!(run_is_active());
+    }
+    if !reading::of(&manager.folder.dir, |dir| dir.metadata()).known()?.is_some_and(|dir| dir.is_dir()) {
+        bail!("{} does not exist; correct checkpoints.dir, or mount its disk", manager.folder.dir.display());
+    }
+    if let Some(job) = checks::find_other_jobs(store, &manager.config).pop()
+        && !options.ignore_other_jobs
+    {
+        bail!(Refusal::WrongState(job));
+    }
+    // If the job ended while no supervisor was running, a supervisor must record that end first. It judges the end by
+    // the checkpoints, so they must still be as the job left them.
+    if view.unsettled && !matches!(client::ask(store, &client::request(Command::Settle), || ())?, Reply::Noted) {
+        bail!(run_is_active());
+    }
+    Ok(())
+}
+
+/// Takes the folder's owner record, which keeps launches out. The record names this process, so it lapses by itself if
+/// the process dies.
+fn claim_folder(RunCheckpoints { manager, store, .. }: &RunCheckpoints) -> Result<Owner> {
+    let process = ProcessId::of(std::process::id()).context("cannot read /proc; mount it")?;
+    let mut owner =
+        Owner::new(sys::host_name(), store.runtime_dir().to_owned(), format!("rollback-{}", sys::unique_token()), None);
+    owner.attached = Some((procfs::boot_id(), process.pid, process.start));
+    let is_absent = |earlier: &Owner| Ok(!store.is_supervised()? && runtime::is_absent(earlier, store, false)?);
+    let was_claimed = owner::is_claimed(&manager.folder.state_dir);
+    match owner::claim(&manager.folder.state_dir, &owner, is_absent) {
+        Ok(()) => Ok(owner),
+        Err(error) if was_claimed && !reading::is_transient(&error) => bail!(Refusal::WrongState(format!("{error:#}"))),
+        Err(error) => Err(error),
+    }
+}
+
+fn move_resume_point(checkpoints: &RunCheckpoints, direction: Direction, frontend: &dyn Frontend) -> Result<Moved> {
+    let RunCheckpoints { manager, store, view, previous_dir } = checkpoints;
+    checks::nobody_writes_to(&manager.folder.dir, &*framework::of(&manager.config.job)?)?;
+    // This brings the loss history up to date. A rollback can do without it.
+    let _ = manager.folder.follow(&manager.activity);
+    let moved = match direction {
+        Direction::ToStep(step) => with_hash_progress(HashOptions::FULL, frontend, |hash_options| {
+            rollback::to_step(&manager.folder, step, hash_options)
+        })?,
+        Direction::Undo(group) => rollback::undo(&manager.folder, group)?,
+    };
+    if let Some(checkpoint) = &moved.checkpoint {
+        manager.folder.accept(checkpoint.step)?;
+    }
+    // The journal describes only the folder to which the last attempt saved.
+    if view.run.attempt.is_some() && previous_dir.is_none() {
+        let request = client::request(Command::RolledBack { checkpoint: moved.checkpoint.clone() });
+        client::ask(store, &request, || ()).context("the checkpoints were moved, but the journal does not say so")?;
+    }
+    Ok(moved)
+}
+
+fn steps_in(group: Option<&Batch>) -> Vec<u64> {
+    group.map(|group| group.items.iter().map(|item| item.step).collect()).unwrap_or_default()
+}

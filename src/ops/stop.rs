@@ -1,0 +1,242 @@
+//! Stops a run, either gracefully or by killing its job, and schedules a stop for later.
+//!
+//! The supervisor carries out the stop. These functions send it the request and wait for its receipt.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
+use super::locate::RunLocation;
+use super::project::{Project, Selection};
+use super::{Frontend, request};
+use crate::config::{self, HumanDuration, HumanTime, Signal, StopConfig};
+use crate::control::View;
+use crate::domain::run::{Command, Outage, Phase, Receipt, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
+use crate::error::Refusal;
+use crate::runtime;
+use crate::store::Store;
+use crate::store::preparing::Preparing;
+use crate::sys::{self, raw};
+
+/// How long a `start` that is preparing may take to exit after SIGTERM.
+const CANCEL_PREPARATION_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    /// Overrides `stop.timeout`.
+    pub timeout: Option<HumanDuration>,
+    /// Sends the stop signal even if nothing shows that the job handles it.
+    pub assume_armed: bool,
+}
+
+/// One request to stop. If it is sent twice, the second request joins the first.
+pub struct StopRequest {
+    id: String,
+    kind: StopKind,
+    options: Options,
+}
+
+impl StopRequest {
+    pub fn new(kind: StopKind, options: Options) -> Self {
+        Self { id: sys::unique_token(), kind, options }
+    }
+
+    /// Whether `receipt` shows what was asked for: that the job is gone after a kill, or else that no work was lost.
+    pub fn is_fulfilled_by(&self, receipt: &Receipt) -> bool {
+        if self.kind == StopKind::Kill { receipt.outcome != StopOutcome::StillRunning } else { receipt.is_proof() }
+    }
+}
+
+/// Stops or kills the run's job. If a `start` is still preparing the run, it cancels that instead.
+pub fn stop(selection: &Selection, request: &StopRequest, frontend: &dyn Frontend) -> Result<Receipt> {
+    if let Some(receipt) = cancel_preparation(selection, frontend)? {
+        return Ok(receipt);
+    }
+    let ActiveRun { store, view, .. } = ActiveRun::find(selection, frontend)?;
+    Ok(send(&store, &view, selection, request, frontend)?.receipt)
+}
+
+/// Like [`stop`], while the run's folder is unavailable. It reaches the supervisor through this host's own disk.
+pub fn stop_during_outage(
+    selection: &Selection,
+    location: &RunLocation,
+    outage: &Outage,
+    request: &StopRequest,
+    frontend: &dyn Frontend,
+) -> Result<Receipt> {
+    let (store, view) = location.run_to_stop(outage)?;
+    frontend.note(&format!("note: {outage}; asking the supervisor directly"));
+    Ok(send(&store, &view, selection, request, frontend)?.receipt)
+}
+
+/// When a scheduled stop is to be complete.
+#[derive(Clone, Copy)]
+pub enum Schedule {
+    At(HumanTime),
+    After(HumanDuration),
+    /// Cancels the stop that is scheduled.
+    Never,
+}
+
+/// Schedules a stop without waiting for it. Returns the time by which the run will have stopped, if there is one.
+pub fn schedule(selection: &Selection, schedule: Schedule, frontend: &dyn Frontend) -> Result<Option<Timestamp>> {
+    let ActiveRun { store, view, .. } = ActiveRun::find(selection, frontend)?;
+    let now = Timestamp::now();
+    let time = match schedule {
+        Schedule::At(at) => match at.resolve(now, &TimeZone::system()) {
+            Some(time) if time > now => Some(time),
+            _ => bail!(Refusal::Usage("that time has passed; name a later one".to_owned())),
+        },
+        Schedule::After(after) => Some(now.checked_add(after.0)?),
+        Schedule::Never => None,
+    };
+    // An inactive run gets no request. The request would start a supervisor, which would carry out a pending launch
+    // that nobody is waiting for.
+    if !view.phase().is_active()
+        || request::send(&store, &view, Command::ScheduleStop { time }, frontend)? != Reply::Noted
+    {
+        bail!(Refusal::WrongState(
+            "the run has stopped or is stopping; set stop.at or stop.after for the next launch".to_owned()
+        ));
+    }
+    Ok(time)
+}
+
+/// A run that has something to stop: a job, an attempt whose end is not yet in the journal, or a pending launch.
+pub(super) struct ActiveRun {
+    pub project: Project,
+    pub store: Store,
+    pub view: View,
+}
+
+impl ActiveRun {
+    pub fn find(selection: &Selection, frontend: &dyn Frontend) -> Result<Self> {
+        let mut project = Project::find(selection)?;
+        let (store, view) = project.current_run(frontend)?;
+        // A pending launch must be stoppable, because the next boot would otherwise carry it out.
+        if !view.unsettled && !view.phase().is_active() && view.run.pending_launch.is_none() {
+            bail!(nothing_running(&store));
+        }
+        // Two configs in one folder share its state, so the user may have named a run other than the active one.
+        if let Some(running) = &view.snapshot
+            && project.explicit
+            && running.attached_job.is_none()
+            && running.source != project.config_path
+            && let Some(named) = project.name(&selection.overrides)
+            && let Some(active) = view.run.spec()
+            && named != active.name
+        {
+            bail!(Refusal::WrongState(format!(
+                "the active run here is {}, not {named}; leave out -c to act on it",
+                active.name
+            )));
+        }
+        Ok(Self { project, store, view })
+    }
+}
+
+/// The supervisor's reply to a stop.
+pub(super) struct StopReply {
+    pub receipt: Receipt,
+    /// For a restart, the result of the launch that followed.
+    pub launch: Option<Reply>,
+}
+
+/// Sends the request to the supervisor, and waits until the stop has succeeded, failed or timed out.
+pub(super) fn send(
+    store: &Store,
+    view: &View,
+    selection: &Selection,
+    request: &StopRequest,
+    frontend: &dyn Frontend,
+) -> Result<StopReply> {
+    let mut policy = None;
+    if let Some(spec) = view.run.spec() {
+        let configured: StopConfig =
+            config::with_overrides("stop", &spec.stop, &selection.overrides).map_err(Refusal::Usage)?;
+        policy = Some(StopConfig { timeout: request.options.timeout.or(configured.timeout), ..configured });
+    }
+    report_what_to_expect(view, request, policy.as_ref(), frontend);
+
+    let command = Command::Stop { kind: request.kind.clone(), policy, assume_armed: request.options.assume_armed };
+    match request::send_with_id(&request.id, store, view, command, frontend)? {
+        Reply::Stopped { receipt, then } => Ok(StopReply { receipt, launch: then.map(|launch| *launch) }),
+        // The fuller message would have to read the run's folder, which is unavailable.
+        _ if view.is_remembered => bail!(Refusal::WrongState("nothing is running".to_owned())),
+        _ => bail!(nothing_running(store)),
+    }
+}
+
+/// Says in advance why this stop may take long or may save nothing.
+fn report_what_to_expect(view: &View, request: &StopRequest, policy: Option<&StopConfig>, frontend: &dyn Frontend) {
+    let Some(attempt) = view.run.open_attempt() else { return };
+    let is_kill = request.kind == StopKind::Kill;
+    if attempt.stop.is_some() && !is_kill {
+        frontend.note("joining the stop that is under way");
+    }
+    // What is known about the handler applies only to the signal that the job was launched with.
+    let uses_launch_signal = policy.is_some_and(|policy| policy.signal == attempt.policy().signal);
+    if let Some(why) = &attempt.no_handler
+        && (!is_kill || view.ranks.is_empty())
+        && !request.options.assume_armed
+        && uses_launch_signal
+    {
+        frontend.warn(why);
+    }
+    for warning in &attempt.warnings {
+        if warning.starts_with(SAVES_ELSEWHERE) {
+            frontend.warn(warning);
+        }
+    }
+}
+
+/// Cancels a `start` that is still preparing the run.
+///
+/// Returns `None` if there was no such `start`, or if it got as far as the launch, so that there is a job to stop.
+fn cancel_preparation(selection: &Selection, frontend: &dyn Frontend) -> Result<Option<Receipt>> {
+    let project = Project::find(selection)?;
+    let requested_at = Timestamp::now();
+    for _ in runtime::end_abandoned_tasks(&project.real) {
+        frontend.note("ended a step that a killed trainctl had left running");
+    }
+    for store in [project.real.scratch(), project.store()] {
+        if !Preparing::may_be(&store) {
+            continue;
+        }
+        let mut view = View::of(&store)?;
+        let began = Instant::now();
+        let was_preparing = view.phase() == Phase::Preparing;
+        while view.phase() == Phase::Preparing
+            && let Some(preparing) = &view.preparing
+        {
+            ensure!(
+                began.elapsed() < CANCEL_PREPARATION_TIMEOUT,
+                "pid {} does not stop preparing; check the mounts",
+                preparing.process().pid
+            );
+            let _ = raw::send_signal(preparing.process(), Signal::TERM.number());
+            frontend.keep_alive();
+            std::thread::sleep(Duration::from_millis(100));
+            view = View::of(&store)?;
+        }
+        if was_preparing && !view.phase().is_active() {
+            let checkpoint = view.run.checkpoint.as_ref();
+            return Ok(Some(Receipt::new(StopOutcome::NothingToSave, checkpoint, requested_at, Timestamp::now())));
+        }
+    }
+    Ok(None)
+}
+
+fn nothing_running(store: &Store) -> Refusal {
+    let view = View::of(store).unwrap_or_default();
+    let last_attempt = match view.run.attempt.as_ref().and_then(|attempt| attempt.result()) {
+        Some(end) => format!(" The last attempt {}.", end.to_string().trim_end_matches('.')),
+        None => String::new(),
+    };
+    Refusal::WrongState(format!(
+        "nothing is running.{last_attempt} `trainctl start` launches the run, and `trainctl attach` finds a job that \
+         something else launched"
+    ))
+}
