@@ -1,175 +1,192 @@
-//! Every checkpoint of a folder with its health: the view from which prune, resume and rollback decide.
+//! Reads every checkpoint in a folder and works out its health. Pruning, resuming and rolling back all decide from this
+//! view.
 
-use std::collections::{BTreeSet, HashSet};
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::folder::{CheckpointFolder, Listing};
-use super::loss_history::{LossHistory, Notes};
-use super::shards::METADATA;
+use super::activity::JobActivity;
+use super::flaw::failed_read;
+use super::folder::CheckpointFolder;
+use super::inspect::examination;
+use super::inspect::shards::METADATA;
+use super::listing::Listing;
+use super::records::loss_history::{LossHistory, StepHistory};
+use super::records::pins;
+use super::references::{OpenPaths, referenced_paths};
 use super::trackers::Trackers;
-use super::{examination, pins};
 use crate::domain::framework::DeclaredSettings;
 use crate::domain::health::{
     self, CatalogEntry, CheckpointDir, CheckpointFacts, CheckpointKind, Exclusion, Flaw, HealthContext, TrackerState,
 };
 use crate::domain::loss_watch::BadLoss;
-use crate::sys::procfs::Table;
 use crate::sys::reading::{self, Reading, Unknown};
 use crate::sys::{network_fs, parallel};
 
-/// For the latency of a network file system. More would hold more `.metadata` in memory at once.
+/// How many checkpoints are examined at once. A few threads hide the latency of a network file system. More would hold
+/// too many `.metadata` files in memory.
 const THREADS: usize = 4;
+/// How long the trainer is given to finish rewriting a tracker file that was found empty.
+const TRACKER_REWRITE_TIME: Duration = Duration::from_millis(100);
 
-/// What is known of the job, from outside the folder.
-#[derive(Clone, Debug, Default)]
-pub struct JobActivity {
-    /// A job may be saving here.
-    pub live: bool,
-    /// One for each node.
-    pub logs: Vec<PathBuf>,
-    /// The step that a job which is starting resumes from.
-    pub loading: Option<u64>,
-    /// The step that the last stop saved.
-    pub stopped_at: Option<u64>,
-    /// The newest step whose save the journal has as finished.
-    pub finished: Option<u64>,
-    /// Names in the folder that the job's arguments give.
-    pub named: Vec<String>,
-}
-
+/// All that is known about the checkpoints in a folder at one moment.
 pub struct Catalog {
-    /// By step.
+    /// Sorted by step.
     pub entries: Vec<CatalogEntry>,
-    /// The persistent ones, as they were read.
+    /// The contents of the tracker files for persistent checkpoints.
     pub(super) trackers: Trackers,
+    /// Which entries those tracker files point at.
     pub(super) persistent: TrackerState,
+    /// Which entries the tracker files in `non_persistent/` point at.
     pub(super) non_persistent: TrackerState,
-    pub(super) ledger: LossHistory,
-    /// What would keep the job from resuming, or send it to the wrong step.
+    pub(super) loss_history: LossHistory,
+    /// How the tracker files would keep the job from resuming, or would send it to the wrong step.
     pub tracker_problem: Option<String>,
-    /// Why it is not known which checkpoints the trackers name.
-    pub(super) unknown: Option<Unknown>,
-    /// Those of the newest good checkpoint.
-    settings: Option<DeclaredSettings>,
+    /// A failed read, because of which it is not known which entries the tracker files point at.
+    pub(super) tracker_read_error: Option<Unknown>,
+    /// The settings in the newest good checkpoint.
+    saved_settings: Option<DeclaredSettings>,
 }
 
 impl Catalog {
-    /// Writes nothing.
+    /// Examines every checkpoint. It hashes nothing and writes nothing.
     pub fn read(folder: &CheckpointFolder, activity: &JobActivity) -> Result<Self> {
-        // Trackers first: they are written last, so whatever they name is in the listing.
-        let [trackers, others] =
-            [CheckpointKind::Persistent, CheckpointKind::NonPersistent].map(|kind| read_trackers(folder, kind));
-        let listing = folder.list_all()?;
-        let (trackers, others) = (trackers?, others?);
-        listing.check_against(folder, &trackers)?;
-        let (referred_to, open) = (referred_to(folder, &listing, activity)?, Open::below(&folder.dir));
-        let examined = parallel::map(&listing.found, THREADS, || (), |(), found| examine(folder, found));
-        // Not what a prune or the trainer has removed meanwhile.
-        let is_gone =
-            |entry: &CatalogEntry| entry.flaw.is_some() && matches!(reading::entry(&entry.found.path), Reading::Absent);
+        // A save writes the tracker files last. Reading them first ensures that what they point at is in the listing.
+        let trackers = read_trackers(folder, CheckpointKind::Persistent);
+        let non_persistent_trackers = read_trackers(folder, CheckpointKind::NonPersistent);
+        // If several reads fail, the listing's error is the one to report.
+        let listing = Listing::of_all_kinds(folder)?;
+        let trackers = trackers?;
+        let non_persistent_trackers = non_persistent_trackers?;
+        listing.confirm_includes(folder, &trackers)?;
+        let referenced = referenced_paths(folder, &listing, activity)?;
+        let open = OpenPaths::below(&folder.dir);
+        let examined =
+            parallel::map(&listing.checkpoints, THREADS, || (), |(), checkpoint| read_entry(folder, checkpoint));
         let (mut entries, settings): (Vec<CatalogEntry>, Vec<DeclaredSettings>) =
-            examined.into_iter().filter(|(entry, _)| !is_gone(entry)).unzip();
-        let (ledger, pinned) = (LossHistory::read(folder, activity)?, pins::keys(folder)?);
+            examined.into_iter().filter(|(entry, _)| !was_removed_meanwhile(entry)).unzip();
+        let loss_history = LossHistory::read(folder, activity)?;
+        let pinned = pins::keys(folder)?;
 
-        let mut unknown = None;
-        let persistent = tracked(folder, &entries, &trackers, CheckpointKind::Persistent, &mut unknown);
-        let non_persistent = tracked(folder, &entries, &others, CheckpointKind::NonPersistent, &mut unknown);
-        let around = HealthContext {
-            is_megatron: folder.layout.megatron,
-            has_trackers: folder.layout.tracked,
+        let mut resolver = TrackerResolver { folder, entries: &entries, read_error: None };
+        let persistent = resolver.resolve(&trackers, CheckpointKind::Persistent);
+        let non_persistent = resolver.resolve(&non_persistent_trackers, CheckpointKind::NonPersistent);
+        let tracker_read_error = resolver.read_error;
+
+        let context = HealthContext {
+            is_megatron: folder.layout.rank_files_repeat,
+            has_trackers: folder.layout.has_trackers(),
             persistent: &persistent,
             non_persistent: &non_persistent,
             is_live: activity.live,
-            trained: ledger.progress.step,
-            saving: ledger.progress.saving,
+            trained: loss_history.progress.step,
+            saving: loss_history.progress.saving,
             finished: activity.finished,
             open_for_writing: &open.for_writing,
         };
-        health::place(&mut entries, &around);
+        health::place(&mut entries, &context);
         for (entry, settings) in entries.iter_mut().zip(&settings) {
-            add_notes(entry, settings, &ledger.notes);
-            let CatalogEntry { found, facts, .. } = entry;
-            facts.pinned = pinned.contains(&found.key());
-            facts.referred_to = referred_to.contains(&found.path);
-            facts.in_use = open.at_all.contains(&found.path) || activity.loading == Some(found.step);
+            add_history(entry, settings, &loss_history.steps);
+            entry.facts.pinned = pinned.contains(&entry.found.key());
+            entry.facts.referred_to = referenced.contains(&entry.found.path);
+            entry.facts.in_use = open.all.contains(&entry.found.path) || activity.loading == Some(entry.found.step);
         }
-        let settings = entries.iter().zip(settings).rfind(|(entry, _)| entry.facts.is_good()).map(|(_, own)| own);
-        let tracker_problem = tracker_problem(folder, &entries, &trackers, &persistent).filter(|_| unknown.is_none());
-        Ok(Self { entries, trackers, persistent, non_persistent, ledger, tracker_problem, unknown, settings })
+        let saved_settings =
+            entries.iter().zip(settings).rfind(|(entry, _)| entry.facts.is_good()).map(|(_, settings)| settings);
+        let tracker_problem =
+            if tracker_read_error.is_none() { tracker_problem(folder, &entries, &trackers, &persistent) } else { None };
+        Ok(Self {
+            entries,
+            trackers,
+            persistent,
+            non_persistent,
+            loss_history,
+            tracker_problem,
+            tracker_read_error,
+            saved_settings,
+        })
     }
 
-    /// For a command that moves checkpoints by what it sees. On a network file system, two looks must agree.
-    pub(super) fn read_twice(folder: &CheckpointFolder, activity: &JobActivity) -> Result<Self> {
+    /// Reads the catalog for an operation that will move checkpoints. On a network file system it reads twice, and
+    /// fails unless both reads agree.
+    pub(super) fn read_confirmed(folder: &CheckpointFolder, activity: &JobActivity) -> Result<Self> {
         let first = Self::read(folder, activity)?;
         if !folder.is_on_a_network() {
             return Ok(first);
         }
         std::thread::sleep(network_fs::PAUSE);
         let second = Self::read(folder, activity)?;
-        let seen =
-            |catalog: &Self| Vec::from_iter(catalog.entries.iter().map(|it| (it.found.clone(), it.flaw.clone())));
-        if seen(&first) != seen(&second) {
+        if !first.findings().eq(second.findings()) {
             return Err(Unknown::implausible(&folder.dir, "two looks at it differ; try again").into());
         }
         Ok(second)
     }
 
+    fn findings(&self) -> impl Iterator<Item = (&CheckpointDir, &Option<Flaw>)> {
+        self.entries.iter().map(|entry| (&entry.found, &entry.flaw))
+    }
+
     /// Whether a checkpoint, or the loader state of one, was seen at `path`.
-    pub(super) fn lists(&self, path: &Path) -> bool {
-        let mut found = self.entries.iter().map(|entry| &entry.found);
-        found.any(|found| found.path == path || found.loader_state.iter().any(|place| place == path))
+    pub(super) fn contains_path(&self, path: &Path) -> bool {
+        let mut checkpoints = self.entries.iter().map(|entry| &entry.found);
+        checkpoints
+            .any(|checkpoint| checkpoint.path == path || checkpoint.loader_state.iter().any(|state| state == path))
     }
 
-    /// A failed read that leaves this view with a gap, which a later one may close.
+    /// A transient read error that has left this catalog incomplete. Reading the catalog again may succeed.
     pub fn gap(&self) -> Option<Unknown> {
-        self.unknown.clone().or_else(|| {
-            self.entries.iter().rev().find_map(|entry| crate::checkpoint::flaw::failed_read(entry.flaw.as_ref()?))
-        })
+        let of_an_entry = || self.entries.iter().rev().find_map(|entry| failed_read(entry.flaw.as_ref()?));
+        self.tracker_read_error.clone().or_else(of_an_entry)
     }
 
+    /// The facts of each entry, in the form that the retention policy takes.
     pub fn facts(&self) -> Vec<CheckpointFacts> {
         self.entries.iter().map(|entry| entry.facts.clone()).collect()
     }
 
+    /// The loss spike or NaN from which the run has not recovered, if there is one.
     pub fn bad_loss(&self) -> Option<&BadLoss> {
-        self.ledger.notes.losses.bad.as_ref()
+        self.loss_history.steps.losses.bad.as_ref()
     }
 
-    /// The job's settings: from its log, and from its newest checkpoint.
+    /// The job's settings, first as its log gives them and then as its newest good checkpoint does.
     pub fn settings(&self) -> impl Iterator<Item = &DeclaredSettings> {
-        let logged = Some(&self.ledger.progress.declared).filter(|declared| declared.initialized);
-        logged.into_iter().chain(&self.settings)
+        let logged = &self.loss_history.progress.declared;
+        logged.initialized.then_some(logged).into_iter().chain(&self.saved_settings)
     }
 
-    /// The last step, as the latest log has it.
-    pub fn last_target(&self) -> Option<u64> {
-        self.ledger.progress.target
-    }
-
-    pub fn has_a_log(&self) -> bool {
-        self.ledger.has_a_log()
+    /// The step at which training will be complete, according to the latest log.
+    pub(super) fn target_step(&self) -> Option<u64> {
+        self.loss_history.progress.target
     }
 }
 
-/// What a checkpoint's own files show, and the settings that it was saved with.
-fn examine(folder: &CheckpointFolder, found: &CheckpointDir) -> (CatalogEntry, DeclaredSettings) {
-    let examination = examination::examine(folder, found, None);
-    let (flaw, sealed, inventory) = (examination.flaw(), examination.is_sealed(), examination.inventory);
+/// Builds an entry from a checkpoint's own files. Also returns the settings that the checkpoint was saved with.
+fn read_entry(folder: &CheckpointFolder, checkpoint: &CheckpointDir) -> (CatalogEntry, DeclaredSettings) {
+    let examination = examination::examine(folder, checkpoint, None);
+    let flaw = examination.flaw();
+    let sealed = examination.is_sealed();
+    let inventory = examination.inventory;
     let contents = examination.contents.unwrap_or_default();
-    // At step 0 it is the seed from which training begins.
-    let (health, exclusion) = health::by_its_files(flaw.as_ref(), found.step > 0 && contents.is_the_model_alone);
-    let age = inventory.last_write.and_then(|time| time.elapsed().ok()).unwrap_or_default();
-    let (bytes, room) = (inventory.bytes(), inventory.room);
+    // A model with no training state is fine at step 0, where it is the seed from which training begins.
+    let (health, exclusion) = health::by_its_files(flaw.as_ref(), checkpoint.step > 0 && contents.is_model_only);
+    let facts = CheckpointFacts {
+        step: checkpoint.step,
+        health,
+        exclusion,
+        age: inventory.last_write.and_then(|time| time.elapsed().ok()).unwrap_or_default(),
+        bytes: inventory.bytes(),
+        room: inventory.disk_usage,
+        ..CheckpointFacts::default()
+    };
     let entry = CatalogEntry {
-        found: found.clone(),
-        facts: CheckpointFacts { step: found.step, health, exclusion, age, bytes, room, ..CheckpointFacts::default() },
+        found: checkpoint.clone(),
+        facts,
         flaw,
-        has_checksums: examination.record.is_some(),
+        has_checksums: examination.checksums.is_some(),
         suspect: false,
         saved_at: inventory.last_write.and_then(|time| Timestamp::try_from(time).ok()),
         sealed,
@@ -179,50 +196,79 @@ fn examine(folder: &CheckpointFolder, found: &CheckpointDir) -> (CatalogEntry, D
     (entry, contents.settings)
 }
 
-fn add_notes(
-    CatalogEntry { found, facts, suspect, .. }: &mut CatalogEntry,
-    settings: &DeclaredSettings,
-    notes: &Notes,
-) {
-    facts.validation_loss = notes.validation.get(&found.step).copied();
-    facts.from_a_stop = match settings.save_interval {
-        Some(interval) => !found.step.is_multiple_of(interval),
-        None => notes.stops.contains(&found.step),
-    };
-    let bad_since = notes.losses.bad.iter().map(|bad| bad.since).chain(notes.losses.lasting_nan()).min();
-    *suspect = bad_since.is_some_and(|since| found.step >= since);
+/// Whether the entry has a flaw only because a prune or the trainer removed it after it was listed.
+fn was_removed_meanwhile(entry: &CatalogEntry) -> bool {
+    entry.flaw.is_some() && matches!(reading::entry(&entry.found.path), Reading::Absent)
 }
 
-/// Finds the checkpoints that one kind's trackers name. A read that fails on the way is left in `unknown`.
-fn tracked(
-    folder: &CheckpointFolder,
-    entries: &[CatalogEntry],
-    trackers: &Trackers,
-    kind: CheckpointKind,
-    unknown: &mut Option<Unknown>,
-) -> TrackerState {
-    let of_kind = |entry: &CatalogEntry| {
-        (entry.found.kind == CheckpointKind::NonPersistent) == (kind == CheckpointKind::NonPersistent)
+/// Adds what the job's logs have said about the entry's step.
+fn add_history(entry: &mut CatalogEntry, settings: &DeclaredSettings, history: &StepHistory) {
+    let step = entry.found.step;
+    entry.facts.validation_loss = history.validation.get(&step).copied();
+    entry.facts.from_a_stop = match settings.save_interval {
+        Some(interval) => !step.is_multiple_of(interval),
+        None => history.stops.contains(&step),
     };
-    let own = entries.iter().filter(|entry| of_kind(entry)).map(|entry| &entry.found);
-    let by_text = match trackers.overshot(&folder.layout, own).map_err(|failed| *unknown = Some(failed)) {
-        Ok(Some(saved)) => entries.iter().position(|entry| entry.found.path == saved.path),
-        _ => entries.iter().rposition(|entry| of_kind(entry) && trackers.text_names(&entry.found)),
-    };
-    let mut state_names = |entry: &CatalogEntry| {
-        // Zeros that last are that checkpoint's flaw, and must not hold up the choice of another.
-        !matches!(entry.flaw, Some(Flaw::Zeros(_)))
-            && trackers.state_names(&entry.found).map_err(|failed| *unknown = Some(failed)) == Ok(true)
-    };
-    let by_state = by_text.filter(|index| state_names(&entries[*index]));
-    let by_state = by_state.or_else(|| entries.iter().rposition(|entry| of_kind(entry) && state_names(entry)));
-    TrackerState {
-        has_text: trackers.text.is_some(),
-        text_step: trackers.text_step(),
-        state_bytes: trackers.state.as_ref().map(Vec::len),
-        has_zeros: trackers.zeroed().is_some(),
-        by_text,
-        by_state,
+    let bad_since = history.losses.bad.iter().map(|bad| bad.since).chain(history.losses.lasting_nan()).min();
+    entry.suspect = bad_since.is_some_and(|since| step >= since);
+}
+
+fn read_trackers(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Trackers, Unknown> {
+    if !folder.layout.has_trackers() || kind == CheckpointKind::NonPersistent && !folder.has_non_persistent()? {
+        return Ok(Trackers::default());
+    }
+    let dir = folder.dir_of(kind);
+    let trackers = Trackers::read(&dir)?;
+    if !trackers.any_is_empty() {
+        return Ok(trackers);
+    }
+    std::thread::sleep(TRACKER_REWRITE_TIME);
+    Trackers::read(&dir)
+}
+
+/// Finds the entries that tracker files point at. A failed read counts as no match, and is kept in `read_error`.
+struct TrackerResolver<'a> {
+    folder: &'a CheckpointFolder,
+    entries: &'a [CatalogEntry],
+    read_error: Option<Unknown>,
+}
+
+impl TrackerResolver<'_> {
+    fn resolve(&mut self, trackers: &Trackers, kind: CheckpointKind) -> TrackerState {
+        let entries = self.entries;
+        // `release` shares the tracker files of the persistent checkpoints.
+        let is_of_kind = |entry: &CatalogEntry| {
+            (entry.found.kind == CheckpointKind::NonPersistent) == (kind == CheckpointKind::NonPersistent)
+        };
+        let checkpoints = entries.iter().filter(|entry| is_of_kind(entry)).map(|entry| &entry.found);
+        let by_text = match self.or_default(trackers.overshot_checkpoint(&self.folder.layout, checkpoints)) {
+            Some(saved) => entries.iter().position(|entry| entry.found.path == saved.path),
+            None => entries.iter().rposition(|entry| is_of_kind(entry) && trackers.text_points_at(&entry.found)),
+        };
+        let by_state = match by_text {
+            Some(index) if self.state_points_at(trackers, &entries[index]) => Some(index),
+            _ => entries.iter().rposition(|entry| is_of_kind(entry) && self.state_points_at(trackers, entry)),
+        };
+        TrackerState {
+            has_text: trackers.text.is_some(),
+            text_step: trackers.text_step(),
+            state_bytes: trackers.state.as_ref().map(Vec::len),
+            has_zeros: trackers.zeroed_file().is_some(),
+            by_text,
+            by_state,
+        }
+    }
+
+    fn state_points_at(&mut self, trackers: &Trackers, entry: &CatalogEntry) -> bool {
+        // A checkpoint that reads as zeros already has that flaw. It must not block the choice of another checkpoint.
+        !matches!(entry.flaw, Some(Flaw::Zeros(_))) && self.or_default(trackers.state_points_at(&entry.found))
+    }
+
+    fn or_default<T: Default>(&mut self, result: Result<T, Unknown>) -> T {
+        result.unwrap_or_else(|error| {
+            self.read_error = Some(error);
+            T::default()
+        })
     }
 }
 
@@ -230,78 +276,15 @@ fn tracker_problem(
     folder: &CheckpointFolder,
     entries: &[CatalogEntry],
     trackers: &Trackers,
-    tracked: &TrackerState,
+    resolved: &TrackerState,
 ) -> Option<String> {
+    if !folder.layout.has_trackers() {
+        return None;
+    }
+    if let Some(index) = resolved.by_text {
+        return trackers.state_problem(&entries[index].found, &folder.layout, resolved.by_state == Some(index));
+    }
     let has_saved =
         entries.iter().any(|entry| entry.found.kind != CheckpointKind::NonPersistent && entry.flaw.is_none());
-    match tracked.by_text {
-        _ if !folder.layout.tracked => None,
-        Some(index) => {
-            trackers.state_problem(&entries[index].found, folder.layout.both_trackers, tracked.by_state == Some(index))
-        }
-        None => (has_saved || trackers.exist()).then(|| trackers.text_problem()),
-    }
-}
-
-fn read_trackers(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Trackers, Unknown> {
-    let home = folder.home_of(kind);
-    if !folder.layout.tracked || kind == CheckpointKind::NonPersistent && !folder.has_non_persistent()? {
-        return Ok(Trackers::default());
-    }
-    match Trackers::read(&home)? {
-        trackers if trackers.look_cut() => {
-            std::thread::sleep(Duration::from_millis(100));
-            Trackers::read(&home)
-        }
-        trackers => Ok(trackers),
-    }
-}
-
-/// A path in the folder, and each folder on the way to it.
-fn with_parents<'a>(dir: &'a Path, path: &'a Path) -> impl Iterator<Item = PathBuf> {
-    path.ancestors().take_while(move |path| path.starts_with(dir)).map(Path::to_owned)
-}
-
-fn referred_to(
-    folder: &CheckpointFolder,
-    listing: &Listing,
-    activity: &JobActivity,
-) -> Result<HashSet<PathBuf>, Unknown> {
-    let links = listing.others.iter().filter(|(_, file_type)| file_type.is_symlink()).map(|(path, _)| path);
-    let links = links.chain(listing.found.iter().filter(|found| found.is_link).map(|found| &found.path));
-    let mut targets = Vec::new();
-    for link in links {
-        if let Some(target) = reading::of(link, Path::canonicalize).unless_transient()? {
-            targets.push(target);
-            continue;
-        }
-        // A link that leads nowhere on this host may have the path that a container or another host sees. It still
-        // names what it was made for.
-        let written = reading::of(link, |link| fs::read_link(link)).unless_transient()?.unwrap_or_default();
-        let names: Vec<_> = written.iter().collect();
-        targets.extend((0..names.len()).map(|first| folder.dir.join(PathBuf::from_iter(&names[first..]))));
-    }
-    let named = activity.named.iter().map(|name| folder.dir.join(name));
-    Ok(targets.iter().flat_map(|target| with_parents(&folder.dir, target)).chain(named).collect())
-}
-
-/// What the processes that this user may look into have open.
-#[derive(Default)]
-struct Open {
-    at_all: HashSet<PathBuf>,
-    for_writing: HashSet<PathBuf>,
-}
-
-impl Open {
-    fn below(dir: &Path) -> Self {
-        let mut open = Self::default();
-        // Another trainctl only ever looks.
-        for process in Table::read().all().filter(|process| process.comm != "trainctl") {
-            for (file, for_writing) in process.open_files().into_iter().filter(|(file, _)| file.starts_with(dir)) {
-                open.at_all.extend(with_parents(dir, &file));
-                open.for_writing.extend(with_parents(dir, &file).filter(|_| for_writing));
-            }
-        }
-        open
-    }
+    (has_saved || trackers.any_exists()).then(|| trackers.text_problem())
 }

@@ -1,4 +1,4 @@
-//! Converts between a failed read and the flaw that it gives a checkpoint.
+//! Converts between a failed read ([`Unknown`]) and the [`Flaw`] that it gives a checkpoint.
 
 use crate::domain::health::Flaw;
 use crate::sys::reading::Unknown;
@@ -7,12 +7,12 @@ impl From<Unknown> for Flaw {
     fn from(unknown: Unknown) -> Self {
         match unknown {
             Unknown { path, why, is_transient: true } => Self::Unknown { path, why },
-            standing => Self::Unreadable(standing.to_string()),
+            permanent => Self::Unreadable(permanent.to_string()),
         }
     }
 }
 
-/// The failed read behind a flaw, if it may pass.
+/// The failed read behind a flaw, if that failure is transient.
 pub fn failed_read(flaw: &Flaw) -> Option<Unknown> {
     let Flaw::Unknown { path, why } = flaw else { return None };
     Some(Unknown { path: path.clone(), why: why.clone(), is_transient: true })

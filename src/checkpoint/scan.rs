@@ -1,4 +1,7 @@
-//! The supervisor's quick look, several times a second during a stop: the checkpoint that the job last finished.
+//! The supervisor's quick check for the checkpoint that the job finished last.
+//!
+//! A scan runs several times a second during a stop. So unlike a catalog, it examines as few checkpoints as it can, and
+//! remembers the last one that passed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,8 +10,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 
-use super::examination;
-use super::folder::{CheckpointFolder, Listing};
+use super::flaw::failed_read;
+use super::folder::CheckpointFolder;
+use super::inspect::examination;
+use super::listing::Listing;
 use super::trackers::Trackers;
 use crate::config::CheckpointsConfig;
 use crate::domain::framework::{Framework, HandlerClaim, Progress};
@@ -17,41 +22,58 @@ use crate::domain::run::{Checkpoint, CheckpointReport, ScanRequest, Unreadable};
 use crate::sys::reading::{self, Unknown};
 use crate::sys::{files, mounts, network_fs, paths};
 
-/// A save under way is among the first or the last few past the good checkpoint, whatever else lies there.
+/// How many of the first and of the last unfinished checkpoints have their size measured. A save in progress is among
+/// those, however many others the folder holds.
 const MEASURED_AT_EACH_END: usize = 8;
-const RECENT: usize = 100;
-const ZEROS_ARE_BELIEVED_AFTER: Duration = Duration::from_secs(30);
+/// The most steps to return in `CheckpointReport::recent`.
+const MAX_RECENT: usize = 100;
+/// For this long, a file that reads as zeros is taken for an outage of the file system. After that it is damage.
+const ZEROS_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
+/// Scans the checkpoint folder of one attempt, again and again.
 pub struct Scanner {
     framework: Arc<dyn Framework>,
-    configured: CheckpointsConfig,
-    /// The last checkpoint that passed, and when its folder had last changed: a large `.metadata` is read once.
-    passed: Option<(PathBuf, SystemTime, bool)>,
+    config: CheckpointsConfig,
+    last_passed: Option<Passed>,
+    /// What the settings in one of this attempt's checkpoints say about the stop handler.
     handler_claim: HandlerClaim,
-    /// Since when every look has met a file of zeros.
+    /// Since when every scan has met a file that reads as zeros.
     zeros_since: Option<Instant>,
 }
 
-/// One look at one folder.
-struct Look<'a> {
-    folder: CheckpointFolder,
-    listing: Listing,
-    request: &'a ScanRequest,
-    passed: &'a mut Option<(PathBuf, SystemTime, bool)>,
-    /// A file that the answer rests on, and that a network file system gave as zeros.
-    zeros: Option<PathBuf>,
+/// A checkpoint that has passed its check. It is not examined again until its folder changes, because its `.metadata`
+/// can be large.
+struct Passed {
+    path: PathBuf,
+    modified: SystemTime,
+    is_sealed: bool,
 }
 
-/// What is wrong with a checkpoint, or with the trackers.
-type Problem = String;
+/// The result of checking one checkpoint.
+enum CheckResult {
+    /// `is_sealed` means that the checkpoint's own files show that its save has finished.
+    Passed { is_sealed: bool },
+    /// What is wrong with the checkpoint, for the user.
+    Failed(String),
+}
+
+impl CheckResult {
+    fn problem(self) -> Option<String> {
+        match self {
+            Self::Passed { .. } => None,
+            Self::Failed(problem) => Some(problem),
+        }
+    }
+}
 
 impl Scanner {
-    pub fn new(framework: Arc<dyn Framework>, configured: CheckpointsConfig) -> Self {
-        Self { framework, configured, passed: None, handler_claim: HandlerClaim::Unknown, zeros_since: None }
+    pub fn new(framework: Arc<dyn Framework>, config: CheckpointsConfig) -> Self {
+        Self { framework, config, last_passed: None, handler_claim: HandlerClaim::Unknown, zeros_since: None }
     }
 
+    /// Scans the folder once. A transient read error is reported in `unreadable`, and never as a checkpoint's problem.
     pub fn scan(&mut self, request: &ScanRequest) -> CheckpointReport {
-        self.try_to_scan(request).unwrap_or_else(|Unknown { path, why, .. }| CheckpointReport {
+        self.try_scan(request).unwrap_or_else(|Unknown { path, why, .. }| CheckpointReport {
             is_on_a_network: !mounts::is_local(&path),
             unreadable: Some(Unreadable { path, why }),
             handler_claim: self.handler_claim.clone(),
@@ -59,173 +81,244 @@ impl Scanner {
         })
     }
 
-    /// The error is one that may pass.
-    fn try_to_scan(&mut self, request: &ScanRequest) -> Result<CheckpointReport, Unknown> {
-        // Where the job really saves is what counts, whatever the config says.
-        let resolved = |dir: &PathBuf| reading::of(dir, Path::canonicalize).unless_transient();
-        let actual = request.job_saves_to.as_ref().map(resolved).transpose()?.flatten();
-        let actual = actual
-            .or_else(|| request.job_saves_to.as_deref().filter(|_| request.saves_by_full_path).map(paths::resolve));
-        let elsewhere = actual.filter(|actual| Some(actual) != self.configured.dir.as_ref());
-        let place = elsewhere.clone().map(|dir| CheckpointsConfig { dir: Some(dir), ..CheckpointsConfig::default() });
-        let place = place.as_ref().unwrap_or(&self.configured);
-        let failed = |problem: String| CheckpointReport { problem: Some(problem), ..CheckpointReport::default() };
-        let Some((dir, state_dir)) = place.dir.clone().zip(place.state_dir()) else {
-            let report = failed("trainctl cannot see where it saves; set `dir` under [checkpoints]".to_owned());
-            return Ok(CheckpointReport { has_no_folder: true, ..report });
+    /// Fails only with a transient error.
+    fn try_scan(&mut self, request: &ScanRequest) -> Result<CheckpointReport, Unknown> {
+        // The folder that counts is the one that the job really saves to, whatever the config says.
+        let elsewhere = actual_save_dir(request)?.filter(|actual| Some(actual) != self.config.dir.as_ref());
+        let config = match &elsewhere {
+            Some(dir) => &CheckpointsConfig { dir: Some(dir.clone()), ..CheckpointsConfig::default() },
+            None => &self.config,
+        };
+        let (Some(dir), Some(state_dir)) = (config.dir.clone(), config.state_dir()) else {
+            let problem = "trainctl cannot see where it saves; set `dir` under [checkpoints]".to_owned();
+            return Ok(CheckpointReport { problem: Some(problem), has_no_folder: true, ..CheckpointReport::default() });
         };
         let folder = CheckpointFolder::new(self.framework.clone(), dir, state_dir);
         let is_on_a_network = folder.is_on_a_network();
-        let mut look = Look { folder, listing: Listing::default(), request, passed: &mut self.passed, zeros: None };
-        let report = match look.report() {
-            Err(standing) if !standing.is_transient => failed(standing.to_string()),
-            report => report?,
+        let mut scan = Scan {
+            folder,
+            listing: Listing::default(),
+            request,
+            last_passed: &mut self.last_passed,
+            zeroed_file: None,
         };
-        self.zeros_since = look.zeros.as_ref().map(|_| self.zeros_since.unwrap_or_else(Instant::now));
-        if let Some((path, since)) = look.zeros.zip(self.zeros_since)
-            && since.elapsed() < ZEROS_ARE_BELIEVED_AFTER
-        {
-            return Err(Unknown::implausible(&path, "it reads as zeros"));
+        let report = match scan.run() {
+            Ok(report) => report,
+            Err(error) if error.is_transient => return Err(error),
+            Err(error) => CheckpointReport { problem: Some(error.to_string()), ..CheckpointReport::default() },
+        };
+        if let Some(path) = scan.zeroed_file {
+            if self.zeros_since.get_or_insert_with(Instant::now).elapsed() < ZEROS_GRACE_PERIOD {
+                return Err(Unknown::implausible(&path, "it reads as zeros"));
+            }
+        } else {
+            self.zeros_since = None;
         }
-        if let (HandlerClaim::Unknown, Some(checkpoint), Some(since)) =
-            (&self.handler_claim, &report.good, request.settings_since)
+        if self.handler_claim == HandlerClaim::Unknown
+            && let Some(checkpoint) = &report.good
+            && let Some(since) = request.settings_since
         {
             self.handler_claim = self.read_handler_claim(checkpoint, since).unwrap_or_default();
         }
-        let elsewhere = elsewhere.filter(|_| self.configured.dir.is_some());
-        Ok(CheckpointReport { elsewhere, handler_claim: self.handler_claim.clone(), is_on_a_network, ..report })
+        Ok(CheckpointReport {
+            elsewhere: if self.config.dir.is_some() { elsewhere } else { None },
+            handler_claim: self.handler_claim.clone(),
+            is_on_a_network,
+            ..report
+        })
     }
 
-    /// An older checkpoint is from another launch, which may have had other settings.
+    /// Reads the checkpoint's settings file, if it was written after `since`. An older file comes from another launch,
+    /// which may have had other settings. If the read fails, the next scan tries again.
     fn read_handler_claim(&self, checkpoint: &Checkpoint, since: Timestamp) -> Option<HandlerClaim> {
-        let path = checkpoint.path.join(self.framework.layout().settings?);
-        let written = fs::metadata(&path).and_then(|file| file.modified()).ok()?;
-        Timestamp::try_from(written).ok().filter(|written| *written > since)?;
+        let path = checkpoint.path.join(self.framework.layout().settings_file?);
+        let modified = fs::metadata(&path).and_then(|file| file.modified()).ok()?;
+        if Timestamp::try_from(modified).ok()? <= since {
+            return None;
+        }
+        let text = fs::read_to_string(&path).ok()?;
+        if network_fs::are_doubtful_zeros(&path, text.as_bytes()) {
+            return None;
+        }
         let mut progress = Progress::default();
-        // With no answer the promise stays unknown, and the next look asks again.
-        let text =
-            fs::read_to_string(&path).ok().filter(|text| !network_fs::are_doubtful_zeros(&path, text.as_bytes()))?;
-        text.lines().for_each(|line| self.framework.read_line(line, &mut progress));
+        for line in text.lines() {
+            self.framework.read_line(line, &mut progress);
+        }
         progress.declared.initialized = true;
         Some(self.framework.handler_claim(&progress.declared))
     }
 }
 
-impl Look<'_> {
-    fn report(&mut self) -> Result<CheckpointReport, Unknown> {
-        let Self { folder, request, .. } = &*self;
-        let request = *request;
-        // Trackers first: they are written last, so whatever they name is in the listing.
-        let trackers = folder.layout.tracked.then(|| Trackers::read(&folder.dir)).transpose()?;
-        let mut listing = folder.list(CheckpointKind::Persistent)?;
-        trackers.iter().try_for_each(|trackers| listing.check_against(folder, trackers))?;
-        if let Some((path, ..)) = self.passed.as_ref().filter(|(path, ..)| path.parent() == Some(&folder.dir))
-            && !listing.found.iter().any(|found| found.path == *path)
-        {
-            network_fs::confirm_unlisted(path)?;
+/// The folder that the job says it saves to, with symlinks resolved. A relative path counts only if the folder exists.
+fn actual_save_dir(request: &ScanRequest) -> Result<Option<PathBuf>, Unknown> {
+    let Some(dir) = &request.job_saves_to else { return Ok(None) };
+    Ok(match reading::of(dir, Path::canonicalize).unless_transient()? {
+        None if request.saves_by_full_path => Some(paths::resolve(dir)),
+        existing => existing,
+    })
+}
+
+/// One scan of one folder.
+struct Scan<'a> {
+    folder: CheckpointFolder,
+    listing: Listing,
+    request: &'a ScanRequest,
+    last_passed: &'a mut Option<Passed>,
+    /// A file that the result depends on, and for which a network file system returned only zeros.
+    zeroed_file: Option<PathBuf>,
+}
+
+impl Scan<'_> {
+    fn run(&mut self) -> Result<CheckpointReport, Unknown> {
+        let request = self.request;
+        let trackers = self.read_folder()?;
+        if request.afresh {
+            *self.last_passed = None;
         }
-        let zeroed = trackers.as_ref().and_then(Trackers::zeroed).filter(|_| folder.is_on_a_network());
-        self.zeros = zeroed.map(|name| folder.dir.join(name));
-        self.passed.take_if(|_| request.afresh);
-        listing.found.retain(|found| found.kind != CheckpointKind::Release);
-        let found = listing.found.clone();
-        self.listing = listing;
+        let mut checkpoints = self.listing.checkpoints.clone();
+        checkpoints.retain(|checkpoint| checkpoint.kind != CheckpointKind::Release);
 
         let mut report = CheckpointReport::default();
         match &trackers {
-            Some(trackers) => match self.tracked(trackers, &found)? {
-                Ok(checkpoint) => report.good = checkpoint,
-                Err(_) if found.is_empty() && trackers.text_step().is_none_or(|step| step == 0) => {}
-                Err(problem) => report.problem = Some(problem),
-            },
-            None => report.good = self.newest_complete(&found, request.settled_through)?,
+            Some(trackers) => self.check_tracked(trackers, &checkpoints, &mut report)?,
+            None => report.good = self.newest_complete(&checkpoints, request.settled_through)?,
         }
-        let good = report.good.as_ref().map(|checkpoint| checkpoint.step);
-        let ahead: Vec<&CheckpointDir> = found.iter().filter(|found| Some(found.step) > good).collect();
+        let good_step = report.good.as_ref().map(|checkpoint| checkpoint.step);
+        let unfinished: Vec<&CheckpointDir> =
+            checkpoints.iter().filter(|checkpoint| Some(checkpoint.step) > good_step).collect();
         if request.afresh {
-            if let Some(trackers) = trackers.filter(|_| good.is_none()) {
-                report.fallback = self.newest_complete(&found, trackers.text_step().or(request.settled_through))?;
+            if let Some(trackers) = &trackers
+                && good_step.is_none()
+            {
+                report.fallback =
+                    self.newest_complete(&checkpoints, trackers.text_step().or(request.settled_through))?;
             }
-            if let Some(next) = ahead.first().filter(|_| report.problem.is_none()) {
+            if let Some(next) = unfinished.first()
+                && report.problem.is_none()
+            {
                 let unproven = || format!("nothing shows that the checkpoint of step {} was finished", next.step);
-                report.problem = Some(self.check(next)?.err().unwrap_or_else(unproven));
+                report.problem = Some(self.check(next)?.problem().unwrap_or_else(unproven));
             }
         }
-        if let Some(overdue) = ahead.iter().find(|found| Some(found.step) == request.overdue) {
-            report.problem = self.check(overdue)?.err().or(report.problem);
+        if let Some(overdue) = unfinished.iter().find(|checkpoint| Some(checkpoint.step) == request.overdue)
+            && let Some(problem) = self.check(overdue)?.problem()
+        {
+            report.problem = Some(problem);
         }
-        let behind = found.iter().rev().map(|found| found.step).filter(|step| *step > 0 && Some(*step) <= good);
-        report.recent = behind.take(RECENT).collect();
-        report.unfinished = ahead.iter().map(|found| found.step).collect();
+        let newest_first = checkpoints.iter().rev().map(|checkpoint| checkpoint.step);
+        report.recent = newest_first.filter(|step| *step > 0 && Some(*step) <= good_step).take(MAX_RECENT).collect();
+        report.unfinished = unfinished.iter().map(|checkpoint| checkpoint.step).collect();
         if request.measure {
-            let paths: Vec<&PathBuf> = ahead.iter().map(|found| &found.path).chain(self.temporaries()).collect();
-            let near_an_end = |index: usize| index.min(paths.len() - 1 - index) < MEASURED_AT_EACH_END;
-            report.bytes =
-                (0..paths.len()).filter(|index| near_an_end(*index)).map(|index| files::size_of(paths[index])).sum();
+            report.bytes = self.measure(&unfinished);
         }
         Ok(report)
     }
 
-    /// What may be a checkpoint that is being written under another name.
-    fn temporaries(&self) -> impl Iterator<Item = &PathBuf> {
-        self.listing.others.iter().map(|(path, _)| path).filter(|path| {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-            ["tmp", "temp", "partial"].iter().any(|mark| name.contains(mark))
-        })
+    /// Fills in `self.listing`, and returns the tracker files if the framework has any.
+    fn read_folder(&mut self) -> Result<Option<Trackers>, Unknown> {
+        let folder = &self.folder;
+        // A save writes the tracker files last. Reading them first ensures that what they point at is in the listing.
+        let trackers = if folder.layout.has_trackers() { Some(Trackers::read(&folder.dir)?) } else { None };
+        self.listing = Listing::of_kind(folder, CheckpointKind::Persistent)?;
+        if let Some(trackers) = &trackers {
+            self.listing.confirm_includes(folder, trackers)?;
+        }
+        if let Some(passed) = self.last_passed.as_ref()
+            && passed.path.parent() == Some(&folder.dir)
+            && !self.listing.checkpoints.iter().any(|checkpoint| checkpoint.path == passed.path)
+        {
+            network_fs::confirm_unlisted(&passed.path)?;
+        }
+        if let Some(name) = trackers.as_ref().and_then(Trackers::zeroed_file)
+            && folder.is_on_a_network()
+        {
+            self.zeroed_file = Some(folder.dir.join(name));
+        }
+        Ok(trackers)
     }
 
-    fn tracked(
+    /// Checks the checkpoint that the tracker files point at, and sets either `good` or `problem` in the report. It
+    /// sets neither if the job has not saved yet.
+    fn check_tracked(
         &mut self,
         trackers: &Trackers,
-        found: &[CheckpointDir],
-    ) -> Result<Result<Option<Checkpoint>, Problem>, Unknown> {
-        let named = || found.iter().rfind(|found| trackers.text_names(found));
-        let Some(found) = trackers.overshot(&self.folder.layout, found.iter())?.or_else(named) else {
-            return Ok(Err(trackers.text_problem()));
+        checkpoints: &[CheckpointDir],
+        report: &mut CheckpointReport,
+    ) -> Result<(), Unknown> {
+        let overshot = trackers.overshot_checkpoint(&self.folder.layout, checkpoints.iter())?;
+        let tracked = overshot.or_else(|| checkpoints.iter().rfind(|checkpoint| trackers.text_points_at(checkpoint)));
+        let Some(tracked) = tracked else {
+            if !checkpoints.is_empty() || trackers.text_step() > Some(0) {
+                report.problem = Some(trackers.text_problem());
+            }
+            return Ok(());
         };
-        if let Err(problem) = self.check(found)? {
-            return Ok(Err(problem));
+        if let CheckResult::Failed(problem) = self.check(tracked)? {
+            report.problem = Some(problem);
+            return Ok(());
         }
-        // So that the next look examines it, and finds out whether the trouble is its own.
-        let is_named = trackers.state_names(found).inspect_err(|_| *self.passed = None)?;
-        Ok(trackers
-            .state_problem(found, self.folder.layout.both_trackers, is_named)
-            .map_or(Ok(found.checkpoint()), Err))
+        // If this read fails, the next scan must examine the checkpoint again, to see whether it is the one at fault.
+        let state_points_at_it = trackers.state_points_at(tracked).inspect_err(|_| *self.last_passed = None)?;
+        match trackers.state_problem(tracked, &self.folder.layout, state_points_at_it) {
+            Some(problem) => report.problem = Some(problem),
+            None => report.good = tracked.checkpoint(),
+        }
+        Ok(())
     }
 
+    /// The newest checkpoint that passes its check. One that is not sealed counts only up to `settled_through`.
     fn newest_complete(
         &mut self,
-        found: &[CheckpointDir],
+        checkpoints: &[CheckpointDir],
         settled_through: Option<u64>,
     ) -> Result<Option<Checkpoint>, Unknown> {
-        for found in found.iter().rev() {
-            if self.check(found)?.is_ok_and(|sealed| sealed || Some(found.step) <= settled_through) {
-                return Ok(found.checkpoint());
+        for checkpoint in checkpoints.iter().rev() {
+            if let CheckResult::Passed { is_sealed } = self.check(checkpoint)?
+                && (is_sealed || Some(checkpoint.step) <= settled_through)
+            {
+                return Ok(checkpoint.checkpoint());
             }
         }
         Ok(None)
     }
 
-    /// Returns whether it is sealed.
-    fn check(&mut self, found: &CheckpointDir) -> Result<Result<bool, Problem>, Unknown> {
-        let changed = fs::metadata(&found.path).and_then(|folder| folder.modified()).ok();
-        if let Some((.., sealed)) =
-            self.passed.as_ref().filter(|(path, then, _)| *path == found.path && Some(*then) == changed)
+    fn check(&mut self, checkpoint: &CheckpointDir) -> Result<CheckResult, Unknown> {
+        let modified = fs::metadata(&checkpoint.path).and_then(|folder| folder.modified()).ok();
+        if let Some(passed) = self.last_passed.as_ref()
+            && passed.path == checkpoint.path
+            && Some(passed.modified) == modified
         {
-            return Ok(Ok(*sealed));
+            return Ok(CheckResult::Passed { is_sealed: passed.is_sealed });
         }
-        let loader_state = self.folder.loader_state_among(&self.listing)?.remove(&found.name()).unwrap_or_default();
-        let found = CheckpointDir { loader_state, ..found.clone() };
-        let examination = examination::examine(&self.folder, &found, self.request.format.as_deref());
+        let loader_state = self.listing.loader_state(&self.folder)?.remove(&checkpoint.name()).unwrap_or_default();
+        let checkpoint = CheckpointDir { loader_state, ..checkpoint.clone() };
+        let examination = examination::examine(&self.folder, &checkpoint, self.request.format.as_deref());
         if let Some(flaw) = examination.flaw() {
-            crate::checkpoint::flaw::failed_read(&flaw).map_or(Ok(()), Err)?;
+            if let Some(error) = failed_read(&flaw) {
+                return Err(error);
+            }
             if let Flaw::Zeros(path) = &flaw {
-                self.zeros = Some(path.clone());
+                self.zeroed_file = Some(path.clone());
             }
             let state = if matches!(flaw, Flaw::Damaged(_) | Flaw::Zeros(_)) { "corrupt" } else { "incomplete" };
-            return Ok(Err(format!("the checkpoint of step {} is {state}: {flaw}", found.step)));
+            return Ok(CheckResult::Failed(format!("the checkpoint of step {} is {state}: {flaw}", checkpoint.step)));
         }
-        *self.passed = changed.map(|changed| (found.path, changed, examination.is_sealed()));
-        Ok(Ok(examination.is_sealed()))
+        let is_sealed = examination.is_sealed();
+        *self.last_passed = modified.map(|modified| Passed { path: checkpoint.path, modified, is_sealed });
+        Ok(CheckResult::Passed { is_sealed })
     }
+
+    /// The total size of whatever may be a save in progress. If it grows, the save is making progress.
+    fn measure(&self, unfinished: &[&CheckpointDir]) -> u64 {
+        let temporaries = self.listing.others.iter().map(|(path, _)| path).filter(|path| has_a_temporary_name(path));
+        let paths: Vec<&PathBuf> = unfinished.iter().map(|checkpoint| &checkpoint.path).chain(temporaries).collect();
+        let is_near_an_end = |index: usize| index.min(paths.len() - 1 - index) < MEASURED_AT_EACH_END;
+        (0..paths.len()).filter(|index| is_near_an_end(*index)).map(|index| files::size_of(paths[index])).sum()
+    }
+}
+
+/// Some trainers write a checkpoint under a temporary name, and rename it when it is complete.
+fn has_a_temporary_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    ["tmp", "temp", "partial"].iter().any(|word| name.contains(word))
 }

@@ -1,7 +1,7 @@
-//! How much room the checkpoints' file system has, by its own word and by a trial write.
+//! Measures the free space for checkpoints. A network file system can report that wrongly, so a test write confirms a
+//! report that the disk is full.
 
 use std::io::{self, ErrorKind};
-use std::path::Path;
 
 use anyhow::{Context, Result};
 
@@ -10,55 +10,62 @@ use crate::domain::space::Space;
 use crate::sys::reading::{self, Unknown};
 use crate::sys::{disk, mounts, network_fs};
 
-/// What [`disk::try_a_write`] takes.
-const TRIAL: Space = Space { bytes: 16 * 1024, inodes: 1 };
+/// The space that a test write needs.
+const TEST_WRITE_SIZE: Space = Space { bytes: 16 * 1024, inodes: 1 };
 
-/// What the file system says is free.
+/// The free space that the file system reports.
 #[derive(Clone, Copy)]
-pub(super) struct Free {
-    pub room: Space,
-    /// It is a local disk's word, or a trial write bears it out.
+pub(super) struct FreeSpace {
+    pub space: Space,
+    /// The figure comes from a local disk, or a test write has confirmed it.
     pub is_certain: bool,
 }
 
 impl CheckpointManager {
-    /// `None` where the file system does not tell.
-    pub(super) fn stated_room(&self) -> Result<Option<Space>> {
+    /// The free space as the file system reports it, or `None` if it does not report any.
+    pub(super) fn reported_free_space(&self) -> Result<Option<Space>> {
         let exists = network_fs::exists(&self.folder.dir)?;
-        let dir = self.config.checkpoint_home().filter(|_| !exists).unwrap_or(&self.folder.dir);
-        let free = disk::free(dir).map_err(|error| network_fs::of_a_write(dir, error));
-        let free = free.with_context(|| format!("cannot tell how much room {} has", dir.display()))?;
-        // Below a missing mount, the answer would be that of the disk underneath.
+        let dir = match self.config.checkpoint_home() {
+            Some(home) if !exists => home,
+            _ => &self.folder.dir,
+        };
+        let free = disk::free(dir)
+            .map_err(|error| network_fs::of_a_write(dir, error))
+            .with_context(|| format!("cannot tell how much room {} has", dir.display()))?;
+        // If the mount is missing, the figure is that of the disk underneath it.
         mounts::require(dir)?;
         Ok(free.map(|(bytes, inodes)| Space { bytes, inodes: inodes.unwrap_or(u64::MAX) }))
     }
 
-    /// `None` also where a write proves the file system's word wrong.
-    pub(super) fn free_room(&self) -> Result<Option<Free>> {
-        let Some(room) = self.stated_room()? else { return Ok(None) };
-        let is_certain = !self.folder.is_on_a_network();
-        if is_certain || room.holds(TRIAL) {
-            return Ok(Some(Free { room, is_certain }));
+    /// The reported free space. It is also `None` if a network file system reports being full, yet a test write
+    /// succeeds.
+    pub(super) fn free_space(&self) -> Result<Option<FreeSpace>> {
+        let Some(space) = self.reported_free_space()? else { return Ok(None) };
+        let is_local = !self.folder.is_on_a_network();
+        if is_local || space.holds(TEST_WRITE_SIZE) {
+            return Ok(Some(FreeSpace { space, is_certain: is_local }));
         }
-        let is_full = |error: io::Error| matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
-        Ok(self.try_a_write()?.err().map(|error| Free { room, is_certain: is_full(error) }))
+        let Some(error) = self.test_write_error()? else { return Ok(None) };
+        let is_full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+        Ok(Some(FreeSpace { space, is_certain: is_full }))
     }
 
-    /// The outer error is an outage, which says nothing of the room.
-    pub(super) fn try_a_write(&self) -> Result<io::Result<()>, Unknown> {
-        let folder: &Path = &self.folder.state_dir;
-        let Err(error) = disk::try_a_write(folder) else { return Ok(Ok(())) };
+    /// Writes a small file in the state folder, and returns the reason if that is refused. An `Err` means that the file
+    /// system is unavailable, which says nothing about its free space.
+    pub(super) fn test_write_error(&self) -> Result<Option<io::Error>, Unknown> {
+        let dir = &self.folder.state_dir;
+        let Err(error) = disk::try_a_write(dir) else { return Ok(None) };
         if !self.folder.is_on_a_network() {
-            return Ok(Err(error));
+            return Ok(Some(error));
         }
-        // The error names the trial's file, which hides its number.
-        let is_plain = matches!(
+        // The error has been wrapped to name the test file, so only its kind is left to go by, and not its errno.
+        let is_a_refusal = matches!(
             error.kind(),
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::ReadOnlyFilesystem | ErrorKind::FileTooLarge
         );
-        if is_plain || !reading::entry(folder).exists()? {
-            return Ok(Err(error));
+        if is_a_refusal || !reading::entry(dir).exists()? {
+            return Ok(Some(error));
         }
-        Err(Unknown::implausible(folder, &error.to_string()))
+        Err(Unknown::implausible(dir, &error.to_string()))
     }
 }

@@ -1,4 +1,4 @@
-//! Takes the checksums of an attempt's saves.
+//! Records the checksums of an attempt's saves in the background, one checkpoint at a time.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -9,44 +9,52 @@ use jiff::Timestamp;
 
 use super::CheckpointManager;
 use crate::checkpoint::checksums::{self, Pass, Verdict};
+use crate::checkpoint::flaw::failed_read;
 use crate::checkpoint::{CatalogEntry, HashOptions};
 use crate::domain::retention;
 use crate::domain::run::{Attempt, MaintenanceReport, Record};
 use crate::sys::reading::Unknown;
 
-/// The seconds to wait after each setback in a row. After the last, the work is left until the next save.
-const PAUSES: [u64; 5] = [1, 2, 4, 8, 15];
-/// A save that can never be read must not keep the others from their turn.
-const MOST_TRIES: usize = 3 * PAUSES.len();
+/// How long to wait after each transient failure in a row. After the last wait, hashing is left until the next save.
+const RETRY_DELAY_SECONDS: [u64; 5] = [1, 2, 4, 8, 15];
+/// The limit on tries for one save, so that a save which can never be read does not hold up the others.
+const MAX_TRIES: usize = 3 * RETRY_DELAY_SECONDS.len();
 
-/// Each save is tried once, unless a network file system gave no answer.
+/// A checkpoint's path and the time of its save. The time tells two saves of the same step apart.
+type SaveKey = (PathBuf, Option<Timestamp>);
+
+fn save_key(entry: &CatalogEntry) -> SaveKey {
+    (entry.found.path.clone(), entry.saved_at)
+}
+
+/// The state of one attempt's background hashing. Each save is tried once, unless it is on a network file system and
+/// the result may have been caused by an outage.
 #[derive(Default)]
 pub struct Hashing {
-    tries: HashMap<(PathBuf, Option<Timestamp>), usize>,
-    setbacks_in_a_row: usize,
+    tries: HashMap<SaveKey, usize>,
+    consecutive_failures: usize,
 }
 
 impl Hashing {
-    /// Returns whether another call may find something to do.
+    /// Hashes the next checkpoint that needs it, and adds the outcome to `report`. Returns whether to call again.
     pub fn hash_one(&mut self, manager: &CheckpointManager, attempt: &Attempt, report: &mut MaintenanceReport) -> bool {
-        let hashed = match self.next(manager, attempt) {
+        let earlier_failures = std::mem::take(&mut self.consecutive_failures);
+        let result = match self.next_checkpoint(manager, attempt) {
             Ok(Some(entry)) => self.hash(manager, &entry, report),
-            Err(error) if manager.may_pass(&error) => Err(error),
-            // The prune tells of a folder that cannot be read.
-            Ok(None) | Err(_) => {
-                self.setbacks_in_a_row = 0;
-                return false;
-            }
+            Err(error) if manager.should_retry(&error) => Err(error),
+            // If the folder cannot be read at all, the prune reports that.
+            Ok(None) | Err(_) => return false,
         };
-        let setbacks = std::mem::take(&mut self.setbacks_in_a_row);
-        let Err(error) = hashed else { return true };
-        if let Some(pause) = PAUSES.get(setbacks).filter(|_| manager.may_pass(&error)) {
-            self.setbacks_in_a_row = setbacks + 1;
-            std::thread::sleep(Duration::from_secs(*pause));
+        let Err(error) = result else { return true };
+        let should_retry = manager.should_retry(&error);
+        if should_retry && let Some(delay) = RETRY_DELAY_SECONDS.get(earlier_failures) {
+            self.consecutive_failures = earlier_failures + 1;
+            std::thread::sleep(Duration::from_secs(*delay));
             return true;
         }
         report.warnings.push(format!("checksums could not be recorded: {}", error.root_cause()));
-        !manager.may_pass(&error)
+        // A permanent error concerns only this checkpoint. An outage would make the others fail too.
+        !should_retry
     }
 
     fn hash(
@@ -55,46 +63,49 @@ impl Hashing {
         entry: &CatalogEntry,
         report: &mut MaintenanceReport,
     ) -> Result<()> {
-        let verdict = checksums::deep_pass(&manager.folder, &entry.found, Pass::Compare, HashOptions::BACKGROUND);
-        let tries = self.tries.entry((entry.found.path.clone(), entry.saved_at)).or_default();
-        let may_be_wrong = match &verdict {
+        let result = checksums::deep_pass(&manager.folder, &entry.found, Pass::Compare, HashOptions::BACKGROUND);
+        let may_be_an_outage = match &result {
             Ok(Verdict::Recorded | Verdict::Intact) => false,
             Ok(Verdict::Damaged(_) | Verdict::Changing) => manager.folder.is_on_a_network(),
-            Err(error) => manager.may_pass(error),
+            Err(error) => manager.should_retry(error),
         };
-        *tries = if may_be_wrong { *tries + 1 } else { MOST_TRIES };
+        let tries = self.tries.entry(save_key(entry)).or_default();
+        *tries = if may_be_an_outage { *tries + 1 } else { MAX_TRIES };
         let step = entry.found.step;
-        match verdict? {
+        match result? {
             Verdict::Recorded => report.records.push(Record::ChecksumsRecorded { step }),
-            // It looked good a moment ago, so one of the two looks was wrong.
-            Verdict::Damaged(why) if may_be_wrong => bail!(Unknown::implausible(&entry.found.path, &why)),
+            // The catalog found the checkpoint good a moment ago, so one of the two reads was wrong.
+            Verdict::Damaged(why) if may_be_an_outage => bail!(Unknown::implausible(&entry.found.path, &why)),
             Verdict::Damaged(why) => {
-                report.warnings.push(format!("the checkpoint of step {step} does not count as good: {why}"))
+                report.warnings.push(format!("the checkpoint of step {step} does not count as good: {why}"));
             }
             Verdict::Intact | Verdict::Changing => {}
         }
         Ok(())
     }
 
-    /// This attempt's saves, newest first, and the one that it resumed from.
-    fn next(&self, manager: &CheckpointManager, attempt: &Attempt) -> Result<Option<CatalogEntry>> {
+    /// The newest good checkpoint that has no checksums yet, among this attempt's saves and the one that it resumed
+    /// from. For an attached job, only the newest good checkpoint is hashed.
+    fn next_checkpoint(&self, manager: &CheckpointManager, attempt: &Attempt) -> Result<Option<CatalogEntry>> {
         if !manager.config.checkpoints.checksums {
             return Ok(None);
         }
         let catalog = manager.catalog()?;
-        let newest = retention::anchor(&catalog.facts()).map(|index| catalog.entries[index].found.step);
-        let is_wanted = |entry: &&CatalogEntry| {
+        let newest_good = retention::anchor(&catalog.facts()).map(|index| catalog.entries[index].found.step);
+        let needs_checksums = |entry: &&CatalogEntry| {
             let step = Some(entry.found.step);
-            let is_ours = step == newest || step >= attempt.resumes_from && !attempt.attached;
-            let tries = self.tries.get(&(entry.found.path.clone(), entry.saved_at));
-            is_ours && !entry.has_checksums && tries < Some(&MOST_TRIES)
+            let is_of_this_attempt = step >= attempt.resumes_from && !attempt.attached;
+            let has_tries_left = self.tries.get(&save_key(entry)).is_none_or(|tries| *tries < MAX_TRIES);
+            (step == newest_good || is_of_this_attempt) && !entry.has_checksums && has_tries_left
         };
-        let wanted = || catalog.entries.iter().rev().filter(is_wanted);
-        match wanted().find(|entry| entry.facts.is_good()) {
-            None => wanted()
-                .find_map(|entry| crate::checkpoint::flaw::failed_read(entry.flaw.as_ref()?))
-                .map_or(Ok(None), |it| Err(it.into())),
-            due => Ok(due.cloned()),
+        let candidates: Vec<&CatalogEntry> = catalog.entries.iter().rev().filter(needs_checksums).collect();
+        if let Some(entry) = candidates.iter().find(|entry| entry.facts.is_good()) {
+            return Ok(Some((*entry).clone()));
+        }
+        // A checkpoint that could not be read may turn out to be good, so the caller should try again.
+        match candidates.iter().find_map(|entry| failed_read(entry.flaw.as_ref()?)) {
+            Some(error) => Err(error.into()),
+            None => Ok(None),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What is done to the checkpoints before every launch.
+//! Prepares the checkpoints before every launch: chooses the one to resume from, and checks that the disk has space.
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -6,60 +6,79 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 
 use super::{CheckpointManager, maintenance};
-use crate::checkpoint::{HashOptions, JobActivity, resume};
+use crate::checkpoint::operations::resume;
+use crate::checkpoint::{HashOptions, JobActivity};
 use crate::domain::retention::{DROP_IS_BELIEVED_AFTER, Forecast, Outlook, SaveRate};
 use crate::domain::run::{Attempt, Record, ResumePoint};
 use crate::sys::network_fs;
 
+/// The disk has space for at most one more save.
+struct Shortage {
+    forecast: Forecast,
+    /// The free space behind the forecast is known to be right.
+    is_certain: bool,
+}
+
 impl CheckpointManager {
-    /// `logs` are those that the job is about to write.
+    /// Prepares the folder for `attempt`, and returns the checkpoint that it will resume from. `logs` are the files
+    /// that the job is about to write. `journal` is called with a record of each thing that is done.
     pub fn before_launch(
         &self,
         attempt: &Attempt,
         logs: Vec<PathBuf>,
         hash_options: HashOptions<'_>,
-        tell: &dyn Fn(Record),
+        journal: &dyn Fn(Record),
     ) -> Result<ResumePoint> {
-        let point = resume::prepare(&self.folder, &attempt.resume_context, attempt.spec.fresh, hash_options, tell)?;
+        let resume_point =
+            resume::prepare(&self.folder, &attempt.resume_context, attempt.spec.fresh, hash_options, journal)?;
         if self.config.checkpoints.stop_when_full {
-            self.check_room(hash_options, tell)?;
+            self.require_space(hash_options, journal)?;
         }
         self.folder.follow(&JobActivity { logs, ..self.activity.clone() })?;
-        Ok(point)
+        Ok(resume_point)
     }
 
-    /// A job that would be stopped again at once would only use up the last of the room.
-    fn check_room(&self, hash_options: HashOptions<'_>, tell: &dyn Fn(Record)) -> Result<()> {
-        if self.lack_of_room()?.is_none() {
+    /// Fails if the disk is nearly full even after a prune. The job would be stopped again at once, and that stop's
+    /// save would use up the last of the space.
+    fn require_space(&self, hash_options: HashOptions<'_>, journal: &dyn Fn(Record)) -> Result<()> {
+        if self.shortage()?.is_none() {
             return Ok(());
         }
         let pruned = self.prune(hash_options)?;
-        maintenance::record_of(&pruned).into_iter().for_each(tell);
-        pruned.errors.into_iter().find(|error| self.may_pass(error)).map_or(Ok(()), Err)?;
-        let since = Instant::now();
-        while let Some((forecast, is_certain)) = self.lack_of_room()? {
-            if is_certain || since.elapsed() >= DROP_IS_BELIEVED_AFTER {
-                let warning = forecast.warning().unwrap_or_default();
+        if let Some(record) = maintenance::record_of(&pruned) {
+            journal(record);
+        }
+        if let Some(error) = pruned.errors.into_iter().find(|error| self.should_retry(error)) {
+            return Err(error);
+        }
+        // A network file system must report the shortage for a while before it is believed.
+        let started = Instant::now();
+        while let Some(shortage) = self.shortage()? {
+            if shortage.is_certain || started.elapsed() >= DROP_IS_BELIEVED_AFTER {
+                let warning = shortage.forecast.warning().unwrap_or_default();
                 bail!("{warning}. With checkpoints.stop_when_full = false it is launched all the same");
             }
-            hash_options.pause(network_fs::PAUSE)?;
+            hash_options.sleep(network_fs::PAUSE)?;
         }
         Ok(())
     }
 
-    /// The forecast if it is too tight, and whether the free room that it rests on is certain.
-    fn lack_of_room(&self) -> Result<Option<(Forecast, bool)>> {
+    fn shortage(&self) -> Result<Option<Shortage>> {
         let catalog = self.catalog()?;
-        let Some(free) = self.free_room()? else { return Ok(None) };
-        let newest = catalog.entries.last().map(|entry| entry.found.step);
-        let pace =
-            SaveRate { target: catalog.last_target().filter(|target| Some(*target) > newest), ..SaveRate::default() };
-        let forecast = self.forecast_from(&catalog, &catalog.facts(), free.room, pace);
+        let Some(free) = self.free_space()? else { return Ok(None) };
+        let newest_step = catalog.entries.last().map(|entry| entry.found.step);
+        let target = catalog.target_step().filter(|target| Some(*target) > newest_step);
+        let forecast =
+            self.forecast_from(&catalog, &catalog.facts(), free.space, SaveRate { target, ..SaveRate::default() });
         if forecast.outlook < Outlook::OneSave {
             return Ok(None);
         }
-        // A checkpoint that gives no answer cannot be pruned, and so makes the room look tighter than it is.
-        catalog.gap().filter(|_| self.folder.is_on_a_network()).map_or(Ok(()), Err)?;
-        Ok(Some((forecast, free.is_certain)))
+        // A checkpoint that cannot be read now cannot be pruned, which makes the space look tighter than it is.
+        if let Some(error) = catalog.gap()
+            && self.folder.is_on_a_network()
+        {
+            return Err(error.into());
+        }
+        Ok(Some(Shortage { forecast, is_certain: free.is_certain }))
     }
 }

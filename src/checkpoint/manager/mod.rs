@@ -1,5 +1,11 @@
-//! A run's checkpoints with all that is known around them: its policy, its job and its log. The commands and the
-//! supervisor both work through this, so they cannot disagree.
+//! Applies the checkpoint operations to one run, with its retention policy, its job and its logs. The commands and the
+//! supervisor both go through [`CheckpointManager`], so they cannot disagree about what to keep.
+//!
+//! - `launch` prepares the checkpoint folder before each launch.
+//! - `maintenance` prunes after each save, and keeps the forecast of disk space up to date.
+//! - `hashing` records the checksums of new saves.
+//! - `free_space` measures the free space for that forecast.
+//! - `warnings` says what the user should know after a prune.
 
 mod free_space;
 mod hashing;
@@ -7,7 +13,7 @@ mod launch;
 mod maintenance;
 mod warnings;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +36,10 @@ use crate::store::{Snapshot, Store, owner};
 use crate::sys::mounts;
 use crate::sys::reading::{self, Unknown};
 
+/// An unfinished checkpoint that has not been written to for this long is not a save in progress.
+const SAVE_IDLE_LIMIT: Duration = Duration::from_secs(600);
+
+/// A run's checkpoint folder, together with its config and what is known about its job.
 pub struct CheckpointManager {
     pub folder: CheckpointFolder,
     pub config: Config,
@@ -37,103 +47,135 @@ pub struct CheckpointManager {
 }
 
 impl CheckpointManager {
-    /// Knows nothing of any job.
+    /// Creates a manager that assumes that no job is running. Use [`Self::knowing`] if one may be.
     pub fn new(snapshot: &Snapshot) -> Result<Self> {
         let config = snapshot.config.clone();
-        let missing =
-            || Refusal::Usage("the config names no checkpoint folder; set `dir` under [checkpoints]".to_owned());
-        let (dir, state_dir) =
-            config.checkpoints.dir.clone().zip(config.checkpoints.state_dir()).ok_or_else(missing)?;
-        let activity = JobActivity { named: named_in(&config, &dir), ..JobActivity::default() };
+        let (Some(dir), Some(state_dir)) = (config.checkpoints.dir.clone(), config.checkpoints.state_dir()) else {
+            return Err(Refusal::Usage(
+                "the config names no checkpoint folder; set `dir` under [checkpoints]".to_owned(),
+            )
+            .into());
+        };
+        let activity = JobActivity { named: entries_named_by_job(&config, &dir), ..JobActivity::default() };
         let mut folder = CheckpointFolder::new(framework::of(&config.job)?, dir, state_dir);
         if config.docker.is_some() {
             let snapshot = snapshot.clone();
-            folder.take_over = Some(Arc::new(move |path, reach| docker::take_over(&snapshot, path, reach)));
+            folder.chown = Some(Arc::new(move |path, scope| docker::take_over(&snapshot, path, scope)));
         }
         Ok(Self { folder, config, activity })
     }
 
-    /// Takes in the run's latest attempt, if `launched_as` shows that it saved here, and any job of somebody else's.
+    /// Adds what is known about the jobs that use the checkpoint folder. The run's latest attempt counts if
+    /// `launched_as`, the config that it was launched with, has the same folder. If that attempt is not running, this
+    /// also searches for other jobs.
     pub fn knowing(mut self, store: &Store, run: &Run, launched_as: Option<&Snapshot>) -> Self {
-        let launched_as = launched_as.filter(|snapshot| snapshot.config.checkpoints.dir == self.config.checkpoints.dir);
-        if let Some((attempt, snapshot)) = run.attempt.as_ref().zip(launched_as) {
-            let receipt = run.last_stop.as_ref().map(|(_, receipt)| receipt);
+        if let Some(attempt) = &run.attempt
+            && let Some(snapshot) = launched_as
+            && snapshot.config.checkpoints.dir == self.config.checkpoints.dir
+        {
             let activity = &mut self.activity;
             activity.live = attempt.is_live();
             activity.logs = if attempt.was_launched() { store.log_paths(snapshot, attempt) } else { Vec::new() };
-            activity.loading = attempt.resumes_from.filter(|_| activity.live && !attempt.has_trained());
-            activity.stopped_at =
-                receipt.filter(|receipt| receipt.outcome == StopOutcome::Saved).and_then(|receipt| receipt.step);
+            activity.loading = if activity.live && !attempt.has_trained() { attempt.resumes_from } else { None };
+            activity.stopped_at = match &run.last_stop {
+                Some((_, receipt)) if receipt.outcome == StopOutcome::Saved => receipt.step,
+                _ => None,
+            };
             activity.finished = run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
         }
         if !self.activity.live {
-            self.take_in_other_writers(store);
+            self.detect_other_writers(store);
         }
         self
     }
 
-    fn take_in_other_writers(&mut self, store: &Store) {
+    /// Checks for a job that trainctl did not launch, and for another run that holds the owner record.
+    fn detect_other_writers(&mut self, store: &Store) {
         let clues = attached::Clues::of_run(store, &self.config);
         let mut jobs = attached::candidates();
         jobs.retain(|job| job.matches(&clues) || job.may_use(&clues));
-        let owner = owner::holder(&self.folder.state_dir);
-        // A record that gives no answer may be a live job's.
-        let is_anothers = owner.map(|owner| owner.is_some_and(|owner| owner.runtime_dir != store.runtime_dir()));
-        self.activity.live = !jobs.is_empty() || !matches!(is_anothers, Ok(false));
+        let may_be_owned_by_another_run = match owner::holder(&self.folder.state_dir) {
+            Ok(Some(owner)) => owner.runtime_dir != store.runtime_dir(),
+            Ok(None) => false,
+            // An owner record that cannot be read may belong to a running job.
+            Err(_) => true,
+        };
+        self.activity.live = !jobs.is_empty() || may_be_owned_by_another_run;
         if let Some(log) = jobs.iter().find_map(|job| attached::log_of_saves_to(job, &self.folder.dir)) {
             self.activity.logs = vec![log];
         }
     }
 
+    /// Examines every checkpoint.
     pub fn catalog(&self) -> Result<Catalog> {
         Catalog::read(&self.folder, &self.activity)
     }
 
+    /// Applies the run's retention policy.
     pub fn prune(&self, hash_options: HashOptions<'_>) -> Result<Pruned> {
-        // It only saves reading the log again, and a full disk is when pruning matters most.
+        // Storing the loss history only saves reading the log again. It fails on a full disk, when pruning matters
+        // most.
         let _ = self.folder.follow(&self.activity);
         prune::prune(&self.folder, &self.activity, &self.config.checkpoints, hash_options)
     }
 
-    /// Whether the work that ended in `error` is worth trying again soon. A local disk gets no second chance.
-    fn may_pass(&self, error: &anyhow::Error) -> bool {
-        let is_of_a_network = |cause: &(dyn std::error::Error + 'static)| {
+    /// Whether the work that failed with `error` should be tried again soon. Only errors from a network file system
+    /// are.
+    fn should_retry(&self, error: &anyhow::Error) -> bool {
+        let is_from_a_network = |cause: &(dyn std::error::Error + 'static)| {
             cause.downcast_ref::<Unknown>().is_some_and(|unknown| !mounts::is_local(&unknown.path))
         };
-        reading::is_transient(error) && (self.folder.is_on_a_network() || error.chain().any(is_of_a_network))
+        reading::is_transient(error) && (self.folder.is_on_a_network() || error.chain().any(is_from_a_network))
     }
 
-    /// Writes nothing.
+    /// Forecasts how many more saves fit on the disk, without writing anything. It is `None` if the file system does
+    /// not report its free space.
     pub fn forecast(&self) -> Result<Option<Forecast>> {
         let catalog = self.catalog()?;
-        Ok(self.stated_room()?.map(|free| self.forecast_from(&catalog, &catalog.facts(), free, SaveRate::default())))
+        let Some(free) = self.reported_free_space()? else { return Ok(None) };
+        Ok(Some(self.forecast_from(&catalog, &catalog.facts(), free, SaveRate::default())))
     }
 
-    /// A save under way counts as the next one, not yet begun.
-    fn forecast_from(&self, catalog: &Catalog, left: &[CheckpointFacts], free: Space, pace: SaveRate) -> Forecast {
-        let (writing, done): (Vec<CheckpointFacts>, Vec<CheckpointFacts>) =
-            left.iter().cloned().partition(is_under_way);
-        let free = writing.iter().fold(free, |free, facts| free.plus(facts.room));
+    /// Forecasts from the given checkpoints. A save in progress counts as the next save, as if it had not begun.
+    fn forecast_from(
+        &self,
+        catalog: &Catalog,
+        checkpoints: &[CheckpointFacts],
+        free: Space,
+        rate: SaveRate,
+    ) -> Forecast {
+        let (in_progress, finished): (Vec<CheckpointFacts>, Vec<CheckpointFacts>) =
+            checkpoints.iter().cloned().partition(is_being_saved);
+        let free = in_progress.iter().fold(free, |free, facts| free.plus(facts.room));
         let steps_per_save = catalog.settings().find_map(|settings| settings.save_interval);
-        let pace = SaveRate { steps_per_save, job_prunes: self.upstream_retention(catalog).is_some(), ..pace };
-        retention::forecast(&done, &self.config.checkpoints, catalog.bad_loss(), free, pace)
+        let rate = SaveRate { steps_per_save, job_prunes: self.upstream_retention(catalog).is_some(), ..rate };
+        retention::forecast(&finished, &self.config.checkpoints, catalog.bad_loss(), free, rate)
     }
 }
 
-/// A stray folder past the trackers counts as being written for as long as a job lives.
-fn is_under_way(facts: &CheckpointFacts) -> bool {
-    facts.health == Health::Writing && facts.age < Duration::from_secs(600)
+/// The health alone is not enough: a stray folder with a high step counts as `Writing` for as long as a job is running.
+fn is_being_saved(facts: &CheckpointFacts) -> bool {
+    facts.health == Health::Writing && facts.age < SAVE_IDLE_LIMIT
 }
 
-/// `checkpoint.pretrained_checkpoint={{checkpoints.dir}}/iter_0001000` and the like.
-fn named_in(config: &Config, dir: &Path) -> Vec<String> {
+/// The entries of `dir` that the job's arguments or environment refer to, as in
+/// `checkpoint.pretrained_checkpoint={{checkpoints.dir}}/iter_0001000`.
+fn entries_named_by_job(config: &Config, dir: &Path) -> Vec<String> {
     let Ok(CommandLine { argv, env }) = CommandLine::of(config) else { return Vec::new() };
-    // The path itself may hold an equals sign.
-    let starts = |word: &str| [0].into_iter().chain(word.match_indices('=').map(|(at, _)| at + 1)).collect::<Vec<_>>();
-    let paths = argv.iter().chain(env.values()).flat_map(|word| starts(word).into_iter().map(|start| &word[start..]));
-    let paths = paths.map(|path| path.trim_matches(['\'', '"']));
-    let first_name = |path: PathBuf| Some(path.strip_prefix(dir).ok()?.iter().next()?.to_string_lossy().into_owned());
-    paths.filter_map(|path| first_name(config.workdir.join(path))).collect()
+    let mut names = Vec::new();
+    for word in argv.iter().chain(env.values()) {
+        // The path may be the whole word or may follow any equals sign, since it can itself contain one.
+        let after_each_equals_sign = word.match_indices('=').map(|(index, _)| &word[index + 1..]);
+        for candidate in std::iter::once(&word[..]).chain(after_each_equals_sign) {
+            let path = config.workdir.join(candidate.trim_matches(['\'', '"']));
+            if let Ok(relative) = path.strip_prefix(dir)
+                && let Some(name) = relative.iter().next()
+            {
+                names.push(name.to_string_lossy().into_owned());
+            }
+        }
+    }
+    names
 }
 
 #[cfg(test)]
@@ -144,6 +186,6 @@ mod tests {
     fn a_checkpoint_that_the_job_names_is_found_below_a_folder_with_an_equals_sign() {
         let job = "job = { script = 'a', args = ['a.b=/lr=3/ckpt/iter_1', '/lr=3/ckpt/iter_2/x', 'c=/ckpt/iter_3'] }";
         let config = crate::config::parse(&format!("name = 'n'\n{job}"), &[]).unwrap();
-        assert_eq!(named_in(&config, Path::new("/lr=3/ckpt")), ["iter_1", "iter_2"]);
+        assert_eq!(entries_named_by_job(&config, Path::new("/lr=3/ckpt")), ["iter_1", "iter_2"]);
     }
 }

@@ -1,73 +1,98 @@
-//! What somebody should hear of after a prune.
+//! Warnings about a run's checkpoints and its retention policy.
 
 use bytesize::ByteSize;
 
 use super::CheckpointManager;
-use crate::checkpoint::Catalog;
 use crate::checkpoint::prune::Pruned;
-use crate::domain::framework::{self, DeclaredSettings};
+use crate::checkpoint::{Catalog, CatalogEntry};
+use crate::domain::framework;
 use crate::domain::health::{Exclusion, Flaw, Health};
 
 impl CheckpointManager {
-    /// Each reads the same for as long as it holds, so that the journal has it once.
+    /// The warnings that apply after a prune. The text of each stays the same for as long as its cause lasts, so that
+    /// the journal records it only once.
     pub fn warnings(&self, pruned: &Pruned) -> Vec<String> {
-        let (catalog, policy) = (&pruned.catalog, &self.config.checkpoints);
-        let kept = || pruned.kept();
+        let catalog = &pruned.catalog;
+        let relies_on_trainctl = self.config.checkpoints.prunes() || pruned.kept().any(|entry| entry.facts.pinned);
         let mut warnings = Vec::new();
-        if policy.prunes() || kept().any(|entry| entry.facts.pinned) {
-            warnings.extend(self.upstream_retention(catalog));
+        if relies_on_trainctl && let Some(warning) = self.upstream_retention(catalog) {
+            warnings.push(warning);
         }
-        warnings.extend(self.tracker_warning(catalog));
-        let troubled = kept()
-            .filter(|entry| {
-                entry.facts.health == Health::Corrupt || entry.facts.exclusion == Some(Exclusion::Unreadable)
-            })
-            .filter(|entry| !(matches!(entry.flaw, Some(Flaw::Unknown { .. })) && self.folder.is_on_a_network()));
-        warnings.extend(troubled.map(|entry| {
-            let problem = entry.problem().unwrap_or_default();
-            format!("the checkpoint of step {} does not count as good: {problem}", entry.found.step)
-        }));
-        let good = || kept().filter(|entry| entry.facts.is_good());
-        let troubled = || kept().filter(|entry| entry.facts.is_damaged());
-        if let Some(last) =
-            troubled().last().filter(|_| policy.prunes() && good().count() == 0 && troubled().count() > 1)
-        {
-            let problem = last.problem().unwrap_or_default();
-            warnings.push(format!("no checkpoint is good ({problem}), so none is removed; check job.framework"));
+        if let Some(warning) = self.tracker_warning(catalog) {
+            warnings.push(warning);
         }
-        let known = catalog.entries.iter().any(|entry| entry.facts.validation_loss.is_some());
-        if policy.keep_best.is_some()
-            && !known
-            && catalog.entries.iter().filter(|entry| entry.facts.is_good()).count() > 1
-        {
-            let fix = match catalog.has_a_log() {
-                true => "have the job validate at the steps at which it saves",
-                false => "pass the job's log as `trainctl prune --log FILE`, or use `trainctl attach`",
-            };
-            warnings.push(format!("keep_best keeps nothing, since no checkpoint has a known validation loss; {fix}"));
-        }
-        let total = good().map(|entry| entry.facts.bytes).fold(0, u64::saturating_add);
-        if let Some(cap) = policy.keep_at_most.filter(|cap| total > cap.0) {
-            warnings.push(format!(
-                "the checkpoints that are never removed exceed keep_at_most ({}); see `trainctl prune --dry-run`",
-                ByteSize(cap.0)
-            ));
-        }
+        warnings.extend(pruned.kept().filter_map(|entry| self.damage_warning(entry)));
+        let about_the_policy =
+            [self.none_good_warning(pruned), self.keep_best_warning(catalog), self.size_cap_warning(pruned)];
+        warnings.extend(about_the_policy.into_iter().flatten());
         warnings
     }
 
-    /// A live job's trackers are at odds for an instant in every save.
+    /// Warns if the tracker files are wrong. It does not while a job is running, because they disagree with each other
+    /// for an instant during every save.
     pub fn tracker_warning(&self, catalog: &Catalog) -> Option<String> {
-        let problem = catalog.tracker_problem.as_ref().filter(|_| !self.activity.live)?;
+        if self.activity.live {
+            return None;
+        }
+        let problem = catalog.tracker_problem.as_ref()?;
         Some(format!("{problem}; `trainctl start` repairs the trackers before it launches"))
     }
 
+    /// Warns if the job deletes old checkpoints itself, according to its arguments or its printed or saved settings.
     pub fn upstream_retention(&self, catalog: &Catalog) -> Option<String> {
-        let asked: DeclaredSettings =
-            framework::settings_among(self.config.job.args.iter().map(|word| word.0.as_str()));
-        let setting = asked.own_retention.or_else(|| catalog.settings().next()?.own_retention.clone())?;
+        let in_arguments = framework::settings_among(self.config.job.args.iter().map(|word| word.0.as_str()));
+        let setting = in_arguments.own_retention.or_else(|| catalog.settings().next()?.own_retention.clone())?;
         Some(format!(
             "the job prunes too ({setting}), and minds neither pins, keep_* keys nor damage; turn that setting off"
+        ))
+    }
+
+    fn damage_warning(&self, entry: &CatalogEntry) -> Option<String> {
+        if entry.facts.health != Health::Corrupt && entry.facts.exclusion != Some(Exclusion::Unreadable) {
+            return None;
+        }
+        // An outage of a network file system is reported as such, and not once for each checkpoint.
+        if matches!(entry.flaw, Some(Flaw::Unknown { .. })) && self.folder.is_on_a_network() {
+            return None;
+        }
+        let problem = entry.problem().unwrap_or_default();
+        Some(format!("the checkpoint of step {} does not count as good: {problem}", entry.found.step))
+    }
+
+    /// Several damaged checkpoints and no good one suggest that they are being checked against the wrong layout.
+    fn none_good_warning(&self, pruned: &Pruned) -> Option<String> {
+        if !self.config.checkpoints.prunes() || pruned.kept().any(|entry| entry.facts.is_good()) {
+            return None;
+        }
+        let damaged: Vec<&CatalogEntry> = pruned.kept().filter(|entry| entry.facts.is_damaged()).collect();
+        let [_, .., newest] = damaged.as_slice() else { return None };
+        let problem = newest.problem().unwrap_or_default();
+        Some(format!("no checkpoint is good ({problem}), so none is removed; check job.framework"))
+    }
+
+    fn keep_best_warning(&self, catalog: &Catalog) -> Option<String> {
+        let has_a_validation_loss = catalog.entries.iter().any(|entry| entry.facts.validation_loss.is_some());
+        let good_count = catalog.entries.iter().filter(|entry| entry.facts.is_good()).count();
+        if self.config.checkpoints.keep_best.is_none() || has_a_validation_loss || good_count <= 1 {
+            return None;
+        }
+        let fix = if catalog.loss_history.has_a_log() {
+            "have the job validate at the steps at which it saves"
+        } else {
+            "pass the job's log as `trainctl prune --log FILE`, or use `trainctl attach`"
+        };
+        Some(format!("keep_best keeps nothing, since no checkpoint has a known validation loss; {fix}"))
+    }
+
+    fn size_cap_warning(&self, pruned: &Pruned) -> Option<String> {
+        let cap = self.config.checkpoints.keep_at_most?.0;
+        let good = pruned.kept().filter(|entry| entry.facts.is_good());
+        if good.map(|entry| entry.facts.bytes).fold(0, u64::saturating_add) <= cap {
+            return None;
+        }
+        Some(format!(
+            "the checkpoints that are never removed exceed keep_at_most ({}); see `trainctl prune --dry-run`",
+            ByteSize(cap)
         ))
     }
 }

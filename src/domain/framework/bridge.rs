@@ -1,55 +1,30 @@
-//! Megatron-Bridge.
+//! The adapter for Megatron-Bridge. What it shares with Megatron-LM is in `megatron.rs`.
 
-use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, Sample, megatron, words};
+use super::megatron::{self, LineKind};
+use super::parse::number_after;
+use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, Sample, TrackerFiles};
 
-/// Bridge prints no version. Up to 0.5.1 it has neither of these settings, and installs no handler. The second was
-/// added after the handler was mended, so a job that lists both has the mend.
+/// Settings that reveal Bridge's version, which it does not print. Up to 0.5.1 it has neither, and never installs its
+/// stop handler. The second was added after that bug was fixed, so a job that prints both has the fix.
 const VERSION_MARKS: [&str; 2] = ["also_save_hf_checkpoint", "use_tokenizer_vocab_size"];
+/// The value of `version_marks` once both settings have been seen.
 const ALL_MARKS: u8 = 0b11;
 
 pub struct Bridge;
 
-/// Bridge 0.2 opens its loop with no step, and says nothing when it loads no checkpoint. A wrong step here would have
-/// a healthy job killed, so silence means step 0 only between the two lines that the same rank prints around a load.
-fn read_start(line: &str, progress: &mut Progress) {
-    if line.contains("[after model, optimizer, and learning rate scheduler are built]") {
-        progress.loaded = Some(0);
-    }
-    if let Some((_, rest)) = line.split_once("successfully loaded checkpoint from") {
-        progress.loaded = words::number_after(rest, "] at iteration");
-    }
-    progress.is_set_up |= line.contains("[after dataloaders are built]");
-    if progress.is_set_up && line.contains("Training ...") {
-        (progress.loop_began, progress.first_step, progress.is_set_up) = (true, progress.loaded, false);
-        progress.declared.initialized = true;
-    }
-}
-
 impl Framework for Bridge {
     fn read_line(&self, line: &str, progress: &mut Progress) {
-        if megatron::read_event(line, progress) {
+        if megatron::read_line(line, progress) == LineKind::Step {
             return;
         }
         if let Some((_, signal)) = line.split_once("Signal handler installed for") {
-            progress.declared.installed = megatron::signal_in(signal);
+            progress.declared.installed = megatron::parse_signal(signal);
         }
-        read_start(line, progress);
-        // Settings come before the loop; whatever the job prints later is not one.
-        if progress.training_began() {
-            return;
+        read_set_up(line, progress);
+        // Settings are printed before the loop. A later line that looks like a setting is something else.
+        if !progress.training_began() {
+            read_setting(megatron::without_prefix(line), progress);
         }
-        let (declared, line) = (&mut progress.declared, megatron::without_prefix(line));
-        if let Some(item) = line.strip_prefix("- ").filter(|_| declared.signal_follows) {
-            declared.signal = megatron::signal_in(item);
-            declared.signal_follows = declared.signal.is_none();
-        }
-        let Some((key, value)) = line.split_once(':') else { return };
-        if let Some(mark) = VERSION_MARKS.iter().position(|mark| *mark == key) {
-            declared.version_marks |= 1 << mark;
-        }
-        // The summary is sorted and leaves out what is unset, so `save` would have come by now.
-        declared.saves_nothing |= key == "save_optim" && declared.save_dir.is_none();
-        megatron::read_setting(key, value.trim(), progress);
     }
 
     fn handler_claim(&self, declared: &DeclaredSettings) -> HandlerClaim {
@@ -59,9 +34,9 @@ impl Framework for Bridge {
                     .to_owned(),
             );
         }
-        // A DataLoader worker of rank 0 announces its own handler in the same words.
-        let installed = declared.installed.filter(|_| !declared.workers_have_handlers);
-        match (installed, megatron::armed_signal(declared)) {
+        // A DataLoader worker of rank 0 announces its own handler in the same words, so the line then proves nothing.
+        let installed = if declared.workers_have_handlers { None } else { declared.installed };
+        match (installed, megatron::configured_signal(declared)) {
             (Some(signal), Some(_)) => HandlerClaim::Armed(signal),
             (None, Some(signal)) if declared.version_marks == ALL_MARKS => HandlerClaim::Armed(signal),
             (None, Some(_)) if declared.version_marks == 0 => HandlerClaim::Never(
@@ -79,16 +54,14 @@ impl Framework for Bridge {
 
     fn layout(&self) -> CheckpointLayout {
         CheckpointLayout {
-            files: vec!["train_state.pt".to_owned(), "run_config.yaml".to_owned()],
-            megatron: true,
-            tracked: true,
-            both_trackers: true,
-            settings: Some("run_config.yaml"),
-            ..CheckpointLayout::default()
+            required_files: vec!["train_state.pt".to_owned(), "run_config.yaml".to_owned()],
+            settings_file: Some("run_config.yaml"),
+            trackers: TrackerFiles::TextAndState,
+            ..megatron::layout()
         }
     }
 
-    fn is_its_own(&self, line: &str) -> bool {
+    fn is_identified_by(&self, line: &str) -> bool {
         line.contains("Starting training loop at iteration") || line.contains("megatron.bridge.training")
     }
 
@@ -99,6 +72,45 @@ impl Framework for Bridge {
             rest: "",
         })
     }
+}
+
+/// Works out the step that Bridge 0.2 resumes from. That version opens its loop without naming a step, and prints
+/// nothing if it loads no checkpoint.
+///
+/// A wrong step here would get a healthy job killed. So the absence of a load means step 0 only between the two lines
+/// that the same rank prints before and after the load.
+fn read_set_up(line: &str, progress: &mut Progress) {
+    if line.contains("[after model, optimizer, and learning rate scheduler are built]") {
+        progress.loaded = Some(0);
+    }
+    if let Some((_, rest)) = line.split_once("successfully loaded checkpoint from") {
+        progress.loaded = number_after(rest, "] at iteration");
+    }
+    progress.is_set_up |= line.contains("[after dataloaders are built]");
+    if progress.is_set_up && line.contains("Training ...") {
+        progress.loop_began = true;
+        progress.first_step = progress.loaded;
+        progress.is_set_up = false;
+        progress.declared.initialized = true;
+    }
+}
+
+/// Reads a line of Bridge's configuration summary, or of `run_config.yaml`. Both have the form `key: value`.
+fn read_setting(line: &str, progress: &mut Progress) {
+    let declared = &mut progress.declared;
+    if declared.signal_follows
+        && let Some(item) = line.strip_prefix("- ")
+    {
+        declared.signal = megatron::parse_signal(item);
+        declared.signal_follows = declared.signal.is_none();
+    }
+    let Some((key, value)) = line.split_once(':') else { return };
+    if let Some(bit) = VERSION_MARKS.iter().position(|mark| *mark == key) {
+        declared.version_marks |= 1 << bit;
+    }
+    // The summary is sorted and omits unset keys. If `save` was set, it came before `save_optim`.
+    declared.saves_nothing |= key == "save_optim" && declared.save_dir.is_none();
+    megatron::read_setting(key, value.trim(), progress);
 }
 
 #[cfg(test)]
@@ -114,7 +126,9 @@ mod tests {
 
     fn read(log: &str) -> Progress {
         let mut progress = Progress::default();
-        log.lines().for_each(|line| Bridge.read_line(line, &mut progress));
+        for line in log.lines() {
+            Bridge.read_line(line, &mut progress);
+        }
         progress
     }
 
@@ -155,7 +169,7 @@ mod tests {
         assert_eq!(handler_claim(&[FLAG_ON, workers, MARKS, INITIALIZED, INSTALLED]), HandlerClaim::Armed(Signal::INT));
     }
 
-    /// As Bridge 0.2 prints it, with `load` where it would load a checkpoint.
+    /// The start-up log of Bridge 0.2, with `load` at the point where it would load a checkpoint.
     fn launch_of_0_2(load: &str) -> String {
         let end = "[after dataloaders are built] datetime: now\n------- Task Configuration -------\n";
         [INITIALIZED, BUILT, load, end, FLAG_ON, "[default0]:Training ...\n"].concat()
@@ -167,20 +181,23 @@ mod tests {
 
     #[test]
     fn bridge_0_2_begins_at_the_step_that_it_loaded() {
-        let began = |log: &str| Some(read(log)).map(|progress| (progress.loop_began, progress.first_step)).unwrap();
+        let began = |log: &str| {
+            let progress = read(log);
+            (progress.loop_began, progress.first_step)
+        };
         let (fresh, resumed) = (launch_of_0_2(""), launch_of_0_2(&loaded(20)));
         assert_eq!((began(&fresh), began(&resumed)), ((true, Some(0)), (true, Some(20))));
         assert_eq!(began(&[resumed.as_str(), &step_line(21, ""), &fresh].concat()), (true, Some(0)));
         // PEFT loads its base weights first.
         assert_eq!(began(&resumed.replace(BUILT, &(loaded(0) + BUILT))), (true, Some(20)));
-        // Neither the recipe's own words nor a log with a gap may pass for step 0.
+        // Neither the recipe's own output nor a log with a gap may be mistaken for a start from step 0.
         assert_eq!(began(&launch_of_0_2(&format!("Training ...\n{}", loaded(20)))), (true, Some(20)));
         assert_eq!(began(&fresh.replace(BUILT, "")), (true, None));
         assert_eq!(began(&resumed.replace("] at iteration 20", "")), (true, None));
     }
 
     #[test]
-    fn a_banner_after_the_set_up_keeps_the_handler_of_its_own_launch_alone() {
+    fn a_banner_after_the_set_up_keeps_only_the_handler_of_the_same_launch() {
         let launch = launch_of_0_2("");
         assert_eq!(handler_claim(&[INSTALLED, &launch]), HandlerClaim::Armed(Signal::INT));
         assert!(matches!(handler_claim(&[INSTALLED, &launch, &launch]), HandlerClaim::Never(_)));

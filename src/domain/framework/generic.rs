@@ -1,13 +1,15 @@
-//! Any other trainer, read with the user's patterns.
+//! The adapter for any other trainer, which reads the log with the regular expressions in `job.patterns`.
 
 use regex::Regex;
 
 use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, Sample};
 use crate::config::Patterns;
 
-/// `step-100`, `checkpoint_100`, `ckpt100.pt` and their kin.
-const USUAL_CHECKPOINT: &str = r"(?:global_)?(?:step|iter|checkpoint|ckpt)[-_]?([0-9]+)(?:\.pt|\.pth|\.ckpt)?";
+/// The default for `job.patterns.checkpoint`. It matches names such as `step-100`, `checkpoint_100` and `ckpt100.pt`.
+const DEFAULT_CHECKPOINT_PATTERN: &str =
+    r"(?:global_)?(?:step|iter|checkpoint|ckpt)[-_]?([0-9]+)(?:\.pt|\.pth|\.ckpt)?";
 
+/// The compiled form of [`Patterns`].
 pub struct Generic {
     step: Option<Regex>,
     loss: Option<Regex>,
@@ -18,38 +20,51 @@ pub struct Generic {
 
 impl Generic {
     pub fn new(patterns: &Patterns) -> Result<Self, regex::Error> {
+        let compile = |pattern: &Option<String>| pattern.as_deref().map(Regex::new).transpose();
+        let checkpoint = patterns.checkpoint.as_deref().unwrap_or(DEFAULT_CHECKPOINT_PATTERN);
         Ok(Self {
-            step: patterns.step.as_deref().map(Regex::new).transpose()?,
-            loss: patterns.loss.as_deref().map(Regex::new).transpose()?,
-            validation_loss: patterns.validation_loss.as_deref().map(Regex::new).transpose()?,
-            checkpoint: Regex::new(&format!("^(?:{})$", patterns.checkpoint.as_deref().unwrap_or(USUAL_CHECKPOINT)))?,
+            step: compile(&patterns.step)?,
+            loss: compile(&patterns.loss)?,
+            validation_loss: compile(&patterns.validation_loss)?,
+            checkpoint: Regex::new(&format!("^(?:{checkpoint})$"))?,
             checkpoint_files: patterns.checkpoint_files.clone(),
         })
     }
 }
 
-fn whole_number(found: Option<regex::Match<'_>>) -> Option<u64> {
-    found?.as_str().trim().replace([',', '_'], "").parse().ok()
+/// Parses a captured number, which may have separators as in `1,000`.
+fn whole_number(group: Option<regex::Match<'_>>) -> Option<u64> {
+    group?.as_str().trim().replace([',', '_'], "").parse().ok()
+}
+
+/// The text of the pattern's first group, if there is a pattern and it matches.
+fn first_group<'a>(pattern: Option<&Regex>, line: &'a str) -> Option<&'a str> {
+    Some(pattern?.captures(line)?.get(1)?.as_str())
+}
+
+fn finite_loss(text: &str) -> Option<f64> {
+    text.parse().ok().filter(|loss: &f64| loss.is_finite())
 }
 
 impl Framework for Generic {
     fn read_line(&self, line: &str, progress: &mut Progress) {
         for groups in self.step.iter().flat_map(|step| step.captures_iter(line)) {
-            // Ranks that all print can be out of step, and "saved step 5" can come late.
-            if let Some(step) = whole_number(groups.get(1)).filter(|step| Some(*step) >= progress.step) {
+            // The step never goes back: one rank may print later than another, and "saved step 5" can come late.
+            if let Some(step) = whole_number(groups.get(1))
+                && Some(step) >= progress.step
+            {
                 progress.step_line(step);
                 progress.target = whole_number(groups.get(2)).or(progress.target);
             }
         }
-        let number = |pattern: &Option<Regex>| {
-            let found = pattern.as_ref()?.captures(line)?.get(1)?;
-            Some(found.as_str().parse().ok().filter(|loss: &f64| loss.is_finite()))
-        };
-        if let Some(loss) = number(&self.validation_loss) {
-            progress.validation = progress.step.zip(loss).or(progress.validation);
+        if let Some(loss) = first_group(self.validation_loss.as_ref(), line).and_then(finite_loss)
+            && let Some(step) = progress.step
+        {
+            progress.validation = Some((step, loss));
         }
-        if let Some(loss) = number(&self.loss) {
-            (progress.loss, progress.loss_line) = (loss, progress.step.map(|step| (step, loss)));
+        if let Some(text) = first_group(self.loss.as_ref(), line) {
+            progress.loss = finite_loss(text);
+            progress.loss_line = progress.step.map(|step| (step, progress.loss));
         }
     }
 
@@ -62,7 +77,7 @@ impl Framework for Generic {
     }
 
     fn layout(&self) -> CheckpointLayout {
-        CheckpointLayout { files: self.checkpoint_files.clone(), ..CheckpointLayout::default() }
+        CheckpointLayout { required_files: self.checkpoint_files.clone(), ..CheckpointLayout::default() }
     }
 
     fn sample(&self) -> Result<Sample, &'static str> {

@@ -1,119 +1,228 @@
-//! The log lines and settings that Megatron-Bridge and Megatron-LM share.
+//! What Megatron-Bridge and Megatron-LM have in common: the checkpoint layout, most log lines, and the settings.
 //!
-//! Markers are searched for anywhere in a line: torchrun adds prefixes, and ranks write into each other's lines.
+//! Markers are searched for anywhere in a line, because torchrun adds prefixes and ranks write into each other's lines.
 
-use super::words::{self, around, finite, leading_number, number_after};
-use super::{DeclaredSettings, Progress};
+use super::layout::{CheckpointLayout, TrackerFiles, WeightsFormat};
+use super::parse::{self, finite, leading_number, number_after};
+use super::progress::{DeclaredSettings, Progress};
 use crate::config::Signal;
 
+/// Each launch prints one of these above its settings.
 const LAUNCH_BANNERS: [&str; 3] = ["Configuration Summary (Non-Default", "-- Task Configuration --", "-- arguments --"];
-/// More than it takes to halve a scale of 2^32 down to 1.
-const MOST_OVERFLOWS: u8 = 40;
+/// How many steps fp16 may skip before their missing loss counts as NaN. Halving a scale of 2^32 down to 1 takes fewer.
+const MAX_OVERFLOWS: u8 = 40;
 
+/// The step in a name such as `iter_0001000`.
 pub fn checkpoint_step(name: &str) -> Option<u64> {
-    words::step_in(name, "iter_")
+    parse::step_in_name(name, "iter_")
 }
 
-/// Returns whether it was a step line, which needs no further look.
-pub fn read_event(line: &str, progress: &mut Progress) -> bool {
-    let is_step_line = read_step(line, progress).is_some();
-    if is_step_line && !line.contains("checkpoint") {
-        return true;
+/// Megatron-LM's layout, to which Bridge adds a few files.
+pub fn layout() -> CheckpointLayout {
+    CheckpointLayout {
+        weights: WeightsFormat::Megatron,
+        required_files: Vec::new(),
+        trainer_files: Some(is_trainer_file),
+        must_be_a_folder: true,
+        settings_file: None,
+        trackers: TrackerFiles::Text,
+        has_non_persistent: true,
+        has_release: true,
+        has_loader_state: true,
+        rank_files_repeat: true,
+        dead_saves_are_recognisable: true,
     }
+}
+
+/// Whether Megatron writes this file of a checkpoint. The path of loader state begins with `../`.
+fn is_trainer_file(name: &str) -> bool {
+    const FILES: [&str; 7] = [
+        ".metadata",
+        ".metadata.tmp",
+        "metadata.json",
+        "run_config.yaml",
+        "integrity.json",
+        "common.pt",
+        "train_state.pt",
+    ];
+    match name.split_once('/') {
+        Some((folder, _)) => folder.starts_with("mp_rank_") || ["..", "tokenizer", "modelopt_state"].contains(&folder),
+        None => FILES.contains(&name) || name.ends_with(".distcp") || name.starts_with("train_dataloader_"),
+    }
+}
+
+/// What [`read_line`] took a line for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LineKind {
+    /// A logged step, which needs no further parsing.
+    Step,
+    Other,
+}
+
+/// Updates `progress` from a line that both frameworks print, other than a setting.
+pub fn read_line(line: &str, progress: &mut Progress) -> LineKind {
+    if let Some(logged) = LoggedStep::parse(line) {
+        read_step(&logged, progress);
+        // Another rank may have written a message about a save into the same line.
+        if line.contains("checkpoint") {
+            read_save(line, progress);
+        }
+        return LineKind::Step;
+    }
+    read_save(line, progress);
+    read_start_up(line, progress);
+    if let Some(validation) = parse_validation(line) {
+        progress.validation = Some(validation);
+    }
+    progress.saves_in_background |= line.contains("scheduled an async checkpoint save");
+    read_exit(line, progress);
+    LineKind::Other
+}
+
+fn read_save(line: &str, progress: &mut Progress) {
     if let Some(step) = number_after(line, "saving checkpoint at iteration") {
-        (progress.saving, progress.last_save) = (Some(step), Some(step));
-        // With a log interval, this is news of the step too.
-        progress.step = progress.step.max(Some(step));
+        progress.record_save_start(step);
     }
     if let Some((_, rest)) = line.split_once("successfully saved checkpoint from iteration") {
         progress.saving.take_if(|saving| Some(*saving) == leading_number(rest));
-        if let Some((_, place)) = rest.split_once(" to ") {
-            let dir = place.rsplit_once(" [ t ").map_or(place, |(dir, _)| dir).trim();
+        if let Some((_, destination)) = rest.split_once(" to ") {
+            let dir = destination.rsplit_once(" [ t ").map_or(destination, |(dir, _)| dir).trim();
             progress.declared.save_dir.get_or_insert_with(|| dir.to_owned());
         }
     }
-    if is_step_line {
-        return true;
-    }
-    // A script that appends to one log, or torchrun's own restart, puts several launches in it.
+}
+
+fn read_start_up(line: &str, progress: &mut Progress) {
+    // One log holds several launches if a script appends to it, or if torchrun restarts the ranks.
     if LAUNCH_BANNERS.iter().any(|banner| line.contains(banner)) && progress.declared.initialized {
-        // An old Bridge prints its banner only after its set-up, which is then this launch's.
-        let (loaded, is_set_up) = (progress.loaded, progress.is_set_up);
-        let installed = progress.declared.installed.filter(|_| is_set_up);
-        *progress = Progress { loaded: loaded.filter(|_| is_set_up), is_set_up, ..Progress::default() };
-        progress.declared.installed = installed;
+        forget_previous_launch(progress);
     }
     if line.contains("[after megatron is initialized]") {
-        // With no banner since the last such line, the handler may be an earlier launch's.
-        progress.declared.installed.take_if(|_| progress.declared.initialized);
-        (progress.declared.initialized, progress.loaded, progress.is_set_up) = (true, None, false);
+        // With no banner since the last such line, the handler may be that of an earlier launch.
+        if progress.declared.initialized {
+            progress.declared.installed = None;
+        }
+        progress.declared.initialized = true;
+        progress.loaded = None;
+        progress.is_set_up = false;
     }
     if let Some(step) = number_after(line, "Starting training loop at iteration") {
-        (progress.loop_began, progress.first_step, progress.is_set_up) = (true, Some(step), false);
+        progress.loop_began = true;
+        progress.first_step = Some(step);
+        progress.is_set_up = false;
     }
-    progress.validation = read_validation(line).or(progress.validation);
     progress.loop_began |= line.contains("[before the start of training step]");
-    progress.saves_in_background |= line.contains("scheduled an async checkpoint save");
-    progress.exit_announced |= line.contains("[exiting program ") || line.contains("[Exiting program ");
-    let is_planned = |(_, why): (&str, &str)| why.starts_with("at iteration") || why.contains(" minutes]");
-    progress.exit_is_planned |= line.split_once("[exiting program ").is_some_and(is_planned);
-    progress.done |= line.contains("[after training is done]");
     progress.declared.initialized |= progress.loop_began;
-    false
 }
 
-fn read_step(line: &str, progress: &mut Progress) -> Option<()> {
-    let (head, fields) = around(line, "| consumed samples:")?;
-    let (head, target) = head.rsplit_once('/')?;
-    let before_the_step = head.trim_end_matches(|character: char| character.is_ascii_digit() || character == ' ');
-    let step = head[before_the_step.len()..].trim_ascii().parse().ok();
-    progress.step_line(step.filter(|_| before_the_step.ends_with("iteration"))?);
-    // The saves are in another node's log, which may be ahead of this one.
+fn forget_previous_launch(progress: &mut Progress) {
+    let previous = std::mem::take(progress);
+    // An old Bridge prints its banner after its set-up, so what that set-up showed belongs to the new launch.
+    if previous.is_set_up {
+        progress.is_set_up = true;
+        progress.loaded = previous.loaded;
+        progress.declared.installed = previous.declared.installed;
+    }
+}
+
+fn read_exit(line: &str, progress: &mut Progress) {
+    progress.exit_announced |= line.contains("[exiting program ") || line.contains("[Exiting program ");
+    if let Some((_, reason)) = line.split_once("[exiting program ") {
+        progress.exit_is_planned |= reason.starts_with("at iteration") || reason.contains(" minutes]");
+    }
+    progress.done |= line.contains("[after training is done]");
+}
+
+/// A line such as `iteration 7/ 20 | consumed samples: 80 | lm loss: 3.9E+00 | loss scale: 1.0 | ...`.
+struct LoggedStep<'a> {
+    step: u64,
+    target: Option<u64>,
+    /// The rest of the line, after `consumed samples:`.
+    fields: &'a str,
+}
+
+impl<'a> LoggedStep<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let (head, fields) = parse::split_once(line, "| consumed samples:")?;
+        let (head, target) = head.rsplit_once('/')?;
+        let label = head.trim_end_matches(|character: char| character.is_ascii_digit() || character == ' ');
+        if !label.ends_with("iteration") {
+            return None;
+        }
+        let step = head[label.len()..].trim_ascii().parse().ok()?;
+        Some(Self { step, target: target.trim_ascii().parse().ok(), fields })
+    }
+
+    /// The name and the value of each field whose name ends in "loss".
+    fn losses(&self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.fields.split('|').filter_map(|field| field.split_once(':')).filter(|(key, _)| key.ends_with("loss"))
+    }
+
+    /// The text of the language model's loss. With Megatron's NaN checks off, a NaN loss makes the field vanish.
+    fn lm_loss(&self) -> Option<&'a str> {
+        if let Some((_, rest)) = parse::split_once(self.fields, "| lm loss:") {
+            return rest.split('|').next();
+        }
+        self.losses().find(|(key, _)| ["lm loss", "loss"].contains(&key.trim())).map(|(_, value)| value)
+    }
+}
+
+fn read_step(logged: &LoggedStep<'_>, progress: &mut Progress) {
+    let fields = logged.fields;
+    progress.step_line(logged.step);
+    // The saves are announced in another node's log, which may be ahead of this one.
     progress.step = progress.step.max(progress.last_save);
-    progress.target = target.trim_ascii().parse().ok();
+    progress.target = logged.target;
     progress.declared.initialized = true;
-    // With NaN checks off, a NaN loss makes the field vanish; the loss is then unknown, not the last one.
-    let losses =
-        || fields.split('|').filter_map(|field| field.split_once(':')).filter(|(key, _)| key.ends_with("loss"));
-    let loss =
-        around(fields, "| lm loss:").or_else(|| losses().find(|(key, _)| ["lm loss", "loss"].contains(&key.trim())));
-    progress.loss = loss.and_then(|(_, value)| finite(value.split('|').next()?));
+    let loss = logged.lm_loss();
+    progress.loss = loss.and_then(finite);
     progress.batch = number_after(fields, "global batch size:");
-    // fp16 skips steps until its scale is low enough, and those have no loss either.
+
+    // fp16 skips steps until its loss scale is low enough. Those steps have no loss, and are harmless.
     let overflowed = loss.is_none() && number_after(fields, "loss scale:") > Some(1);
     progress.overflows = if overflowed { progress.overflows.saturating_add(1) } else { 0 };
-    if (1..=MOST_OVERFLOWS).contains(&progress.overflows) {
-        return Some(());
+    if (1..=MAX_OVERFLOWS).contains(&progress.overflows) {
+        return;
     }
-    // A job whose loss goes by another name has not lost it.
-    if loss.is_some() || progress.loss_line.is_some() || fields.contains("grad norm: nan") && losses().next().is_none()
-    {
-        // The gradients go first, and take this very step's weights with them.
-        let has_gradients = !(fields.contains("nan") && fields.contains("loss scale: 1.0 | grad norm: nan"));
-        progress.loss_line = progress.last_step_line.map(|step| (step, progress.loss.filter(|_| has_gradients)));
+
+    // A missing field does not mean NaN if the job has always logged its loss under another name.
+    let should_have_a_loss = loss.is_some()
+        || progress.loss_line.is_some()
+        || fields.contains("grad norm: nan") && logged.losses().next().is_none();
+    if should_have_a_loss {
+        // The gradients turn NaN before the loss does, and they have already ruined the weights of this step.
+        let has_nan_gradients = fields.contains("nan") && fields.contains("loss scale: 1.0 | grad norm: nan");
+        progress.loss_line = Some((logged.step, if has_nan_gradients { None } else { progress.loss }));
     }
-    Some(())
 }
 
-/// ` validation loss at iteration 20 | lm loss value: 3.9E+00 | ...`. The test set's loss has such a line too.
-fn read_validation(line: &str) -> Option<(u64, f64)> {
-    let (head, fields) = line.split_once("validation loss at iteration")?.1.split_once('|')?;
-    let values = || fields.split('|').filter_map(|field| field.split_once("loss value:"));
-    let (_, value) = values().find(|(name, _)| name.trim() == "lm").or_else(|| values().next())?;
-    leading_number(head).zip(finite(value)).filter(|_| !head.contains("test set"))
+/// Parses ` validation loss at iteration 20 | lm loss value: 3.9E+00 | ...`, and skips the test set's line.
+fn parse_validation(line: &str) -> Option<(u64, f64)> {
+    let (_, rest) = line.split_once("validation loss at iteration")?;
+    let (head, fields) = rest.split_once('|')?;
+    if head.contains("test set") {
+        return None;
+    }
+    let losses = || fields.split('|').filter_map(|field| field.split_once("loss value:"));
+    let (_, loss) = losses().find(|(name, _)| name.trim() == "lm").or_else(|| losses().next())?;
+    Some((leading_number(head)?, finite(loss)?))
 }
 
-/// Takes in one of the settings that both print at start-up.
+/// Records one of the settings that both frameworks print at start-up. Unknown keys are ignored.
 pub fn read_setting(key: &str, value: &str, progress: &mut Progress) {
     let declared = &mut progress.declared;
-    let flag = value.eq_ignore_ascii_case("true");
+    let is_true = value.eq_ignore_ascii_case("true");
     match key {
-        "exit_signal_handler" => declared.handler_flag = Some(flag),
-        "exit_signal_handler_for_dataloader" => declared.workers_have_handlers = flag,
-        "exit_signal" => (declared.signal, declared.signal_follows) = (signal_in(value), value.is_empty()),
+        "exit_signal_handler" => declared.handler_flag = Some(is_true),
+        "exit_signal_handler_for_dataloader" => declared.workers_have_handlers = is_true,
+        "exit_signal" => {
+            declared.signal = parse_signal(value);
+            declared.signal_follows = value.is_empty();
+        }
         "save" if matches!(value, "None" | "null") => declared.saves_nothing = true,
         "save" if !value.is_empty() => {
-            (declared.save_dir, declared.saves_nothing) = (Some(value.trim_matches(['\'', '"']).to_owned()), false);
+            declared.save_dir = Some(value.trim_matches(['\'', '"']).to_owned());
+            declared.saves_nothing = false;
         }
         "save_interval" => declared.save_interval = value.parse().ok().filter(|interval| *interval > 0),
         "eval_interval" => declared.eval_interval = value.parse().ok(),
@@ -124,26 +233,26 @@ pub fn read_setting(key: &str, value: &str, progress: &mut Progress) {
             declared.own_retention = Some(format!("{key} = {value}"));
         }
         "non_persistent_ckpt_type" => declared.saves_non_persistent = !matches!(value, "None" | "null"),
-        "async_save" => declared.async_save = flag,
+        "async_save" => declared.async_save = is_true,
         "train_iters" => progress.target = progress.target.or(value.parse().ok()),
         _ => {}
     }
 }
 
-/// Reads `2`, `SIGINT`, `Signals.SIGINT` and `<Signals.SIGINT: 2>`.
-pub fn signal_in(value: &str) -> Option<Signal> {
+/// Parses `2`, `SIGINT`, `Signals.SIGINT` and `<Signals.SIGINT: 2>`.
+pub fn parse_signal(value: &str) -> Option<Signal> {
     value.split(|character: char| !character.is_ascii_alphanumeric()).find_map(|word| word.parse().ok())
 }
 
-/// The signal that a job with its flag on listens for, once it is sure to. Old versions know SIGTERM alone.
-pub fn armed_signal(declared: &DeclaredSettings) -> Option<Signal> {
-    let known = declared.handler_flag == Some(true) && declared.initialized && !declared.signal_follows;
-    known.then(|| declared.signal.unwrap_or(Signal::TERM))
+/// The signal that the job's settings ask it to handle, once the job is past the point where it installs the handler.
+/// Old versions have no `exit_signal`, and always use SIGTERM.
+pub fn configured_signal(declared: &DeclaredSettings) -> Option<Signal> {
+    let is_known = declared.handler_flag == Some(true) && declared.initialized && !declared.signal_follows;
+    is_known.then(|| declared.signal.unwrap_or(Signal::TERM))
 }
 
-/// Drops `[default0]:` and the like.
-pub fn without_prefix(line: &str) -> &str {
-    let mut line = line;
+/// Strips torchrun's prefixes, such as `[default0]:`, and the surrounding spaces.
+pub fn without_prefix(mut line: &str) -> &str {
     while let Some((_, rest)) = line.strip_prefix('[').and_then(|rest| rest.split_once("]:")) {
         line = rest;
     }

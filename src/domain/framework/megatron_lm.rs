@@ -1,21 +1,23 @@
-//! Megatron-LM.
+//! The adapter for Megatron-LM. What it shares with Megatron-Bridge is in `megatron.rs`.
 
-use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, Sample, megatron};
+use super::megatron::{self, LineKind};
+use super::parse::number_after;
+use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, Sample};
 
 pub struct MegatronLm;
 
 impl Framework for MegatronLm {
     fn read_line(&self, line: &str, progress: &mut Progress) {
-        if megatron::read_event(line, progress) || progress.training_began() {
+        if megatron::read_line(line, progress) == LineKind::Step || progress.training_began() {
             return;
         }
         if line.contains("successfully loaded checkpoint") {
-            progress.first_step = super::words::number_after(line, "at iteration");
+            progress.first_step = number_after(line, "at iteration");
         }
         if line.contains("will not load any checkpoints") {
             progress.first_step = Some(0);
         }
-        // `  save ........ /ckpt`
+        // A setting is printed as `  save ........ /ckpt`.
         let Some((key, rest)) = megatron::without_prefix(line).split_once(" .") else { return };
         let value = rest.trim_start_matches('.').trim();
         progress.declared.exits_without_saving |= key == "exit_signal_handler_for_training" && value == "True";
@@ -32,7 +34,7 @@ impl Framework for MegatronLm {
                 "the job has no --exit-signal-handler; add it, and give --exit-signal as stop.signal has it".to_owned(),
             )
         } else {
-            megatron::armed_signal(declared).map_or(HandlerClaim::Unknown, HandlerClaim::Armed)
+            megatron::configured_signal(declared).map_or(HandlerClaim::Unknown, HandlerClaim::Armed)
         }
     }
 
@@ -41,10 +43,10 @@ impl Framework for MegatronLm {
     }
 
     fn layout(&self) -> CheckpointLayout {
-        CheckpointLayout { megatron: true, tracked: true, ..CheckpointLayout::default() }
+        megatron::layout()
     }
 
-    fn is_its_own(&self, line: &str) -> bool {
+    fn is_identified_by(&self, line: &str) -> bool {
         line.contains("[before the start of training step]") || line.contains("---- end of arguments ----")
     }
 
@@ -65,7 +67,9 @@ mod tests {
     fn handler_claim(arguments: &str) -> HandlerClaim {
         let mut progress = Progress::default();
         let log = format!("{arguments}\n[after megatron is initialized] datetime: 2026-12-25 03:37:49.000001");
-        log.lines().for_each(|line| MegatronLm.read_line(line, &mut progress));
+        for line in log.lines() {
+            MegatronLm.read_line(line, &mut progress);
+        }
         MegatronLm.handler_claim(&progress.declared)
     }
 

@@ -1,10 +1,10 @@
-//! What Megatron does with the optimizer's state on a resume, as far as the job's line shows.
+//! Warnings about what Megatron will do with the optimizer's state on a resume, judged from the job's command line.
 
-use super::words::{self, setting};
+use super::parse::{self, setting};
 use crate::config::{Config, FrameworkName};
 
-/// The argument that has a launch leave the state out.
-fn way_to_drop(config: &Config) -> Option<&'static str> {
+/// The argument that makes the job's framework resume without the optimizer's state.
+fn drop_state_argument(config: &Config) -> Option<&'static str> {
     match config.job.framework {
         FrameworkName::MegatronBridge => Some("checkpoint.load_optim=false"),
         FrameworkName::MegatronLm => Some("--no-load-optim"),
@@ -12,23 +12,31 @@ fn way_to_drop(config: &Config) -> Option<&'static str> {
     }
 }
 
-fn is_dropped(config: &Config) -> bool {
+fn drops_state(config: &Config) -> bool {
     setting(config, "load_optim").is_some_and(|value| value.eq_ignore_ascii_case("false"))
-        || words::of_the_line(config).any(|word| word == "--no-load-optim")
+        || parse::command_line_words(config).any(|word| word == "--no-load-optim")
 }
 
+/// Warns if the command line drops the optimizer's state, since it would do so again at every restart.
 pub fn warning_of_a_drop(config: &Config) -> Option<String> {
-    let argument = way_to_drop(config).filter(|_| is_dropped(config))?;
+    let argument = drop_state_argument(config)?;
+    if !drops_state(config) {
+        return None;
+    }
     Some(format!(
         "with {argument}, every restart loses the optimizer's state. Once the job trains, remove it from job.args, \
          and run `trainctl restart --drop-args`"
     ))
 }
 
-/// The rate is part of that state. By its version, Megatron then fails to load it, or silently keeps the old rate.
+/// Warns if the learning rate has changed while the optimizer's state, which holds the old rate, will be loaded.
+/// Depending on its version, Megatron then fails to load the checkpoint or silently keeps the old rate.
 pub fn warning_of_a_new_rate(before: &Config, now: &Config) -> Option<String> {
-    let argument = way_to_drop(now).filter(|_| !is_dropped(now))?;
-    let rate = |config, name| setting(config, name).and_then(words::finite);
+    let argument = drop_state_argument(now)?;
+    if drops_state(now) {
+        return None;
+    }
+    let rate = |config, name| setting(config, name).and_then(parse::finite);
     let name = ["lr", "min_lr"].into_iter().find(|name| rate(before, name) != rate(now, name))?;
     Some(format!(
         "{name} has changed, and Megatron keeps the old one in the checkpoint: it may fail to load, or silently train at \

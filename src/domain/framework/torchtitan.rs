@@ -1,34 +1,36 @@
-//! torchtitan.
+//! The adapter for torchtitan.
 //!
-//! Its save lines name no step, and a save may run in the background, so only the folder shows a checkpoint.
+//! Its log lines about saves name no step, and a save may run in the background. So only the checkpoint folder shows
+//! which checkpoints exist.
 
-use super::words::{self, finite, number_after};
-use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, ReadFile, Sample};
+use super::parse::{self, finite, number_after};
+use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, ReadFile, Sample, WeightsFormat};
 use crate::config::Config;
+use crate::text;
 
-/// What a pipeline's stages log that do not have the loss.
-const NOT_THE_LAST_STAGE: f64 = -1.0;
+/// The loss that every pipeline stage but the last logs, since only the last stage computes one.
+const PLACEHOLDER_LOSS: f64 = -1.0;
+/// torchtitan's default for `checkpoint.keep_latest_k`.
 const DEFAULT_KEEP_LATEST: &str = "10";
 
 pub struct Torchtitan;
 
 impl Framework for Torchtitan {
     fn read_line(&self, line: &str, progress: &mut Progress) {
-        let line = &*words::without_colours(line);
-        let loss = || line.split_once(" loss:")?.1.split_whitespace().next().map(finite);
+        let line = &*text::without_colours(line);
         if let Some(step) = number_after(line, "validate step:") {
-            let loss = loss().flatten().filter(|loss| *loss != NOT_THE_LAST_STAGE);
-            progress.validation = Some(step).zip(loss).or(progress.validation);
-        } else if let Some(step) = number_after(line, " step:").filter(|_| line.contains("grad_norm:")) {
-            // Every rank may print it.
-            if Some(step) >= progress.step {
-                progress.step_line(step);
-                if let Some(loss) = loss().filter(|loss| *loss != Some(NOT_THE_LAST_STAGE)) {
-                    (progress.loss, progress.loss_line) = (loss, Some((step, loss)));
-                }
+            if let Some(loss) = loss_text(line).and_then(finite)
+                && loss != PLACEHOLDER_LOSS
+            {
+                progress.validation = Some((step, loss));
             }
+        } else if let Some(step) = number_after(line, " step:")
+            && line.contains("grad_norm:")
+        {
+            read_step(step, line, progress);
         } else {
-            read_event(line, progress);
+            read_start_up(line, progress);
+            read_save_and_exit(line, progress);
         }
     }
 
@@ -37,37 +39,32 @@ impl Framework for Torchtitan {
     }
 
     fn checkpoint_step(&self, name: &str) -> Option<u64> {
-        words::step_in(name, "step-")
+        parse::step_in_name(name, "step-")
     }
 
     fn layout(&self) -> CheckpointLayout {
-        CheckpointLayout { training_state: Some("train_state."), ..CheckpointLayout::default() }
+        CheckpointLayout {
+            weights: WeightsFormat::TorchDistributed { training_state_prefix: "train_state." },
+            ..CheckpointLayout::default()
+        }
     }
 
     fn how_to_save(&self) -> &'static str {
         "turn its checkpoints on, with --checkpoint.enable or in its recipe"
     }
 
-    fn advise(&self, config: &Config, read: ReadFile<'_>) -> Vec<String> {
-        let line: Vec<String> = words::of_the_line(config).map(|word| word.replace('-', "_")).collect();
-        let file = words::of_the_line(config).skip_while(|word| word.replace('-', "_") != "__job.config_file").nth(1);
-        let table = file.and_then(|file| read(file)?.parse::<toml::Table>().ok());
-        let flag = |key: &str| line.iter().rposition(|word| *word == format!("__checkpoint.{key}"));
-        let setting = |key: &str| match flag(key) {
-            Some(index) => Some(line.get(index + 1).cloned().unwrap_or_default()),
-            None => Some(table.as_ref()?.get("checkpoint")?.get(key)?.to_string()),
-        };
-        // With --module, a Python recipe has the say, and a script may pass anything.
-        let is_all_here =
-            config.job.command.is_none() && !line.contains(&"__config".to_owned()) && file.is_some() == table.is_some();
-        let is_off = flag("no_enable") > flag("enable") || setting("enable").is_some_and(|value| value == "false");
+    fn advise(&self, config: &Config, read_file: ReadFile<'_>) -> Vec<String> {
+        let settings = CheckpointSettings::of(config, read_file);
+        let enable = settings.get("enable");
+        let is_disabled =
+            settings.last_flag("no_enable") > settings.last_flag("enable") || enable.as_deref() == Some("false");
         let mut advice = Vec::new();
-        if is_off || is_all_here && setting("enable").is_none() {
+        if is_disabled || settings.is_complete && enable.is_none() {
             advice.push(format!("the job would never save, so a stop would be refused; {}", self.how_to_save()));
-        } else if setting("enable").is_none() {
+        } else if enable.is_none() {
             advice.push(format!("unless its recipe says otherwise, the job would never save; {}", self.how_to_save()));
         }
-        match setting("keep_latest_k").unwrap_or_else(|| DEFAULT_KEEP_LATEST.to_owned()).as_str() {
+        match settings.get("keep_latest_k").as_deref().unwrap_or(DEFAULT_KEEP_LATEST) {
             "0" => {}
             count => advice.push(format!(
                 "torchtitan's own purge (keep_latest_k, here {count} unless its recipe sets it) counts unfinished folders, \
@@ -77,7 +74,7 @@ impl Framework for Torchtitan {
         advice
     }
 
-    fn is_its_own(&self, line: &str) -> bool {
+    fn is_identified_by(&self, line: &str) -> bool {
         line.contains("[titan] ")
     }
 
@@ -89,35 +86,99 @@ impl Framework for Torchtitan {
     }
 }
 
-fn read_event(line: &str, progress: &mut Progress) {
+/// The `checkpoint.*` settings of a job, from its command line and from the TOML file that `--job.config_file` names.
+struct CheckpointSettings {
+    /// The command line, with every `-` replaced by `_`, because torchtitan accepts both spellings.
+    words: Vec<String>,
+    config_file: Option<toml::Table>,
+    /// No setting can come from anywhere else, such as a Python recipe, a wrapper script or an unreadable file.
+    is_complete: bool,
+}
+
+impl CheckpointSettings {
+    fn of(config: &Config, read_file: ReadFile<'_>) -> Self {
+        let words: Vec<String> = parse::command_line_words(config).map(|word| word.replace('-', "_")).collect();
+        let path =
+            parse::command_line_words(config).skip_while(|word| word.replace('-', "_") != "__job.config_file").nth(1);
+        let config_file = path.and_then(|path| read_file(path)?.parse::<toml::Table>().ok());
+        let uses_a_recipe = words.iter().any(|word| word == "__config");
+        let is_complete = config.job.command.is_none() && !uses_a_recipe && path.is_some() == config_file.is_some();
+        Self { words, config_file, is_complete }
+    }
+
+    /// The position of the last `--checkpoint.KEY` on the command line.
+    fn last_flag(&self, key: &str) -> Option<usize> {
+        let flag = format!("__checkpoint.{key}");
+        self.words.iter().rposition(|word| *word == flag)
+    }
+
+    /// The word after the flag, or else the value in the file.
+    fn get(&self, key: &str) -> Option<String> {
+        match self.last_flag(key) {
+            Some(index) => Some(self.words.get(index + 1).cloned().unwrap_or_default()),
+            None => Some(self.config_file.as_ref()?.get("checkpoint")?.get(key)?.to_string()),
+        }
+    }
+}
+
+fn loss_text(line: &str) -> Option<&str> {
+    let (_, rest) = line.split_once(" loss:")?;
+    rest.split_whitespace().next()
+}
+
+fn read_step(step: u64, line: &str, progress: &mut Progress) {
+    // Every rank may log the step, and some do so late.
+    if Some(step) < progress.step {
+        return;
+    }
+    progress.step_line(step);
+    if let Some(loss) = loss_text(line).map(finite)
+        && loss != Some(PLACEHOLDER_LOSS)
+    {
+        progress.loss = loss;
+        progress.loss_line = Some((step, loss));
+    }
+}
+
+fn read_start_up(line: &str, progress: &mut Progress) {
     if let Some((_, dir)) = line.split_once("Checkpoints will be loaded from and saved to ") {
-        (progress.declared.save_dir, progress.declared.saves_nothing) = (Some(dir.trim().to_owned()), false);
+        progress.declared.save_dir = Some(dir.trim().to_owned());
+        progress.declared.saves_nothing = false;
     }
     if line.contains("Trainer is initialized with") {
         progress.target = number_after(line, "total steps");
         progress.batch = number_after(line, "global batch size");
         progress.declared.sequence_length = number_after(line, "sequence length");
-        // Later versions count a step in tokens, and give neither of those.
-        let before = line.split_once(" tokens per train step").map(|(before, _)| before);
-        progress.tokens = before.and_then(|before| before.rsplit(' ').next()?.parse().ok());
+        // Later versions give the tokens in a step, instead of the batch size and the sequence length.
+        progress.tokens =
+            line.split_once(" tokens per train step").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
         progress.declared.initialized = true;
     }
-    if let Some(step) = number_after(line, "Training starts at step") {
-        progress.first_step.get_or_insert(step.saturating_sub(1));
-        // torchrun, or a script, has started the ranks anew.
-        progress.step = progress.step.min(Some(step.saturating_sub(1)));
+    if let Some(next_step) = number_after(line, "Training starts at step") {
+        let resumed_from = next_step.saturating_sub(1);
+        progress.first_step.get_or_insert(resumed_from);
+        // The step goes back if torchrun or a script has restarted the ranks.
+        progress.step = progress.step.min(Some(resumed_from));
         progress.declared.saves_nothing = progress.declared.save_dir.is_none();
     }
     progress.declared.evaluates_unannounced |= line.contains("validation dataset from");
-    let (begun, saved) =
-        (number_after(line, "trainctl: saving step"), number_after(line, "trainctl: leaving after step"));
-    progress.step = progress.step.max(number_after(line, "at last step, step")).max(begun);
-    if begun.is_some() && !progress.exit_announced {
-        (progress.saving, progress.last_save) = (begun, begun);
+}
+
+/// The lines that begin with `trainctl:` come from the handler that `job.save_on_signal` installs.
+fn read_save_and_exit(line: &str, progress: &mut Progress) {
+    let saving = number_after(line, "trainctl: saving step");
+    progress.step = progress.step.max(number_after(line, "at last step, step")).max(saving);
+    if let Some(step) = saving
+        && !progress.exit_announced
+    {
+        progress.record_save_start(step);
     }
-    progress.saving.take_if(|_| saved.is_some());
-    // It says "Training completed" after these too.
-    progress.exit_announced |= saved.is_some() || line.contains("Ran out of data; last step was canceled");
+    if number_after(line, "trainctl: leaving after step").is_some() {
+        progress.saving = None;
+        progress.exit_announced = true;
+    }
+    progress.exit_announced |= line.contains("Ran out of data; last step was canceled");
+    // torchtitan prints this after an early exit too.
     progress.done |= line.trim_end().ends_with("- Training completed") && !progress.exit_announced;
 }
 
@@ -139,7 +200,9 @@ mod tests {
 
     fn read(log: &[&str]) -> Progress {
         let mut progress = Progress::default();
-        log.concat().lines().for_each(|line| Torchtitan.read_line(line, &mut progress));
+        for line in log.concat().lines() {
+            Torchtitan.read_line(line, &mut progress);
+        }
         progress
     }
 
@@ -184,7 +247,7 @@ mod tests {
     }
 
     #[test]
-    fn each_dialect_gets_the_advice_that_its_line_allows() {
+    fn warnings_follow_the_flags_the_config_file_or_the_recipe() {
         let safe = "[checkpoint]\nenable = true\nkeep_latest_k = 0";
         assert_eq!(advice("--job.config_file my-run.toml", safe), "");
         assert_eq!(advice("--module qwen3 --config q --checkpoint.enable --checkpoint.keep-latest-k=0", ""), "");

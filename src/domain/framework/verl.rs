@@ -1,28 +1,40 @@
-//! VeRL. Its loop runs in a Ray actor, whose output reaches the driver's log, and no signal makes it save.
+//! The adapter for VeRL. Its training loop runs in a Ray actor, whose output is forwarded to the driver's log. No
+//! signal makes it save.
 
-use super::words::{self, finite, number_after};
-use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, ReadFile, Sample};
+use std::collections::BTreeMap;
+
+use super::parse::{self, finite, number_after};
+use super::{
+    CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, ReadFile, Sample, TrackerFiles,
+    WeightsFormat,
+};
 use crate::config::Config;
+use crate::text;
 
+/// A save begins with one of these, followed by the checkpoint's path.
 const SAVE_ANNOUNCEMENTS: [&str; 2] = ["local_global_step_folder: ", "Saving checkpoint to "];
-const OWN_RETENTION: [&str; 2] = ["max_actor_ckpt_to_keep", "max_critic_ckpt_to_keep"];
+/// The settings under `trainer` that make VeRL delete old checkpoints itself.
+const RETENTION_KEYS: [&str; 2] = ["max_actor_ckpt_to_keep", "max_critic_ckpt_to_keep"];
 
 pub struct Verl;
 
 impl Framework for Verl {
     fn read_line(&self, line: &str, progress: &mut Progress) {
-        let line = &*words::without_colours(line);
-        if read_metrics(line, progress).is_some() {
+        let line = &*text::without_colours(line);
+        if let Some((step, fields)) = split_metrics_line(line) {
+            read_metrics(step, fields, progress);
             return;
         }
         progress.target = number_after(line, "Total training steps:").or(progress.target);
-        let is_from_scratch = line.contains("Training from scratch") || line.contains("'resume_mode': 'disable'");
-        let began = number_after(line, "etting global step to").or(is_from_scratch.then_some(0));
-        progress.first_step = progress.first_step.or(began);
-        let folder = SAVE_ANNOUNCEMENTS.iter().find_map(|marker| line.split_once(marker)?.1.trim().rsplit_once('/'));
-        if let Some(step) = folder.and_then(|(_, name)| self.checkpoint_step(name)) {
-            (progress.saving, progress.last_save, progress.step) =
-                (Some(step), Some(step), progress.step.max(Some(step)));
+        if progress.first_step.is_none() {
+            let is_from_scratch = line.contains("Training from scratch") || line.contains("'resume_mode': 'disable'");
+            // The marker omits its first letter, so that it matches in either case.
+            progress.first_step = number_after(line, "etting global step to").or(is_from_scratch.then_some(0));
+        }
+        let saved_path =
+            SAVE_ANNOUNCEMENTS.iter().find_map(|marker| line.split_once(marker)?.1.trim().rsplit_once('/'));
+        if let Some(step) = saved_path.and_then(|(_, name)| self.checkpoint_step(name)) {
+            progress.record_save_start(step);
         }
         progress.tracker_confirms_saves = true;
         progress.done |= line.contains("Final validation metrics");
@@ -36,14 +48,14 @@ impl Framework for Verl {
     }
 
     fn checkpoint_step(&self, name: &str) -> Option<u64> {
-        words::step_in(name, "global_step_")
+        parse::step_in_name(name, "global_step_")
     }
 
     fn layout(&self) -> CheckpointLayout {
         CheckpointLayout {
-            files: vec!["actor".to_owned()],
-            tracked: true,
-            missing_part: Some(missing_rank),
+            weights: WeightsFormat::Files { find_missing: Some(find_missing_file) },
+            required_files: vec!["actor".to_owned()],
+            trackers: TrackerFiles::Text,
             ..CheckpointLayout::default()
         }
     }
@@ -52,40 +64,46 @@ impl Framework for Verl {
         "pass trainer.save_freq=N"
     }
 
-    fn advise(&self, config: &Config, read: ReadFile<'_>) -> Vec<String> {
-        let line: Vec<&str> = words::of_the_line(config).map(|word| word.trim_start_matches('+')).collect();
-        let argument = |name: &str| line.windows(2).rfind(|pair| pair[0] == name).map(|pair| pair[1]);
-        let file = argument("--config-path").zip(argument("--config-name"));
-        let yaml = file.and_then(|(folder, name)| read(&format!("{folder}/{}.yaml", name.trim_end_matches(".yaml"))));
+    fn advise(&self, config: &Config, read_file: ReadFile<'_>) -> Vec<String> {
+        let words: Vec<&str> = parse::command_line_words(config).map(|word| word.trim_start_matches('+')).collect();
+        let argument = |name: &str| words.windows(2).rfind(|pair| pair[0] == name).map(|pair| pair[1]);
+        let yaml = match (argument("--config-path"), argument("--config-name")) {
+            (Some(folder), Some(name)) => read_file(&format!("{folder}/{}.yaml", name.trim_end_matches(".yaml"))),
+            _ => None,
+        };
         let yaml = yaml.and_then(|yaml| crate::config::yaml(&yaml).ok()).unwrap_or_default();
-        let number = |key: &str| {
-            argument(&format!("trainer.{key}"))
-                .map_or_else(|| yaml["trainer"][key].as_i64(), |value| value.parse().ok())
+        // The settings under `trainer`. The command line overrides the file.
+        let number = |key: &str| match argument(&format!("trainer.{key}")) {
+            Some(value) => value.parse().ok(),
+            None => yaml["trainer"][key].as_i64(),
         };
-        let never_saves = match number("save_freq") {
-            Some(1..) => None,
-            Some(_) => Some("the job would never save, so a stop would be refused"),
-            None => Some("unless its own config says otherwise, the job would never save"),
-        };
-        let husks = OWN_RETENTION.iter().filter(|key| number(key) > Some(0)).map(|key| {
-            format!(
-                "trainer.{key} leaves half-deleted checkpoints, and minds no pin; use checkpoints.keep_last instead"
-            )
-        });
-        let text = |key: &str| argument(&format!("trainer.{key}")).or(yaml["trainer"][key].as_str());
-        let is_placed = text("default_local_dir").is_some_and(|dir| dir.starts_with(['/', '{', '\'']));
-        let others = [
-            (
-                !is_placed,
-                "a stop would not find the job's checkpoints; pass trainer.default_local_dir={{checkpoints.dir}}",
-            ),
-            (
-                text("resume_mode") == Some("disable"),
-                "the job would not resume, and be killed for that; pass trainer.resume_mode=auto",
-            ),
-        ];
-        let others = others.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.to_owned());
-        never_saves.map(|why| format!("{why}; {}", self.how_to_save())).into_iter().chain(husks).chain(others).collect()
+        let string = |key: &str| argument(&format!("trainer.{key}")).or(yaml["trainer"][key].as_str());
+
+        let mut advice = Vec::new();
+        let fix = self.how_to_save();
+        match number("save_freq") {
+            Some(1..) => {}
+            Some(_) => advice.push(format!("the job would never save, so a stop would be refused; {fix}")),
+            None => advice.push(format!("unless its own config says otherwise, the job would never save; {fix}")),
+        }
+        for key in RETENTION_KEYS {
+            if number(key) > Some(0) {
+                advice.push(format!(
+                    "trainer.{key} leaves half-deleted checkpoints, and minds no pin; use checkpoints.keep_last instead"
+                ));
+            }
+        }
+        // The folder must be an absolute path, a placeholder or a quoted string.
+        if !string("default_local_dir").is_some_and(|dir| dir.starts_with(['/', '{', '\''])) {
+            advice.push(
+                "a stop would not find the job's checkpoints; pass trainer.default_local_dir={{checkpoints.dir}}"
+                    .to_owned(),
+            );
+        }
+        if string("resume_mode") == Some("disable") {
+            advice.push("the job would not resume, and be killed for that; pass trainer.resume_mode=auto".to_owned());
+        }
+        advice
     }
 
     fn sample(&self) -> Result<Sample, &'static str> {
@@ -93,71 +111,95 @@ impl Framework for Verl {
     }
 }
 
-/// `step:3 - actor/pg_loss:np.float64(0.25) - training/global_step:3`, which comes after that step's save.
-fn read_metrics(line: &str, progress: &mut Progress) -> Option<()> {
+/// Splits a line such as `step:3 - actor/pg_loss:np.float64(0.25) - actor/lr:1e-06` into its step and its metrics.
+fn split_metrics_line(line: &str) -> Option<(u64, &str)> {
     let (head, fields) = line.split_once(" - ")?;
-    let step: u64 = head.rsplit([' ', '\r']).next()?.strip_prefix("step:")?.parse().ok()?;
-    let metrics = || {
-        let unwrapped = |value| str::rsplit(value, '(').next().unwrap_or(value).trim_end_matches([')', ' ']);
-        fields
-            .split(" - ")
-            .filter_map(|field| field.rsplit_once(':'))
-            .map(move |(key, value)| (key, finite(unwrapped(value))))
-    };
-    // Its first core metric is a score, where more is better.
-    let score = metrics().find(|(key, _)| key.starts_with("val-core/")).and_then(|(_, score)| score);
-    progress.validation = score.map(|score| (step, -score)).or(progress.validation);
-    // The validation before training has such a line too.
-    if metrics().all(|(key, _)| key.starts_with("val")) {
-        return Some(());
+    let step = head.rsplit([' ', '\r']).next()?.strip_prefix("step:")?.parse().ok()?;
+    Some((step, fields))
+}
+
+/// The name and the value of each metric. The value is `None` if it is not a finite number.
+fn metrics(fields: &str) -> impl Iterator<Item = (&str, Option<f64>)> {
+    fields.split(" - ").filter_map(|field| field.rsplit_once(':')).map(|(name, value)| {
+        // The number may be wrapped, as in `np.float64(0.25)`.
+        let number = value.rsplit('(').next().unwrap_or(value).trim_end_matches([')', ' ']);
+        (name, finite(number))
+    })
+}
+
+fn read_metrics(step: u64, fields: &str, progress: &mut Progress) {
+    // The first core metric is a score, where higher is better. Negated, it serves as the validation loss.
+    if let Some((_, Some(score))) = metrics(fields).find(|(name, _)| name.starts_with("val-core/")) {
+        progress.validation = Some((step, -score));
+    }
+    // The validation before training logs such a line too, and is not a step.
+    if metrics(fields).all(|(name, _)| name.starts_with("val")) {
+        return;
     }
     progress.first_step.get_or_insert(step.saturating_sub(1));
     progress.step_line(step);
     progress.tokens = number_after(fields, "perf/total_num_tokens:");
+    // A step's metrics are logged after its save has finished.
     progress.saving.take_if(|saving| *saving <= step);
-    if let Some((_, loss)) = metrics().find(|(key, _)| *key == "actor/pg_loss") {
-        // A policy's loss swings about zero, so it is watched for NaNs and not for spikes.
-        (progress.loss, progress.loss_line) = (loss, Some((step, loss.and(Some(0.0)))));
+    if let Some((_, loss)) = metrics(fields).find(|(name, _)| *name == "actor/pg_loss") {
+        progress.loss = loss;
+        // A policy loss swings around zero. Reporting it as a constant detects a NaN, and never a spike.
+        progress.loss_line = Some((step, loss.and(Some(0.0))));
     }
-    Some(())
 }
 
-/// From the config that it prints: `'save_freq': -1,`.
+/// Reads a line of the config that VeRL prints at start-up, such as `'save_freq': -1,`.
 fn read_setting(line: &str, declared: &mut DeclaredSettings) {
     let value = |key: &str| Some(line.split_once(&format!("'{key}': "))?.1.trim_end_matches([',', '}', ' ']));
+    let is_positive = |value: &str| value.parse::<u64>().is_ok_and(|number| number > 0);
     if let Some(interval) = value("save_freq").and_then(|value| value.parse::<i64>().ok()) {
-        (declared.save_interval, declared.saves_nothing) =
-            (interval.try_into().ok().filter(|steps| *steps > 0), interval <= 0);
+        declared.save_interval = interval.try_into().ok().filter(|steps| *steps > 0);
+        declared.saves_nothing = interval <= 0;
     }
-    declared.evaluates_unannounced |=
-        value("test_freq").is_some_and(|steps| steps.parse::<u64>().is_ok_and(|steps| steps > 0));
-    if let Some(dir) = value("default_local_dir").filter(|dir| dir.starts_with('\'') && dir.ends_with('\'')) {
+    declared.evaluates_unannounced |= value("test_freq").is_some_and(is_positive);
+    if let Some(dir) = value("default_local_dir")
+        && dir.starts_with('\'')
+        && dir.ends_with('\'')
+    {
         declared.save_dir = Some(dir.trim_matches('\'').to_owned());
     }
-    for key in OWN_RETENTION {
-        if let Some(count) = value(key).filter(|count| count.parse::<u64>().is_ok_and(|count| count > 0)) {
+    for key in RETENTION_KEYS {
+        if let Some(count) = value(key)
+            && is_positive(count)
+        {
             declared.own_retention = Some(format!("{key} = {count}"));
         }
     }
 }
 
-/// FSDP's files say how many of them there are: `actor/model_world_size_8_rank_0.pt`.
-fn missing_rank(names: &[&str]) -> Option<String> {
-    let of_megatron = names.iter().filter(|name| name.ends_with(".distcp")).filter_map(|name| name.rsplit_once('/'));
-    if let Some(mark) =
-        of_megatron.map(|(folder, _)| format!("{folder}/.metadata")).find(|mark| !names.contains(&&**mark))
-    {
-        return Some(mark);
-    }
-    let mut sets = std::collections::BTreeMap::<(&str, u64), Vec<u64>>::new();
-    for (start, rank) in names.iter().filter_map(|name| name.strip_suffix(".pt")?.rsplit_once("_rank_")) {
-        if let Some((size, rank)) = number_after(start, "_world_size_").zip(rank.parse().ok()) {
-            sets.entry((start, size)).or_default().push(rank);
+/// Finds a file that a checkpoint lacks, with either of VeRL's backends.
+fn find_missing_file(names: &[&str]) -> Option<String> {
+    find_missing_metadata(names).or_else(|| find_missing_rank(names))
+}
+
+/// With the Megatron backend, every folder of shards needs a `.metadata`.
+fn find_missing_metadata(names: &[&str]) -> Option<String> {
+    let shards = names.iter().filter(|name| name.ends_with(".distcp"));
+    shards
+        .filter_map(|name| name.rsplit_once('/'))
+        .map(|(folder, _)| format!("{folder}/.metadata"))
+        .find(|metadata| !names.contains(&metadata.as_str()))
+}
+
+/// With the FSDP backend, each file's name says how many ranks write one, as in `actor/model_world_size_8_rank_0.pt`.
+fn find_missing_rank(names: &[&str]) -> Option<String> {
+    let mut ranks_by_prefix = BTreeMap::<(&str, u64), Vec<u64>>::new();
+    for (prefix, rank) in names.iter().filter_map(|name| name.strip_suffix(".pt")?.rsplit_once("_rank_")) {
+        if let Some(world_size) = number_after(prefix, "_world_size_")
+            && let Ok(rank) = rank.parse()
+        {
+            ranks_by_prefix.entry((prefix, world_size)).or_default().push(rank);
         }
     }
-    sets.into_iter().find_map(|((start, size), mut ranks)| {
+    ranks_by_prefix.into_iter().find_map(|((prefix, world_size), mut ranks)| {
         ranks.sort_unstable();
-        (0..size).find(|rank| ranks.binary_search(rank).is_err()).map(|rank| format!("{start}_rank_{rank}.pt"))
+        let missing = (0..world_size).find(|rank| ranks.binary_search(rank).is_err())?;
+        Some(format!("{prefix}_rank_{missing}.pt"))
     })
 }
 
@@ -205,7 +247,7 @@ mod tests {
     }
 
     #[test]
-    fn the_line_wins_over_the_yaml() {
+    fn the_command_line_overrides_the_yaml() {
         let advice = |args: &str| {
             let config =
                 format!("name = 'n'\n[job]\nframework = 'verl'\ncommand = {:?}", args.split(' ').collect::<Vec<_>>());
@@ -230,9 +272,9 @@ mod tests {
             "actor/optim_world_size_2_rank_1.pt",
         ];
         assert_eq!(
-            (missing_rank(&names[..2]), missing_rank(&names)),
+            (find_missing_file(&names[..2]), find_missing_file(&names)),
             (None, Some("actor/optim_world_size_2_rank_0.pt".into()))
         );
-        assert_eq!(missing_rank(&["actor/dist_ckpt/__0_0.distcp"]).unwrap(), "actor/dist_ckpt/.metadata");
+        assert_eq!(find_missing_file(&["actor/dist_ckpt/__0_0.distcp"]).unwrap(), "actor/dist_ckpt/.metadata");
     }
 }
