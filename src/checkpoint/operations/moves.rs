@@ -41,8 +41,8 @@ pub fn with_access(
     };
     let paths = [&folder.dir, &folder.state_dir].map(|path| text::shell_word(&path.to_string_lossy())).join(" ");
     Err(anyhow!(
-        "{why}. If a container wrote it as root, run `sudo chown -R {} {paths}`; docker.user = \"self\" avoids that, and \
-         with its image under [docker] trainctl does it by itself",
+        "{why}. If a container wrote it as root, run `sudo chown -R {} {paths}`; docker.user = \"self\" avoids that, \
+         and with its image under [docker] trainctl does it by itself",
         user::uid()
     ))
 }

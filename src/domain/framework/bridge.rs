@@ -149,9 +149,8 @@ mod tests {
         assert_eq!(handler_claim(&[MARKS, INITIALIZED]), HandlerClaim::Unknown);
         assert_eq!(handler_claim(&[FLAG_ON, "  also_save_hf_checkpoint: False\n", INITIALIZED]), HandlerClaim::Unknown);
         assert!(matches!(handler_claim(&[FLAG_ON, INITIALIZED]), HandlerClaim::Never(why) if why.contains("0.5.1")));
-        assert!(
-            matches!(handler_claim(&["  exit_signal_handler: False\n", MARKS]), HandlerClaim::Never(why) if why.contains("off"))
-        );
+        let flag_off = handler_claim(&["  exit_signal_handler: False\n", MARKS]);
+        assert!(matches!(flag_off, HandlerClaim::Never(why) if why.contains("off")));
     }
 
     #[test]

@@ -39,8 +39,8 @@ pub fn warning_of_a_new_rate(before: &Config, now: &Config) -> Option<String> {
     let rate = |config, name| setting(config, name).and_then(parse::finite);
     let name = ["lr", "min_lr"].into_iter().find(|name| rate(before, name) != rate(now, name))?;
     Some(format!(
-        "{name} has changed, and Megatron keeps the old one in the checkpoint: it may fail to load, or silently train at \
-         the old rate. `-- {argument}` applies the new one, with the optimizer's moments reset"
+        "{name} has changed, and Megatron keeps the old one in the checkpoint: it may fail to load, or silently train \
+         at the old rate. `-- {argument}` applies the new one, with the optimizer's moments reset"
     ))
 }
 

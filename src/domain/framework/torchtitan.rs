@@ -67,8 +67,8 @@ impl Framework for Torchtitan {
         match settings.get("keep_latest_k").as_deref().unwrap_or(DEFAULT_KEEP_LATEST) {
             "0" => {}
             count => advice.push(format!(
-                "torchtitan's own purge (keep_latest_k, here {count} unless its recipe sets it) counts unfinished folders, \
-                 and can delete every good checkpoint; set it to 0, and use checkpoints.keep_last"
+                "torchtitan's own purge (keep_latest_k, here {count} unless its recipe sets it) counts unfinished \
+                 folders, and can delete every good checkpoint; set it to 0, and use checkpoints.keep_last"
             )),
         }
         advice
