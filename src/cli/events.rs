@@ -1,15 +1,15 @@
-//! `trainctl events`
+//! `trainctl events` prints the run's journal as a history in plain words, or as JSON.
 
 use anyhow::Result;
 
 use super::output::{self, Format};
 use super::project::{Project, Selection};
-use crate::report::events;
+use crate::report::events::{self, Detail};
 use crate::store;
 
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// Give each save, checksum and prune a line of its own
+    /// List every save, checksum and prune, instead of summarizing them
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -23,10 +23,13 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     if view.unsettled && !view.supervised {
         output::note("note: no supervisor is running, so the latest events are missing; see `trainctl status`");
     }
-    let told = events::tell(&store, &entries);
+    let described = events::describe(&store, &entries);
     if args.format.json {
-        return output::json(&told);
+        return output::json(&described);
     }
-    let print = |line: &events::Line| output::print(format_args!("{}  {}", output::local_time(line.at), line.text));
-    events::lines(&told, !args.all).iter().try_for_each(print)
+    let detail = if args.all { Detail::Full } else { Detail::Summarized };
+    for line in events::lines(&described, detail) {
+        output::print(format_args!("{}  {}", output::local_time(line.at), line.text))?;
+    }
+    Ok(())
 }

@@ -1,11 +1,13 @@
-//! Asks a run's supervisor, and starts one if there is none. So whatever is asked for outlives the caller's terminal.
+//! Sends a command's request to the run's supervisor, and starts a supervisor if there is none.
+//!
+//! The supervisor does the work, so a request is carried out even if the command's terminal is closed.
 
-use std::fs::OpenOptions;
-use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -15,56 +17,75 @@ use crate::domain::run::{Command, Reply, Request};
 use crate::shim::protocol::ATTEMPT_VARIABLE;
 use crate::store::Store;
 use crate::sys::{self, files, raw, user};
+use crate::text;
 
 const LOG: &str = "supervisor.log";
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-const MOST_REVIVALS: u32 = 10;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often a request is sent, if each supervisor dies before it answers.
+const MAX_TRIES: u32 = 10;
+/// The exit status of a new supervisor that found the run taken by another.
+const ALREADY_SUPERVISED: i32 = 3;
 
+/// A request with a new id, in the name of the user who runs this process.
 pub fn request(command: Command) -> Request {
     Request { id: sys::unique_token(), by: user::caller(), command, variables: Default::default() }
 }
 
-/// The installed binary, which after an upgrade is not the one that is running.
+/// The path of the installed binary. After an upgrade, that is a newer binary than the one that is running.
 pub fn executable() -> Result<PathBuf> {
     let path = std::env::current_exe().context("cannot find trainctl's own binary")?;
-    Ok(path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(path.clone(), PathBuf::from))
+    // The kernel adds this suffix once the running binary's file has been replaced.
+    match path.to_str().and_then(|path| path.strip_suffix(" (deleted)")) {
+        Some(replaced) => Ok(PathBuf::from(replaced)),
+        None => Ok(path),
+    }
 }
 
-/// Calls `meanwhile` a few times a second. A supervisor that dies before it answers is replaced and asked again.
-pub fn ask(store: &Store, request: &Request, mut meanwhile: impl FnMut()) -> Result<Reply> {
+/// Sends the request and waits for the reply, calling `show_progress` a few times a second.
+///
+/// If the supervisor dies before it answers, a new one is started and gets the same request.
+pub fn ask(store: &Store, request: &Request, mut show_progress: impl FnMut()) -> Result<Reply> {
     let line = serde_json::to_string(request)? + "\n";
-    for _ in 0..MOST_REVIVALS {
-        let mut stream = connect(store)?;
+    for _ in 0..MAX_TRIES {
+        let mut stream = connect_or_spawn(store)?;
         stream.set_read_timeout(Some(PROGRESS_INTERVAL))?;
         if stream.write_all(line.as_bytes()).is_err() {
             continue;
         }
-        let (mut reader, mut answer) = (BufReader::new(stream), Vec::new());
+        let mut reader = BufReader::new(stream);
+        let mut answer = Vec::new();
         while reader.read_until(b'\n', &mut answer).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-            meanwhile();
+            show_progress();
         }
-        meanwhile();
-        let why = match serde_json::from_slice(&answer) {
-            _ if !answer.ends_with(b"\n") => continue,
-            Ok(Answer::Reply(reply)) => return Ok(reply),
-            Ok(Answer::NotUnderstood(why)) => why,
-            Err(error) => error.to_string(),
-        };
-        let pid = store.supervisor_pid().map_or_else(|| "PID".to_owned(), |pid| pid.to_string());
-        bail!(
-            "the supervisor is another version of trainctl ({why}); `kill -HUP {pid}` replaces it and leaves the job alone"
-        );
+        show_progress();
+        if answer.ends_with(b"\n") {
+            return parse_reply(store, &answer);
+        }
     }
     bail!("the supervisor keeps dying; the job is left as it is. See {}", store.file(LOG).display())
 }
 
-fn connect(store: &Store) -> Result<UnixStream> {
-    let deadline = Instant::now() + Duration::from_secs(60);
+fn parse_reply(store: &Store, answer: &[u8]) -> Result<Reply> {
+    let why = match serde_json::from_slice(answer) {
+        Ok(Answer::Reply(reply)) => return Ok(reply),
+        Ok(Answer::NotUnderstood(why)) => why,
+        Err(error) => error.to_string(),
+    };
+    let pid = store.supervisor_pid().map_or_else(|| "PID".to_owned(), |pid| pid.to_string());
+    bail!(
+        "the supervisor is another version of trainctl ({why}); \
+         `kill -HUP {pid}` replaces it and leaves the job alone"
+    )
+}
+
+fn connect_or_spawn(store: &Store) -> Result<UnixStream> {
+    let deadline = Instant::now() + CONNECT_TIMEOUT;
     let mut spawned: Option<Child> = None;
     loop {
         let error = match socket::connect(store) {
             Ok(stream) => {
-                // Or it would linger as a zombie below a caller that lives long.
+                // Reap the supervisor when it exits, or it would stay a zombie for as long as this command runs.
                 if let Some(mut child) = spawned {
                     std::thread::spawn(move || child.wait());
                 }
@@ -72,50 +93,67 @@ fn connect(store: &Store) -> Result<UnixStream> {
             }
             Err(error) => error,
         };
-        match spawned.as_mut().map(Child::try_wait).transpose()? {
-            // Status 3: another supervisor got there first.
-            Some(Some(status)) if status.code().is_some_and(|code| code != 0 && code != 3) => {
-                let log = std::fs::read_to_string(store.file(LOG)).unwrap_or_default();
-                bail!(
-                    "the supervisor could not start: {}",
-                    log.lines().last().unwrap_or("it left no message").trim_start_matches("error: ")
-                );
-            }
-            Some(None) => {}
-            _ if store.is_supervised()? => {}
-            _ => spawned = Some(spawn(store)?),
+        let is_starting = match &mut spawned {
+            Some(child) => is_still_starting(store, child)?,
+            None => false,
+        };
+        if !is_starting && !store.is_supervised()? {
+            spawned = Some(spawn_supervisor(store)?);
         }
         if Instant::now() > deadline {
             bail!(
-                "a supervisor holds the run, but does not answer ({error}); if it runs on another host, run this command there"
+                "a supervisor holds the run, but does not answer ({error}); \
+                 if it runs on another host, run this command there"
             );
         }
         std::thread::sleep(Duration::from_millis(2));
     }
 }
 
-fn spawn(store: &Store) -> Result<Child> {
+/// Returns whether the supervisor that this command spawned is still running. Fails if it has exited with an error.
+fn is_still_starting(store: &Store, supervisor: &mut Child) -> Result<bool> {
+    let Some(status) = supervisor.try_wait()? else { return Ok(true) };
+    if is_startup_failure(status) {
+        let log = std::fs::read_to_string(store.file(LOG)).unwrap_or_default();
+        let last_line = log.lines().last().unwrap_or("it left no message");
+        bail!("the supervisor could not start: {}", last_line.trim_start_matches("error: "));
+    }
+    Ok(false)
+}
+
+fn is_startup_failure(status: ExitStatus) -> bool {
+    status.code().is_some_and(|code| code != 0 && code != ALREADY_SUPERVISED)
+}
+
+fn spawn_supervisor(store: &Store) -> Result<Child> {
     store.open_for_writing()?;
-    let mut command = helper(store, "supervise", &store.private_dir())?;
+    let mut command = hidden_command(store, "supervise", &store.private_dir())?;
     let spawned = command.stdin(Stdio::null()).spawn();
     spawned.with_context(|| format!("cannot run {} as the run's owner", command.get_program().display()))
 }
 
-/// One of trainctl's hidden commands, with no tie to this process. It writes to the log in `log_folder`.
-pub fn helper(store: &Store, name: &str, log_folder: &Path) -> Result<std::process::Command> {
-    let log = OpenOptions::new().create(true).append(true).mode(files::PRIVATE).open(log_folder.join(LOG));
+/// Prepares one of trainctl's hidden subcommands to run detached from this process. Its stderr goes to the
+/// `supervisor.log` in `log_folder`.
+pub fn hidden_command(store: &Store, name: &str, log_folder: &Path) -> Result<std::process::Command> {
+    let log = open_log(&log_folder.join(LOG));
     let mut command = std::process::Command::new(executable()?);
-    command.arg(name).arg(store.runtime_dir()).current_dir("/").stdout(Stdio::null());
-    // A job that calls trainctl must not have the supervisor taken for one of its processes.
-    command.stderr(log.map_or_else(|_| Stdio::null(), Stdio::from)).env_remove(ATTEMPT_VARIABLE);
+    command.arg(name).arg(store.runtime_dir()).current_dir("/");
+    command.stdout(Stdio::null()).stderr(log.map_or_else(|_| Stdio::null(), Stdio::from));
+    // If the job itself calls trainctl, the new process must not be mistaken for one of the job's.
+    command.env_remove(ATTEMPT_VARIABLE);
     raw::start_clean(&mut command);
     Ok(command)
 }
 
-/// For what a command does that the journal, which is the supervisor's alone, cannot have. A failure is no matter.
+/// Appends a line to `supervisor.log`, and ignores a failure.
+///
+/// A command uses this to record what it did, since only the supervisor may write to the journal.
 pub fn add_to_the_log(store: &Store, line: &str) {
-    let file = OpenOptions::new().append(true).create(true).mode(files::PRIVATE).open(store.file(LOG));
-    let _ = file.and_then(|mut file| {
-        file.write_all(format!("{:.0} {}\n", jiff::Timestamp::now(), crate::text::printable(line)).as_bytes())
-    });
+    if let Ok(mut log) = open_log(&store.file(LOG)) {
+        let _ = log.write_all(format!("{:.0} {}\n", jiff::Timestamp::now(), text::printable(line)).as_bytes());
+    }
+}
+
+fn open_log(path: &Path) -> io::Result<File> {
+    OpenOptions::new().create(true).append(true).mode(files::PRIVATE).open(path)
 }

@@ -1,4 +1,8 @@
-//! How any process sees a run and sends requests to its supervisor.
+//! How any process reads a run's state and sends requests to its supervisor.
+//!
+//! - [`View`] reads the run from its files, with or without a supervisor.
+//! - [`client`] sends a request over the control [`socket`], and starts a supervisor if there is none.
+//! - [`mount_monitor`] detects a mount that hangs or fails, for commands and for the supervisor.
 
 pub mod client;
 pub mod mount_monitor;

@@ -1,7 +1,8 @@
-//! Whether the run's mounts answer.
+//! Detects when one of the run's mounts hangs or fails.
 //!
-//! Each thread that works on a mount reports here before and after, since one that hangs cannot speak for itself. One
-//! more thread for each mount probes it all the time, so an outage shows even while nothing else needs the mount.
+//! A thread that hangs on a mount cannot report that. So each thread tells the [`MountMonitor`] when it begins and ends
+//! its work, and the monitor takes overdue work for an outage. In addition, one thread for each mount probes it every
+//! second, so that an outage is detected even while nothing else uses the mount.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,132 +12,170 @@ use std::{fs, io};
 
 use crate::domain::run::Outage;
 use crate::sys::reading::{self, Unknown};
-use crate::sys::{fork, mounts};
+use crate::sys::{self, fork, mounts};
 
-const PROBE_EVERY: Duration = Duration::from_secs(1);
-/// On one mount. A blend can have hundreds, and those of the state and the checkpoints come first.
-const MOST_FOLDERS: usize = 6;
-const PROBE_TAKES: Duration = Duration::from_millis(1500);
-/// For work of many calls, or on a file system that is busy with a save.
-const WORK_TAKES: Duration = Duration::from_secs(8);
-/// Failed work is tried again well within this time, unless it is no longer wanted.
-const FAILURE_LASTS: Duration = Duration::from_secs(4);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// Only this many folders on one mount are probed, since a data blend can have hundreds. The folders of the run's state
+/// and of its checkpoints come first in the list.
+const MAX_PROBED_FOLDERS: usize = 6;
+const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Other work gets longer than a probe, since it makes many calls, and the file system may be busy with a save.
+const WORK_TIMEOUT: Duration = Duration::from_secs(8);
+/// A failure is forgotten after this time. Work that is still needed is retried well within it.
+const FAILURE_EXPIRY: Duration = Duration::from_secs(4);
 
+/// The state of all work on mounts, by the name of each task. Its clones share that state.
 #[derive(Clone, Default)]
-pub struct MountMonitor(Arc<Mutex<BTreeMap<String, Task>>>);
+pub struct MountMonitor(Arc<Mutex<BTreeMap<String, TaskState>>>);
 
-/// One kind of work, which one thread does again and again.
+/// The state of one kind of work, which one thread does repeatedly.
 #[derive(Default)]
-struct Task {
-    /// The path that it is waiting for, and when it is overdue.
-    waits: Option<(PathBuf, Instant)>,
+struct TaskState {
+    /// `None` while the task is not waiting for a network mount.
+    pending: Option<PendingCall>,
+    /// The transient failure that the task last ended with, and when.
     failure: Option<(Unknown, Instant)>,
 }
 
-/// The probes go on until this is dropped.
-pub struct Probes(#[expect(dead_code, reason = "the threads watch its count")] Arc<()>);
+struct PendingCall {
+    path: PathBuf,
+    deadline: Instant,
+}
+
+/// Keeps the threads of [`MountMonitor::start_probes`] running until it is dropped.
+pub struct Probes(#[expect(dead_code, reason = "the threads watch its reference count")] Arc<()>);
 
 impl MountMonitor {
-    /// Call again whenever the work shows that it is moving.
+    /// Notes that `task` is about to use `path`. Call it again whenever the work makes progress, to renew the deadline.
     pub fn begin(&self, task: &str, path: &Path) {
-        self.begin_within(task, path, WORK_TAKES);
+        self.begin_with_timeout(task, path, WORK_TIMEOUT);
     }
 
-    /// For a pause in which the work waits for something other than a mount.
+    /// Lifts the deadline while `task` waits for something other than a mount.
     pub fn pause(&self, task: &str) {
-        self.tasks().entry(task.to_owned()).or_default().waits = None;
+        self.tasks().entry(task.to_owned()).or_default().pending = None;
     }
 
-    /// A failure that somebody has to mend is no outage.
+    /// Notes that `task` has ended. Only a transient failure counts as an outage: any other needs a person to fix it.
     pub fn end(&self, task: &str, failure: Option<&Unknown>) {
-        let failure = failure.filter(|unknown| unknown.is_transient).map(|unknown| (unknown.clone(), Instant::now()));
-        self.tasks().insert(task.to_owned(), Task { waits: None, failure });
+        let failure = failure.filter(|failure| failure.is_transient).map(|failure| (failure.clone(), Instant::now()));
+        self.tasks().insert(task.to_owned(), TaskState { pending: None, failure });
     }
 
-    /// The first mount that is in trouble now.
-    pub fn trouble(&self) -> Option<Outage> {
-        self.tasks().values().find_map(|task| match (&task.waits, &task.failure) {
-            (Some((path, due)), _) if Instant::now() > *due => Some(silence_of(path)),
-            (waits, Some((unknown, at))) if waits.is_some() || at.elapsed() < FAILURE_LASTS => {
-                Some(outage_of(&unknown.path, unknown.to_string()))
-            }
-            _ => None,
-        })
+    /// Returns the current outage. If several tasks show one, the task whose name sorts first is reported.
+    pub fn outage(&self) -> Option<Outage> {
+        self.tasks().values().find_map(TaskState::outage)
     }
 
-    /// Starts a thread for each mount that holds one of `folders`, other than the root file system.
-    pub fn probe(&self, folders: &[PathBuf]) -> Probes {
+    /// Starts a probing thread for each mount that holds one of `folders`, other than the root file system.
+    pub fn start_probes(&self, folders: &[PathBuf]) -> Probes {
         let mut by_mount: BTreeMap<PathBuf, Vec<PathBuf>> = BTreeMap::new();
-        folders.iter().for_each(|folder| by_mount.entry(mounts::point_of(folder)).or_default().push(folder.clone()));
-        let are_wanted = Arc::new(());
-        for (point, mut folders) in by_mount.into_iter().filter(|(point, _)| point.parent().is_some()) {
-            folders.truncate(MOST_FOLDERS);
-            let (health, are_wanted) = (self.clone(), Arc::downgrade(&are_wanted));
-            // These sort first, since a probe says best what is wrong.
-            let task = format!(" probe of {}, {}", point.display(), crate::sys::unique_token());
-            std::thread::spawn(move || health.keep_probing(&task, &folders, &are_wanted));
+        for folder in folders {
+            by_mount.entry(mounts::point_of(folder)).or_default().push(folder.clone());
         }
-        Probes(are_wanted)
+        let guard = Arc::new(());
+        for (point, mut folders) in by_mount.into_iter().filter(|(point, _)| point.parent().is_some()) {
+            folders.truncate(MAX_PROBED_FOLDERS);
+            // The leading space sorts the probes before the other tasks, since a probe describes an outage best.
+            let task = format!(" probe of {}, {}", point.display(), sys::unique_token());
+            let monitor = self.clone();
+            let guard = Arc::downgrade(&guard);
+            std::thread::spawn(move || monitor.keep_probing(&task, &folders, &guard));
+        }
+        Probes(guard)
     }
 
-    fn keep_probing(&self, task: &str, folders: &[PathBuf], are_wanted: &Weak<()>) {
-        while are_wanted.strong_count() > 0 {
-            let probe = |folder: &PathBuf| {
-                self.begin_within(task, folder, PROBE_TAKES);
+    fn keep_probing(&self, task: &str, folders: &[PathBuf], guard: &Weak<()>) {
+        while guard.strong_count() > 0 {
+            let failure = folders.iter().find_map(|folder| {
+                self.begin_with_timeout(task, folder, PROBE_TIMEOUT);
                 probe(folder).err()
-            };
-            self.end(task, folders.iter().find_map(probe).as_ref());
-            std::thread::sleep(PROBE_EVERY);
+            });
+            self.end(task, failure.as_ref());
+            std::thread::sleep(PROBE_INTERVAL);
         }
         self.tasks().remove(task);
     }
 
-    /// A slow disk of this host's own is no outage.
-    fn begin_within(&self, task: &str, path: &Path, patience: Duration) {
-        let waits = (!mounts::is_local(path)).then(|| (path.to_owned(), Instant::now() + patience));
-        self.tasks().entry(task.to_owned()).or_default().waits = waits;
+    fn begin_with_timeout(&self, task: &str, path: &Path, timeout: Duration) {
+        // A slow local disk is not an outage.
+        let pending = if mounts::is_local(path) {
+            None
+        } else {
+            Some(PendingCall { path: path.to_owned(), deadline: Instant::now() + timeout })
+        };
+        self.tasks().entry(task.to_owned()).or_default().pending = pending;
     }
 
-    fn tasks(&self) -> MutexGuard<'_, BTreeMap<String, Task>> {
+    fn tasks(&self) -> MutexGuard<'_, BTreeMap<String, TaskState>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Fails if the folder's mount is missing, or gives an error that may pass. The folder itself need not exist.
+impl TaskState {
+    fn outage(&self) -> Option<Outage> {
+        if let Some(call) = &self.pending
+            && Instant::now() > call.deadline
+        {
+            return Some(silence_of(&call.path));
+        }
+        let (failure, failed_at) = self.failure.as_ref()?;
+        let is_retrying = self.pending.is_some();
+        (is_retrying || failed_at.elapsed() < FAILURE_EXPIRY).then(|| outage_of(&failure.path, failure.to_string()))
+    }
+}
+
+/// Fails if the folder's mount is missing or gives a transient error. The folder itself need not exist.
 pub fn probe(folder: &Path) -> Result<(), Unknown> {
     mounts::require(folder).map_err(|missing| Unknown::new(folder, &missing.into()))?;
     match reading::of(folder, |folder| fs::read_dir(folder)?.next().transpose()).known() {
-        Err(unknown) if unknown.is_transient => Err(unknown),
+        Err(failure) if failure.is_transient => Err(failure),
         _ => Ok(()),
     }
 }
 
-/// As [`probe`], for a command: it is done by a child process, so that the command can exit while the mount hangs.
+/// Runs [`probe`] in a child process, and returns the outage if it fails or hangs.
+///
+/// Commands use this, because a process cannot exit while one of its threads hangs on a mount.
 pub fn probe_from_a_command(folder: &Path) -> io::Result<Option<Outage>> {
     let child = fork::start(|_| {
-        let why = probe(folder).err().map(|unknown| unknown.to_string());
+        let why = probe(folder).err().map(|failure| failure.to_string());
         serde_json::to_string(&why).unwrap_or_default()
     })?;
-    Ok(match child.next_line(PROBE_TAKES) {
+    Ok(match child.next_line(PROBE_TIMEOUT) {
         Ok(line) => serde_json::from_str::<Option<String>>(&line)?.map(|why| outage_of(folder, why)),
         Err(_) => Some(silence_of(folder)),
     })
 }
 
+/// An outage of the mount that holds `path`.
 pub fn outage_of(path: &Path, why: String) -> Outage {
     Outage { mount: mounts::point_of(path), why }
 }
 
+/// The outage to report when a call on `path` hangs.
 pub fn silence_of(path: &Path) -> Outage {
     outage_of(path, format!("{} does not answer", path.display()))
 }
 
-/// The failed read among the causes of `error`, if it may pass. `path` stands in for one that names no file.
-pub fn transient_cause(error: &anyhow::Error, path: &Path) -> Option<Unknown> {
-    let inner = |cause: &io::Error| cause.get_ref()?.downcast_ref::<Unknown>().cloned();
-    let named = error.chain().find_map(|cause| cause.downcast_ref().cloned().or_else(|| inner(cause.downcast_ref()?)));
-    let missing = error.chain().find_map(|cause| cause.downcast_ref::<mounts::NotMounted>());
-    let path = missing.map_or(path, |missing| &missing.point).to_owned();
-    reading::is_transient(error)
-        .then(|| named.unwrap_or(Unknown { path, why: format!("{error:#}"), is_transient: true }))
+/// Returns the failed read behind `error`, or `None` if the error is not transient. An error that names no file is
+/// blamed on `default_path`.
+pub fn transient_cause(error: &anyhow::Error, default_path: &Path) -> Option<Unknown> {
+    if !reading::is_transient(error) {
+        return None;
+    }
+    if let Some(failed_read) = error.chain().find_map(as_failed_read) {
+        return Some(failed_read.clone());
+    }
+    let missing_mount = error.chain().find_map(|cause| cause.downcast_ref::<mounts::NotMounted>());
+    let path = missing_mount.map_or(default_path, |missing| &missing.point);
+    Some(Unknown { path: path.to_owned(), why: format!("{error:#}"), is_transient: true })
+}
+
+/// Returns the failed read that `cause` is, or that it wraps as an [`io::Error`].
+fn as_failed_read<'a>(cause: &'a (dyn std::error::Error + 'static)) -> Option<&'a Unknown> {
+    match cause.downcast_ref::<io::Error>() {
+        Some(error) => error.get_ref()?.downcast_ref(),
+        None => cause.downcast_ref(),
+    }
 }

@@ -1,17 +1,18 @@
-//! The run as it is now, for the commands that look. It writes nothing and needs no supervisor.
+//! The run's current state, for `status` and every other command that reads it. Reading writes nothing, and needs no
+//! supervisor.
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::mount_monitor;
 use crate::domain::framework::Progress;
 use crate::domain::retention::Forecast;
 use crate::domain::run::{
-    self, Action, Event, JobOperation, JobReport, Now, Outage, Phase, Presence, Rank, Run, State,
+    self, Action, Event, JobOperation, JobReport, Now, Outage, Phase, Presence, Rank, Run, ScanRequest, State,
 };
 use crate::error::Refusal;
 use crate::job::Job;
@@ -19,98 +20,91 @@ use crate::report::step_time::{self, StepTime};
 use crate::shim::NodeFolder;
 use crate::store::preparing::Preparing;
 use crate::store::timeline::Timeline;
-use crate::store::{Cache, HostRun, Snapshot, Store};
+use crate::store::{Cache, HostRun, LogCursor, Snapshot, Store};
 use crate::sys::procfs::ProcessId;
 use crate::sys::{disk, mounts, parallel, reading, user};
 
-/// A mount that hangs must not keep a look from answering.
+/// How long a command waits for an optional detail from a folder, so that a hung mount cannot block the command.
 pub const FOLDER_ANSWERS_WITHIN: Duration = Duration::from_millis(500);
-const SCAN_ENDS_WITHIN: Duration = Duration::from_secs(10);
+const SCAN_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The run at one moment, put together from the journal, the job's files and the job's runtime.
 #[derive(Default)]
 pub struct View {
+    /// The run as the journal has it. With no supervisor, it also includes what a supervisor would conclude now.
     pub run: Run,
+    /// A supervisor is running.
     pub supervised: bool,
+    /// What a command is doing to prepare a launch, if one is.
     pub preparing: Option<Preparing>,
-    /// The journal has an open attempt. If `run` has none, the job ended while no supervisor lived.
+    /// The journal has an open attempt. If `run` has none, the job ended while no supervisor was running.
     pub unsettled: bool,
+    /// How many bytes of the journal `run` includes.
     pub journal_length: u64,
+    /// What the job's logs say.
     pub progress: Progress,
+    /// The ranks that are running.
     pub ranks: Vec<Rank>,
+    /// The job would save on its stop signal.
     pub armed: bool,
+    /// How much of the save that a stop waits for has reached the disk.
     pub bytes_arrived: u64,
-    /// The supervisor's, while there is one.
+    /// The supervisor's forecast of the disk space, while a supervisor watches an attempt.
     pub forecast: Option<Forecast>,
     /// Why the job's state cannot be confirmed.
     pub unreachable: Option<String>,
+    /// The host that launched the open attempt, if that is not this host.
     pub other_host: Option<String>,
+    /// The latest attempt's config.
     pub snapshot: Option<Snapshot>,
+    /// The first node's container, while the job is running.
     pub container: Option<String>,
+    /// The first node's log.
     pub log: Option<PathBuf>,
+    /// The latest attempt's folder for each node.
     pub folders: Vec<NodeFolder>,
+    /// The names of those nodes.
     pub nodes: Vec<String>,
+    /// The job is waiting in a scheduler's queue.
     pub is_queued: bool,
-    /// Of a job that runs.
+    /// The recent step time, while the job is running.
     pub pace: Option<StepTime>,
+    /// When the step count last changed, while the job is running under a supervisor.
     pub stepped_at: Option<Timestamp>,
     pub supervisor_pid: Option<u32>,
-    /// The job's log cannot grow, so `progress` may be behind.
+    /// The disk with the job's log is full, so `progress` may be behind.
     pub log_is_full: bool,
-    /// The run's folder does not answer, and this is what the host last heard from a supervisor.
+    /// The run's folder is unavailable, and this view is the last state that a supervisor saved on this host.
     pub is_remembered: bool,
 }
 
 impl View {
+    /// Reads the run from its folder.
     pub fn of(store: &Store) -> Result<Self> {
         store.check_access()?;
-        // The lock first: a supervisor that exits in between has by then journaled the end.
-        let supervised = store.is_supervised()?;
+        // The lock is checked before the journal is read, because a supervisor journals the end before it exits. It is
+        // checked again afterwards, for a supervisor that has started in between.
+        let was_supervised = store.is_supervised()?;
         let Cache { journal_length, run, cursor, bytes_arrived, armed, forecast, .. } = Cache::load(store)?;
-        let supervised = supervised || store.is_supervised()?;
+        let supervised = was_supervised || store.is_supervised()?;
         let unsettled = run.open_attempt().is_some();
         let mut view = Self { run, supervised, unsettled, journal_length, bytes_arrived, armed, ..Self::default() };
-        view.forecast = forecast.filter(|_| supervised && unsettled);
-        view.supervisor_pid = supervised.then(|| store.supervisor_pid()).flatten();
+        if supervised && unsettled {
+            view.forecast = forecast;
+        }
+        if supervised {
+            view.supervisor_pid = store.supervisor_pid();
+        }
         view.preparing = Preparing::of(store, &view.run);
-        let Some(attempt) = &view.run.attempt else { return Ok(view) };
-
-        let mut job = Job::open(store, attempt, &cursor)?;
-        view.other_host = job.other_host()?.filter(|_| unsettled).map(str::to_owned);
-        if unsettled && !supervised {
-            view.preview(&mut job)?;
-        } else {
-            job.skim_logs();
-        }
-        let lives = |rank: &Rank| rank.local_pid().is_none_or(|pid| ProcessId { pid, start: rank.start }.is_alive());
-        let running = view.run.open_attempt().is_some_and(|attempt| attempt.is_live());
-        view.ranks = job.cursor.ranks.iter().filter(|rank| running && lives(rank)).cloned().collect();
-        view.container = job.container().filter(|_| running);
-        view.log = job.log().map(ToOwned::to_owned);
-        view.folders = job.folders().cloned().collect();
-        view.nodes = job.node_names();
-        let has_launched = view.run.attempt.as_ref().is_some_and(|attempt| attempt.was_launched());
-        view.is_queued = running && has_launched && job.is_queued();
-        if running {
-            view.log_is_full =
-                disk::free(store.runtime_dir()).is_ok_and(|free| free.is_some_and(|(bytes, _)| bytes == 0));
-            let marks = Timeline::of(store, &job.cursor.attempt_id).last(step_time::RECENT);
-            view.pace = StepTime::of(&marks);
-            // With no supervisor, the marks fall behind.
-            let last = marks.windows(2).rfind(|pair| pair[0].step != pair[1].step).filter(|_| supervised);
-            view.stepped_at = last.map(|pair| pair[1].at);
-        }
-        view.progress = job.cursor.progress;
-        view.snapshot = Some(Snapshot::clone(&job.snapshot));
-        // The log can be a moment ahead of the supervisor.
-        if let Some(attempt) = &mut view.run.attempt
-            && view.progress.training_began()
-        {
-            attempt.note_training();
+        if let Some(attempt) = &view.run.attempt {
+            let job = Job::open(store, attempt, &cursor)?;
+            view.read_job(store, job)?;
         }
         Ok(view)
     }
 
-    /// For a command that follows the run through an outage. `None` while the run's folder fails.
+    /// Like [`Self::of`], but returns `None` while the run's folder is unavailable. This is for a command that follows
+    /// the run through an outage.
     pub fn of_unless_away(store: &Store) -> Result<Option<Self>> {
         match Self::of(store) {
             Err(error) if reading::is_transient(&error) => Ok(None),
@@ -118,19 +112,21 @@ impl View {
         }
     }
 
-    /// It reads nothing but this host's own disk. `None` if no supervisor has left anything there.
+    /// Reads the last state that a supervisor saved on this host's own disk, without using any mount. Returns `None` if
+    /// there is no such state.
     pub fn remembered(host: &HostRun) -> Option<Self> {
-        let (summary, Cache { run, cursor, bytes_arrived, armed, forecast, .. }) = (host.summary()?, host.cache()?);
+        let summary = host.summary()?;
+        let Cache { run, cursor, bytes_arrived, armed, forecast, .. } = host.cache()?;
         let supervised = host.is_locked().ok()?;
-        let running = run.open_attempt().is_some_and(|attempt| attempt.is_live());
+        let is_running = is_job_running(&run);
         Some(Self {
             supervised,
-            supervisor_pid: host.supervisor_pid().filter(|_| supervised),
+            supervisor_pid: if supervised { host.supervisor_pid() } else { None },
             unsettled: run.open_attempt().is_some(),
             nodes: run.spec().map(|spec| spec.nodes.clone()).unwrap_or_default(),
-            ranks: if running { cursor.ranks } else { Vec::new() },
+            ranks: if is_running { cursor.ranks } else { Vec::new() },
             progress: cursor.progress,
-            container: summary.container.filter(|_| running),
+            container: if is_running { summary.container } else { None },
             log: summary.log,
             is_remembered: true,
             run,
@@ -143,34 +139,110 @@ impl View {
 
     /// The outage that the supervisor is waiting out, and when it began.
     pub fn outage(&self) -> Option<&(Timestamp, Outage)> {
-        self.run.outage.as_ref().filter(|_| self.supervised || self.is_remembered)
+        if self.supervised || self.is_remembered { self.run.outage.as_ref() } else { None }
     }
 
-    /// Runs the machine on what a supervisor would see, keeping its conclusions and doing none of its actions.
-    fn preview(&mut self, job: &mut Job) -> Result<()> {
+    /// Records the operator's assurance that a node is off. The supervisor finds that at its next poll.
+    pub fn assume_dead(&self, store: &Store, node: &str) -> Result<()> {
+        store.open_for_writing()?;
+        let Some(attempt) = &self.run.attempt else {
+            bail!(Refusal::WrongState("the run has never been launched; leave out --assume-dead".to_owned()));
+        };
+        Job::open(store, attempt, &LogCursor::default())?.assume_dead(node, &user::caller())
+    }
+
+    /// The run's state, as `status` names it.
+    pub fn phase(&self) -> Phase {
+        let phase = self.run.phase(self.supervised);
+        if self.preparing.is_some() && !phase.is_active() { Phase::Preparing } else { phase }
+    }
+
+    /// The recent throughput of all ranks together, not counting saves and evaluations.
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        Some(self.progress.tokens_per_step()? as f64 / self.pace?.step_seconds)
+    }
+
+    /// The estimated time until the last step, including saves and evaluations.
+    pub fn seconds_left(&self) -> Option<f64> {
+        let steps_left = self.progress.target?.checked_sub(self.step()?)?;
+        Some(steps_left as f64 * self.pace?.overall_step_seconds)
+    }
+
+    /// When the newest good checkpoint was written. Returns `None` if its folder does not answer quickly.
+    pub fn checkpoint_saved_at(&self) -> Option<SystemTime> {
+        if self.is_remembered || self.outage().is_some() {
+            return None;
+        }
+        let path = self.run.checkpoint.as_ref()?.path.clone();
+        parallel::within(FOLDER_ANSWERS_WITHIN, move || path.metadata()?.modified())?.ok()
+    }
+
+    /// The last step that is known to be trained.
+    pub fn step(&self) -> Option<u64> {
+        let attempt = self.run.attempt.as_ref()?;
+        let checkpoint_step = self.run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
+        if self.run.rolled_back {
+            return checkpoint_step;
+        }
+        let final_step = attempt.result().and_then(|result| result.step);
+        final_step.or(self.progress.step).or(self.progress.first_step).or(checkpoint_step)
+    }
+
+    /// Fills in what the latest attempt's job shows.
+    fn read_job(&mut self, store: &Store, mut job: Job) -> Result<()> {
+        let other_host = job.other_host()?;
+        if self.unsettled {
+            self.other_host = other_host.map(str::to_owned);
+        }
+        if self.unsettled && !self.supervised {
+            self.simulate_supervisor(&mut job)?;
+        } else {
+            job.skim_logs();
+        }
+        self.log = job.first_log().map(ToOwned::to_owned);
+        self.folders = job.folders().cloned().collect();
+        self.nodes = job.node_names();
+        if is_job_running(&self.run) {
+            self.read_running_job(store, &job);
+        }
+        self.progress = job.cursor.progress;
+        self.snapshot = Some(Snapshot::clone(&job.snapshot));
+        // The log can be a moment ahead of the supervisor.
+        if let Some(attempt) = &mut self.run.attempt
+            && self.progress.training_began()
+        {
+            attempt.note_training();
+        }
+        Ok(())
+    }
+
+    fn read_running_job(&mut self, store: &Store, job: &Job) {
+        self.ranks = job.cursor.ranks.iter().filter(|rank| may_be_running(rank)).cloned().collect();
+        self.container = job.container();
+        let was_launched = self.run.attempt.as_ref().is_some_and(|attempt| attempt.was_launched());
+        self.is_queued = was_launched && job.is_queued();
+        self.log_is_full = matches!(disk::free(store.runtime_dir()), Ok(Some((0, _))));
+        let marks = Timeline::of(store, &job.cursor.attempt_id).last(step_time::RECENT_MARKS);
+        self.pace = StepTime::of(&marks);
+        // Only a supervisor adds marks, so without one the last mark is not the last step.
+        if self.supervised {
+            self.stepped_at = marks.windows(2).rfind(|pair| pair[0].step != pair[1].step).map(|pair| pair[1].at);
+        }
+    }
+
+    /// Works out what a supervisor would conclude if one started now, such as that the job has failed.
+    ///
+    /// It runs the state machine, answers its requests to read, and carries out none of its other actions.
+    fn simulate_supervisor(&mut self, job: &mut Job) -> Result<()> {
         let mut state = State::recover(Run { outage: None, ..std::mem::take(&mut self.run) });
         let mut events = VecDeque::from([Event::Tick]);
-        // Time stands still, so no poll comes due twice.
+        // The clock stands still, so that no poll comes due twice.
         let now = Now { wall: Timestamp::now(), uptime: Duration::ZERO };
         while let Some(event) = events.pop_front() {
             for action in run::step(&mut state, now, event) {
-                events.extend(match action {
-                    Action::OnJob(_, JobOperation::Observe { .. }) => Some(Event::Job(Box::new(match job.glance() {
-                        Err(unknown) if !unknown.is_transient => {
-                            JobReport { presence: Presence::Unreachable(unknown.to_string()), ..JobReport::default() }
-                        }
-                        seen => seen?,
-                    }))),
-                    Action::OnJob(_, JobOperation::CleanUp) => Some(Event::CleanedUp(Ok(()))),
-                    Action::Scan(_, request) => {
-                        let mut scanner = job.scanner();
-                        self.unreachable = checkpoint_folder_trouble(job)?.map(|outage| outage.to_string());
-                        let scan = || parallel::within(SCAN_ENDS_WITHIN, move || scanner.scan(&request));
-                        self.unreachable.is_none().then(scan).flatten().map(Event::Checkpoints)
-                    }
-                    Action::Round(_, round) => Some(Event::Round(round.task, Box::default())),
-                    _ => None,
-                });
+                if let Some(answer) = self.simulate_action(job, action)? {
+                    events.push_back(answer);
+                }
             }
         }
         self.armed = state.is_armed();
@@ -181,50 +253,46 @@ impl View {
         Ok(())
     }
 
-    /// The supervisor hears of it at its next look.
-    pub fn assume_dead(&self, store: &Store, node: &str) -> Result<()> {
-        let missing = || Refusal::WrongState("the run has never been launched; leave out --assume-dead".to_owned());
-        store.open_for_writing()?;
-        Job::open(store, self.run.attempt.as_ref().ok_or_else(missing)?, &Default::default())?
-            .assume_dead(node, &user::caller())
+    /// Returns the event that answers the action, if the simulation has one.
+    fn simulate_action(&mut self, job: &mut Job, action: Action) -> Result<Option<Event>> {
+        Ok(match action {
+            Action::OnJob(_, JobOperation::Observe { .. }) => {
+                let report = match job.observe_read_only() {
+                    Err(failure) if !failure.is_transient => {
+                        JobReport { presence: Presence::Unreachable(failure.to_string()), ..JobReport::default() }
+                    }
+                    report => report?,
+                };
+                Some(Event::Job(Box::new(report)))
+            }
+            Action::OnJob(_, JobOperation::CleanUp) => Some(Event::CleanedUp(Ok(()))),
+            Action::Scan(_, request) => self.scan_checkpoints(job, request)?,
+            Action::Round(_, request) => Some(Event::Round(request.task, Box::default())),
+            _ => None,
+        })
     }
 
-    pub fn phase(&self) -> Phase {
-        let phase = self.run.phase(self.supervised);
-        if self.preparing.is_some() && !phase.is_active() { Phase::Preparing } else { phase }
-    }
-
-    pub fn tokens_per_second(&self) -> Option<f64> {
-        Some(self.progress.tokens_per_step()? as f64 / self.pace?.step_seconds)
-    }
-
-    pub fn seconds_left(&self) -> Option<f64> {
-        Some(self.progress.target?.checked_sub(self.step()?)? as f64 * self.pace?.overall_step_seconds)
-    }
-
-    pub fn checkpoint_saved_at(&self) -> Option<SystemTime> {
-        let path =
-            self.run.checkpoint.as_ref().filter(|_| !self.is_remembered && self.outage().is_none())?.path.clone();
-        parallel::within(FOLDER_ANSWERS_WITHIN, move || path.metadata()?.modified())?.ok()
-    }
-
-    /// The last step known to be trained.
-    pub fn step(&self) -> Option<u64> {
-        let attempt = self.run.attempt.as_ref()?;
-        if self.run.rolled_back {
-            return self.run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
+    /// Returns `None` if the checkpoint folder is unavailable or the scan takes too long.
+    fn scan_checkpoints(&mut self, job: &Job, request: ScanRequest) -> Result<Option<Event>> {
+        // A scan of a healthy folder may be slow too, so a hung mount is detected by a quick probe first.
+        let outage = match &job.snapshot.config.checkpoints.dir {
+            Some(dir) if !mounts::is_local(dir) => mount_monitor::probe_from_a_command(dir)?,
+            _ => None,
+        };
+        self.unreachable = outage.map(|outage| outage.to_string());
+        if self.unreachable.is_some() {
+            return Ok(None);
         }
-        let at_end = attempt.result().and_then(|end| end.step);
-        at_end.or(self.progress.step).or(self.progress.first_step).or(self
-            .run
-            .checkpoint
-            .as_ref()
-            .map(|checkpoint| checkpoint.step))
+        let mut scanner = job.scanner();
+        Ok(parallel::within(SCAN_TIMEOUT, move || scanner.scan(&request)).map(Event::Checkpoints))
     }
 }
 
-/// A scan of a healthy folder may take long, so a hung one is told by a quick probe first.
-fn checkpoint_folder_trouble(job: &Job) -> Result<Option<Outage>> {
-    let dir = job.snapshot.config.checkpoints.dir.as_ref().filter(|dir| !mounts::is_local(dir));
-    Ok(dir.map(|dir| mount_monitor::probe_from_a_command(dir)).transpose()?.flatten())
+fn is_job_running(run: &Run) -> bool {
+    run.open_attempt().is_some_and(|attempt| attempt.is_live())
+}
+
+/// A rank whose process cannot be checked from this host is assumed to be running.
+fn may_be_running(rank: &Rank) -> bool {
+    rank.local_pid().is_none_or(|pid| ProcessId { pid, start: rank.start }.is_alive())
 }

@@ -1,75 +1,95 @@
-//! Saves all that can be seen of a job that makes no progress, before anything is done to it.
+//! Collects the evidence on a job that makes no progress, before the job is killed: each rank's stack, its processes'
+//! states, NCCL's flight recorder, and the state of the GPUs.
 
 use std::fmt::Write;
 use std::fs::OpenOptions;
 use std::sync::atomic::AtomicBool;
 
 use super::Job;
-use crate::domain::run::HangReport;
+use super::node::Node;
+use crate::domain::run::{HangReport, Rank};
 use crate::prelaunch::checks::{devices, hosts};
 use crate::progress_sink::NoProgress;
-use crate::shim::{flight_records, stacks};
+use crate::shim::{NodeFolder, flight_records, stacks};
+use crate::store::{Snapshot, Store};
 use crate::sys::procfs::{ProcessId, Table};
 use crate::sys::{disk, files, parallel};
 
-const REPORT: &str = "hang.txt";
+/// The file in the first node's folder that gets the full evidence.
+const EVIDENCE_FILE: &str = "hang.txt";
 
 impl Job {
+    /// Saves the evidence to a file, and returns a summary of it.
     pub fn examine(&self) -> HangReport {
-        let (folders, ranks) = (self.folders().cloned().collect::<Vec<_>>(), &self.cursor.ranks);
-        let stacks = stacks::dump(&folders, ranks).unwrap_or_default();
-        let mut findings = Vec::from_iter(stacks::odd_one_out(&stacks));
+        let folders: Vec<NodeFolder> = self.folders().cloned().collect();
+        let stacks = stacks::dump(&folders, &self.cursor.ranks).unwrap_or_default();
+        let mut findings = Vec::new();
+        if let Some(outlier) = stacks::odd_one_out(&stacks) {
+            findings.push(outlier);
+        }
         if self.snapshot.attached_job.is_none() {
             flight_records::collect(&folders);
             findings.extend(self.flight_recorder_findings());
         }
-        let mut report = format!("{:.0}: {}\n", jiff::Timestamp::now(), findings.join("\n"));
-        let (table, names) = (Table::read(), self.node_names());
-        for (rank, stack) in ranks.iter().zip(&stacks) {
-            let _ = writeln!(report, "\nRank {}, on {}", rank.rank, names.get(rank.node).map_or("", String::as_str));
-            for process in
-                table.family(&Vec::from_iter(rank.local_pid().map(|pid| ProcessId { pid, start: rank.start })))
-            {
-                let (pid, waits_in) = (process.id.pid, process.waits_in());
-                let _ =
-                    writeln!(report, "pid {pid}  {}  state {}  kernel wait {waits_in}", process.comm, process.state);
-            }
-            report += stack.text.as_deref().unwrap_or("It gave no stack.\n");
+
+        let mut evidence = format!("{:.0}: {}\n", jiff::Timestamp::now(), findings.join("\n"));
+        let processes = Table::read();
+        let mut node_names = self.node_names();
+        for (rank, stack) in self.cursor.ranks.iter().zip(&stacks) {
+            let node_name = node_names.get(rank.node).map_or("", String::as_str);
+            let _ = writeln!(evidence, "\nRank {}, on {node_name}", rank.rank);
+            evidence += &describe_processes(rank, &processes);
+            evidence += stack.text.as_deref().unwrap_or("It gave no stack.\n");
         }
-        report += &self.describe_devices(names);
-        let file = folders.first().map(|folder| folder.file(REPORT));
-        let saved = file.filter(|file| files::replace(file, report.as_bytes(), files::PRIVATE).is_ok());
-        findings.extend(saved.map(|file| format!("stacks and states are in {}", file.display())));
+        evidence +=
+            &parallel::each(&mut node_names, |name| describe_devices(&self.store, &self.snapshot, name)).concat();
 
-        let takes_lines = |node: &super::Node| {
-            self.snapshot.attached_job.is_some()
-                || OpenOptions::new().append(true).open(&node.log).is_ok()
-                    && disk::try_a_write(node.folder.path()).is_ok()
-        };
-        HangReport { findings, log_is_writable: self.nodes.iter().all(takes_lines) }
+        if let Some(folder) = folders.first() {
+            let file = folder.file(EVIDENCE_FILE);
+            if files::replace(&file, evidence.as_bytes(), files::PRIVATE).is_ok() {
+                findings.push(format!("stacks and states are in {}", file.display()));
+            }
+        }
+        HangReport { findings, log_is_writable: self.nodes.iter().all(is_log_writable) }
     }
 
-    /// Empty where no rank has dumped its flight recorder.
+    /// What the ranks' flight recorder dumps show. It is empty if no rank has written one.
     pub(super) fn flight_recorder_findings(&self) -> Vec<String> {
-        let ranks = Vec::from_iter(self.cursor.ranks.iter().map(|rank| rank.rank));
-        flight_records::findings(&Vec::from_iter(self.folders().cloned()), &ranks)
+        let folders: Vec<NodeFolder> = self.folders().cloned().collect();
+        let ranks: Vec<u32> = self.cursor.ranks.iter().map(|rank| rank.rank).collect();
+        flight_records::findings(&folders, &ranks)
     }
+}
 
-    fn describe_devices(&self, mut names: Vec<String>) -> String {
-        let (store, snapshot, sink) = (&self.store, &*self.snapshot, &NoProgress(&AtomicBool::new(false)));
-        let describe = |name: &mut String| {
-            let host = snapshot
-                .config
-                .docker
-                .iter()
-                .flat_map(|docker| docker.hosts_and_spares())
-                .find(|host| host.name == *name);
-            let alone = host.map(|host| hosts::alone(snapshot, host));
-            format!(
-                "\nGPUs of {name}\n{}\n",
-                devices::Node { store, snapshot: alone.as_ref().unwrap_or(snapshot), sink }.describe()
-            )
-        };
-        parallel::each(&mut names, describe).concat()
+/// One line for the rank's process and for each of its descendants. It is empty for a rank on another host.
+fn describe_processes(rank: &Rank, processes: &Table) -> String {
+    let mut text = String::new();
+    let Some(pid) = rank.local_pid() else { return text };
+    for process in processes.family(&[ProcessId { pid, start: rank.start }]) {
+        let _ = writeln!(
+            text,
+            "pid {}  {}  state {}  kernel wait {}",
+            process.id.pid,
+            process.comm,
+            process.state,
+            process.waits_in()
+        );
     }
+    text
+}
+
+fn describe_devices(store: &Store, snapshot: &Snapshot, node_name: &str) -> String {
+    let mut docker_hosts = snapshot.config.docker.iter().flat_map(|docker| docker.hosts_and_spares());
+    let for_this_host = docker_hosts.find(|host| host.name == node_name).map(|host| hosts::alone(snapshot, host));
+    let snapshot = for_this_host.as_ref().unwrap_or(snapshot);
+    let sink = &NoProgress(&AtomicBool::new(false));
+    format!("\nGPUs of {node_name}\n{}\n", devices::Node { store, snapshot, sink }.describe())
+}
+
+/// A job that cannot write its log, as on a full disk, only seems to hang. An attached job's log is not checked.
+fn is_log_writable(node: &Node) -> bool {
+    if node.is_attached {
+        return true;
+    }
+    OpenOptions::new().append(true).open(&node.output).is_ok() && disk::try_a_write(node.folder.path()).is_ok()
 }

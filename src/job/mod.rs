@@ -1,153 +1,168 @@
-//! One attempt's job on all its nodes, as the machine sees it.
+//! One attempt's job on all of its nodes: launching it, observing it, signalling it and cleaning up after it.
+//!
+//! This module acts and reports. What to do next is decided by the state machine in [`crate::domain::run`]. The
+//! supervisor uses all of [`Job`], and commands such as `status` use the methods that only read.
+//!
+//! [`node`] is one node, and [`node_log`] writes its lines in the supervisor's log. The other files add methods to
+//! [`Job`]. In the order of an attempt's life:
+//!
+//! - [`launch`] prepares and starts the job, and [`spares`] chooses its Docker hosts.
+//! - [`observe`] polls it, with [`presence`] for the nodes' states and [`logs`] for their output. [`timeline`] records
+//!   when it trained, saved and evaluated.
+//! - [`controls`] signals and kills it.
+//! - [`examine`] collects evidence on a job that hangs, and [`post_mortem`] on a job that has died.
+//! - [`clean_up`] removes what is left of it.
 
+mod clean_up;
 mod controls;
 mod examine;
 mod launch;
-mod nodes;
+mod logs;
+mod node;
+mod node_log;
 mod observe;
 mod post_mortem;
+mod presence;
 mod spares;
 mod timeline;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use crate::checkpoint::manager::CheckpointManager;
-use crate::checkpoint::{Scanner, rollback};
+use crate::checkpoint::Scanner;
 use crate::domain::framework::{self, Framework};
-use crate::domain::run::{Attempt, NodeReport, Record};
-use crate::runtime::{self, Variables};
+use crate::domain::run::{Attempt, NodeReport};
+use crate::runtime::Variables;
 use crate::shim::NodeFolder;
-use crate::store::{LogCursor, Snapshot, Store, owner};
+use crate::store::{LogCursor, Snapshot, Store};
 use crate::sys;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::Unknown;
 pub use controls::Controls;
 pub use launch::CANCELLED;
-use nodes::Node;
+use node::Node;
+pub use node_log::LogSink;
+pub use observe::PollHooks;
 
+/// A handle to one attempt's job, which may be about to start, running or over.
 pub struct Job {
     store: Store,
+    /// The config that the attempt runs with.
     pub snapshot: Arc<Snapshot>,
     pub framework: Arc<dyn Framework>,
+    /// There is always at least one.
     nodes: Vec<Node>,
+    /// How far the nodes' logs have been read, and what they have said so far.
     pub cursor: LogCursor,
+    /// When the attempt began.
     began: jiff::Timestamp,
-    memory_kills: post_mortem::MemoryKills,
-    marker: timeline::Marker,
-    has_been_killed: Arc<AtomicBool>,
-    /// Of the latest look, one for each node.
+    oom_kills: post_mortem::OomKills,
+    timeline: timeline::TimelineState,
+    /// Set once trainctl itself has tried to kill the job, so that the SIGKILL is not blamed on a lack of memory.
+    killed_by_trainctl: Arc<AtomicBool>,
+    /// Each node's report from the latest poll. It is empty before the first poll.
     reports: Vec<NodeReport>,
-    /// Since when a log has gone on in zeros.
+    /// Since when the unread part of a log has read as zeros.
     zeros_since: Option<Instant>,
+    /// The clean-up has already put back the checkpoints that were set aside, so a retry must not do so again.
     has_put_back: bool,
 }
 
 impl Job {
-    /// Goes on from `bookmark`, if that is this attempt's.
+    /// Opens the attempt's job, which only reads its config. Reading the logs continues from `cursor` if that belongs
+    /// to this attempt, and starts from their beginning otherwise.
     pub fn open(store: &Store, attempt: &Attempt, cursor: &LogCursor) -> Result<Self> {
         let snapshot = Arc::new(Snapshot::load(store, &attempt.spec.snapshot)?);
-        let (id, names) = (attempt.id(), &attempt.spec.nodes);
-        let folders: Vec<NodeFolder> = (0..names.len()).map(|index| store.node_folder(&id, index)).collect();
-        let runtimes = runtime::for_nodes(&snapshot, store.runtime_dir(), &id, &folders);
-        let (is_remote, is_attached) = (snapshot.config.is_remote(), snapshot.attached_job.is_some());
-        let parts = names.iter().cloned().zip(folders).zip(store.log_paths(&snapshot, attempt)).zip(runtimes);
-        let node = |(((listed, folder), log), runtime)| Node {
-            listed,
-            folder,
-            log,
-            runtime: Arc::new(Mutex::new(runtime)),
-            is_remote,
-            is_attached,
-        };
-        let nodes: Vec<Node> = parts.map(node).collect();
-        anyhow::ensure!(!nodes.is_empty(), "the journal lists no node for attempt {}", attempt.number);
-        let mut cursor = match cursor.attempt_id == attempt.id() && cursor.offsets.len() == nodes.len() {
-            true => cursor.clone(),
-            false => LogCursor { attempt_id: attempt.id(), offsets: vec![0; nodes.len()], ..LogCursor::default() },
-        };
-        if let Some(point) = attempt.chosen.as_ref().filter(|_| cursor.offsets.iter().all(|offset| *offset == 0)) {
-            cursor.losses.clone_from(&point.losses);
-        }
+        let nodes = Node::all_of(store, attempt, &snapshot);
+        ensure!(!nodes.is_empty(), "the journal lists no node for attempt {}", attempt.number);
         Ok(Self {
             store: store.clone(),
             framework: framework::of(&snapshot.config.job)?,
             snapshot,
+            cursor: initial_cursor(attempt, cursor, nodes.len()),
             nodes,
-            cursor,
             began: attempt.began,
-            memory_kills: Default::default(),
-            marker: Default::default(),
-            has_been_killed: Arc::default(),
+            oom_kills: Default::default(),
+            timeline: Default::default(),
+            killed_by_trainctl: Arc::default(),
             reports: Vec::new(),
             zeros_since: None,
             has_put_back: false,
         })
     }
 
+    /// Makes the job log what happens on each node to `sink`. Without this it logs nothing, as commands need.
+    pub fn log_to(mut self, sink: LogSink) -> Self {
+        for node in &mut self.nodes {
+            node.log.set_sink(sink.clone());
+        }
+        self
+    }
+
+    /// A new scanner for the job's checkpoint folder.
     pub fn scanner(&self) -> Scanner {
         Scanner::new(self.framework.clone(), self.snapshot.config.checkpoints.clone())
     }
 
+    /// Each node's folder, in the order of the nodes.
     pub fn folders(&self) -> impl Iterator<Item = &NodeFolder> {
         self.nodes.iter().map(|node| &node.folder)
     }
 
+    /// The name of the first node's container, if it runs in one.
     pub fn container(&self) -> Option<String> {
         self.nodes.first()?.runtime().container()
     }
 
-    pub fn log(&self) -> Option<&Path> {
-        self.nodes.first().map(|node| node.log.as_path())
+    /// The file with the first node's output.
+    pub fn first_log(&self) -> Option<&Path> {
+        self.nodes.first().map(|node| node.output.as_path())
     }
 
     pub fn node_names(&self) -> Vec<String> {
         self.nodes.iter().map(Node::name).collect()
     }
 
-    /// The host that launched it, if that is not this one. Its locks and pids would make a live job look dead.
+    /// Returns the host that launched the job, if that is not this host.
+    ///
+    /// The job's locks and pids mean nothing on any other host, so a running job would look dead from here.
     pub fn other_host(&self) -> Result<Option<&str>, Unknown> {
         let Some(first) = self.nodes.first() else { return Ok(None) };
-        let host = self.snapshot.launched_from.as_ref().unwrap_or(&first.listed);
-        Ok((*host != sys::host_name() && !first.folder.is_of_this_boot()?).then_some(host))
+        let host = self.snapshot.launched_from.as_ref().unwrap_or(&first.listed_name);
+        // A folder from this boot shows that it is this host, even if the host has been renamed since.
+        let is_this_host = *host == sys::host_name() || first.folder.is_of_this_boot()?;
+        Ok(if is_this_host { None } else { Some(host) })
     }
 
-    /// The values of `job.pass_env` that the job has. They are stored nowhere, so a new supervisor gets them here.
+    /// Reads the values of `job.pass_env` from the job's environment.
+    ///
+    /// They are never stored, so this is how a new supervisor gets them for its restarts.
     pub fn passed_variables(&self) -> Variables {
         let names = &self.snapshot.config.job.pass_env;
-        let first = self.nodes.first().filter(|node| !names.is_empty() && !node.is_attached);
-        let all = first.map(|node| node.runtime().variables()).unwrap_or_default();
-        all.into_iter().filter(|(name, _)| names.contains(name)).collect()
-    }
-
-    pub fn clean_up(&mut self, attempt: &Attempt, tell: &dyn Fn(Record)) -> Result<()> {
-        let warn = |error: anyhow::Error| tell(Record::Warning { message: format!("{error:#}") });
-        match self.exclude_the_node_at_fault(attempt) {
-            Err(error) if reading::is_transient(&error) => return Err(error),
-            // A full disk must not leave the job's remains.
-            excluded => excluded.unwrap_or_else(warn),
-        }
-        let removed = self.controls()?.on_every_node(|_, node| match node.runtime().clean_up() {
-            Err(_) if node.folder.assumed_dead_by()?.is_some() => Ok(()),
-            cleaned => cleaned.map(|()| node.folder.tidy()),
-        });
-        // The job has ended, so this does not depend on its remains being gone.
-        if let Some(batch) = attempt.result().and_then(|end| end.put_back).filter(|_| !self.has_put_back) {
-            match CheckpointManager::new(&self.snapshot)
-                .and_then(|manager| rollback::undo(&manager.folder, Some(batch)))
-            {
-                Ok(moved) => tell(Record::PutBack { checkpoint: moved.checkpoint }),
-                Err(error) if reading::is_transient(&error) => return Err(error),
-                Err(error) => warn(error.context(format!("batch {batch} was not put back"))),
+        match self.nodes.first() {
+            Some(node) if !names.is_empty() && !node.is_attached => {
+                let environment = node.runtime().variables();
+                environment.into_iter().filter(|(name, _)| names.contains(name)).collect()
             }
-            self.has_put_back = true;
+            _ => Variables::new(),
         }
-        removed?;
-        attempt.resumes_by_itself().then(|| self.check_that_enough_nodes_answer()).transpose()?;
-        let state_dir = self.snapshot.config.checkpoints.state_dir();
-        state_dir.map_or(Ok(()), |state_dir| owner::release(&state_dir, &self.cursor.attempt_id))
     }
+}
+
+fn initial_cursor(attempt: &Attempt, saved: &LogCursor, node_count: usize) -> LogCursor {
+    let mut cursor = if saved.attempt_id == attempt.id() && saved.offsets.len() == node_count {
+        saved.clone()
+    } else {
+        LogCursor { attempt_id: attempt.id(), offsets: vec![0; node_count], ..LogCursor::default() }
+    };
+    // The attempt's first losses are compared with the ones that led up to its checkpoint.
+    if let Some(resume_point) = &attempt.chosen
+        && cursor.offsets.iter().all(|offset| *offset == 0)
+    {
+        cursor.losses.clone_from(&resume_point.losses);
+    }
+    cursor
 }

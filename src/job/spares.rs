@@ -1,4 +1,5 @@
-//! Examines the Docker hosts before a launch, and remembers which to avoid. `run::spares` chooses among them.
+//! Replaces a faulty Docker host by a spare. This file checks the hosts before a restart, and remembers which of them
+//! to avoid. Which hosts are to blame for a failure is decided in [`crate::domain::run`].
 
 use std::sync::atomic::AtomicBool;
 
@@ -8,91 +9,109 @@ use super::Job;
 use crate::config::{Backend, Host};
 use crate::domain::run::{self, Attempt, Record};
 use crate::prelaunch::checks::devices::{self, Busy};
-use crate::prelaunch::checks::{hosts, inside, late};
+use crate::prelaunch::checks::{Findings, hosts, inside, late};
 use crate::progress_sink::NoProgress;
 use crate::runtime;
 use crate::shim::protocol;
+use crate::store::{Snapshot, Store};
 use crate::sys::files;
 use crate::sys::reading::{self, Unknown};
 
-/// One name on each line. A launch that an operator asks for begins anew.
+/// The file that lists the hosts to avoid, one name on each line. A launch that an operator asks for removes it.
 const EXCLUDED_HOSTS_FILE: &str = "benched";
 
 impl Job {
-    fn excluded(&self) -> Result<Vec<String>, Unknown> {
-        let text = reading::text(&self.store.file(EXCLUDED_HOSTS_FILE)).known()?;
-        Ok(text.iter().flat_map(|text| text.lines()).map(str::to_owned).collect())
-    }
-
+    /// Whether the config lists more spares than hosts have been excluded.
     pub(super) fn has_a_spare(&self) -> Result<bool, Unknown> {
         let spares = self.snapshot.config.docker.as_ref().map_or(0, |docker| docker.spares.len());
-        Ok(spares > 0 && spares > self.excluded()?.len())
+        Ok(spares > 0 && spares > self.excluded_hosts()?.len())
     }
 
-    pub(super) fn exclude_the_node_at_fault(&mut self, attempt: &Attempt) -> Result<()> {
-        let (Backend::Hosts(_), Some(failure)) =
-            (self.snapshot.config.place(), attempt.result().and_then(|end| end.failure.as_ref()))
-        else {
-            return Ok(());
-        };
-        // An earlier supervisor may have seen the end.
+    /// Adds the hosts that are to blame for the attempt's failure to those that restarts avoid.
+    pub(super) fn exclude_faulty_hosts(&mut self, attempt: &Attempt) -> Result<()> {
+        let Backend::Hosts(_) = self.snapshot.config.place() else { return Ok(()) };
+        let Some(failure) = attempt.result().and_then(|result| result.failure.as_ref()) else { return Ok(()) };
+        // There are no reports if it was an earlier supervisor that saw the job end.
         if self.reports.is_empty() {
-            self.presence()?;
+            self.poll_nodes()?;
         }
-        let mut excluded = self.excluded()?;
+        let mut excluded = self.excluded_hosts()?;
         excluded.extend(run::hosts_to_exclude(failure, &self.reports).into_iter().map(str::to_owned));
         excluded.sort();
         excluded.dedup();
         Ok(files::replace(&self.store.file(EXCLUDED_HOSTS_FILE), excluded.join("\n").as_bytes(), files::PRIVATE)?)
     }
 
-    /// An error holds back the launch that is due.
-    pub(super) fn check_that_enough_nodes_answer(&self) -> Result<()> {
+    /// Fails if too few hosts answer for a restart, or if a cluster without a queue is not ready for one. The error
+    /// delays the restart.
+    pub(super) fn check_enough_nodes_answer(&self) -> Result<()> {
         let snapshot = &self.snapshot;
         if let Backend::Hosts(settings) = snapshot.config.place()
             && let Err(problems) = hosts::choose(settings, &[], |host| hosts::answers(snapshot, host)).hosts
         {
             bail!("the next launch waits, with no spare left: {}", problems.join("; "));
         }
-        let cluster = runtime::cluster(&snapshot.config).filter(|cluster| !cluster.has_a_queue());
-        cluster.map_or(Ok(()), |cluster| cluster.check(snapshot))
+        match runtime::cluster(&snapshot.config) {
+            Some(cluster) if !cluster.has_a_queue() => cluster.check(snapshot),
+            _ => Ok(()),
+        }
     }
 
+    /// Chooses a healthy Docker host for each node of an automatic restart, and records it in the node's folder.
     pub(super) fn place_on_hosts(
         &self,
         attempt: &Attempt,
-        is_cancelled: &AtomicBool,
-        tell: &dyn Fn(Record),
+        stop_requested: &AtomicBool,
+        record: &dyn Fn(Record),
     ) -> Result<()> {
         let Backend::Hosts(settings) = self.snapshot.config.place() else { return Ok(()) };
-        // `start` has just checked them.
+        // The command that asked for this launch has just checked the hosts.
         if attempt.request.is_some() {
-            return Ok(files::optional(std::fs::remove_file(self.store.file(EXCLUDED_HOSTS_FILE))).map(drop)?);
+            files::optional(std::fs::remove_file(self.store.file(EXCLUDED_HOSTS_FILE)))?;
+            return Ok(());
         }
-        let (store, snapshot) = (&self.store, &*self.snapshot);
-        let role = inside::Role::in_job(&snapshot.config);
-        let examine = |host: &Host| {
-            let (mut findings, snapshot) = (hosts::answers(snapshot, host), &hosts::alone(snapshot, host));
-            let sink = &NoProgress(is_cancelled);
-            if findings.problems.is_empty() {
-                // A host that has rebooted may lack its mounts.
-                inside::check(store, snapshot, role, &mut findings, sink);
-            }
-            if findings.problems.is_empty() {
-                let busy = if settings.spares.contains(host) { Busy::Refuse } else { Busy::Warn };
-                devices::Node { store, snapshot, sink }.check(busy, &mut findings);
-            }
-            findings
+        let check = |host: &Host| {
+            // A spare whose devices are in use belongs to somebody else for now.
+            let if_busy = if settings.spares.contains(host) { Busy::Refuse } else { Busy::Warn };
+            check_host(&self.store, &self.snapshot, host, if_busy, stop_requested)
         };
-        let excluded = self.excluded()?;
+        let excluded = self.excluded_hosts()?;
         let choice = late::wait_out(
-            || hosts::choose(settings, &excluded, examine),
+            || hosts::choose(settings, &excluded, check),
             |choice| choice.hosts.as_ref().err()?.iter().find(|problem| late::may_pass(problem)),
-            &NoProgress(is_cancelled),
-            |message| tell(Record::Warning { message }),
+            &NoProgress(stop_requested),
+            |message| record(Record::Warning { message }),
         );
-        choice.warnings.into_iter().for_each(|message| tell(Record::Warning { message }));
-        let hosts = choice.hosts.map_err(|problems| anyhow!(problems.join("; ")))?;
-        Ok(self.nodes.iter().zip(hosts).try_for_each(|(node, host)| node.folder.note(protocol::HOST, &host.name))?)
+        for message in choice.warnings {
+            record(Record::Warning { message });
+        }
+        let chosen = choice.hosts.map_err(|problems| anyhow!(problems.join("; ")))?;
+        for (node, host) in self.nodes.iter().zip(chosen) {
+            node.folder.note(protocol::HOST, &host.name)?;
+            node.log.set_name(&host.name);
+        }
+        Ok(())
     }
+
+    fn excluded_hosts(&self) -> Result<Vec<String>, Unknown> {
+        let text = reading::text(&self.store.file(EXCLUDED_HOSTS_FILE)).known()?.unwrap_or_default();
+        Ok(text.lines().map(str::to_owned).collect())
+    }
+}
+
+/// Checks that the host answers, that a container on it has what the job needs, and that its devices work. It stops at
+/// the first of those checks that finds a problem.
+fn check_host(store: &Store, snapshot: &Snapshot, host: &Host, if_busy: Busy, stop_requested: &AtomicBool) -> Findings {
+    let role = inside::Role::in_job(&snapshot.config);
+    let mut findings = hosts::answers(snapshot, host);
+    let snapshot = &hosts::alone(snapshot, host);
+    let sink = &NoProgress(stop_requested);
+    if findings.problems.is_empty() {
+        // A host that has rebooted may lack its mounts.
+        inside::check(store, snapshot, role, &mut findings, sink);
+    }
+    if findings.problems.is_empty() {
+        devices::Node { store, snapshot, sink }.check(if_busy, &mut findings);
+    }
+    findings
 }

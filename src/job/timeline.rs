@@ -1,6 +1,7 @@
-//! Marks on the attempt's timeline what each look has found changed.
+//! Adds a mark to the attempt's timeline whenever a poll finds the job at a new step or in a new activity. Step times
+//! and the time breakdown are computed from those marks.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use jiff::Timestamp;
 
@@ -9,46 +10,66 @@ use crate::domain::run::{self, Activity, JobReport, Presence};
 use crate::shim::protocol;
 use crate::store::timeline::{Doing, Mark, Timeline};
 
+/// What is remembered from one poll to the next.
 #[derive(Default)]
-pub struct Marker {
-    last: Option<Mark>,
-    looked: Option<Timestamp>,
+pub struct TimelineState {
+    last_mark: Option<Mark>,
+    last_poll: Option<Timestamp>,
 }
 
 impl Job {
-    pub(super) fn mark_the_timeline(&mut self, report: &JobReport) {
-        let doing = match (&report.presence, run::activity(report, None)) {
-            (Presence::Unreachable(_), _) => return,
-            (Presence::Exited(_), _) => Doing::Over,
-            _ if report.is_queued || report.is_held => Doing::Queued,
-            (_, Activity::StartUp) if report.progress.first_step.is_none() => Doing::StartUp,
-            (_, Activity::Evaluation) => Doing::Evaluation,
-            (_, Activity::Save) => Doing::Save,
-            // Its way out belongs to its last save.
-            _ if report.progress.exit_announced || report.progress.done => Doing::Save,
-            (_, Activity::Step | Activity::StartUp) => Doing::Step,
-        };
-        let (now, step) = (Timestamp::now(), report.progress.step.or(report.progress.first_step));
-        let (timeline, looked) = (Timeline::of(&self.store, &self.cursor.attempt_id), self.marker.looked.replace(now));
-        let last = self.marker.last.or_else(|| timeline.last(1).pop());
-        if last.is_some_and(|last| (last.step, last.doing) == (step, doing)) {
-            return self.marker.last = last;
+    pub(super) fn update_timeline(&mut self, report: &JobReport) {
+        let Some(doing) = activity_of(report) else { return };
+        let now = Timestamp::now();
+        let step = report.progress.step.or(report.progress.first_step);
+        let timeline = Timeline::of(&self.store, &self.cursor.attempt_id);
+        let previous_poll = self.timeline.last_poll.replace(now);
+        let last_mark = self.timeline.last_mark.or_else(|| timeline.last(1).pop());
+        if last_mark.is_some_and(|last| last.step == step && last.doing == doing) {
+            self.timeline.last_mark = last_mark;
+            return;
         }
-        // A file's time is closer than the look's, above all where no supervisor was looking.
-        let written = |files: Vec<PathBuf>| {
-            let times =
-                files.iter().filter_map(|file| Timestamp::try_from(file.metadata().ok()?.modified().ok()?).ok());
-            times.max().filter(|at| Some(*at) > looked && *at <= now)
-        };
-        let logged = written(self.nodes.iter().map(|node| node.log.clone()).collect());
-        let mut mark = Mark { at: logged.unwrap_or(now), step, doing };
+        // A file's modification time is more exact than the time of the poll, above all after a time with no
+        // supervisor.
+        let logged_at = last_write(self.nodes.iter().map(|node| &node.output), previous_poll, now);
+        let mut mark = Mark { at: logged_at.unwrap_or(now), step, doing };
         if doing == Doing::Over {
-            let has_stepped = logged.is_some() && last.is_none_or(|last| last.step != step);
-            has_stepped.then(|| timeline.add(Mark { doing: Doing::Step, ..mark }));
-            let ended = written(self.folders().map(|folder| folder.file(protocol::SHIM_EVENTS)).collect());
-            mark.at = ended.max(logged).unwrap_or(now);
+            // The job may have trained more steps between the previous poll and its end.
+            if logged_at.is_some() && last_mark.is_none_or(|last| last.step != step) {
+                timeline.add(Mark { doing: Doing::Step, ..mark });
+            }
+            let shim_events = self.folders().map(|folder| folder.file(protocol::SHIM_EVENTS));
+            mark.at = last_write(shim_events, previous_poll, now).max(logged_at).unwrap_or(now);
         }
         timeline.add(mark);
-        self.marker.last = Some(mark);
+        self.timeline.last_mark = Some(mark);
     }
+}
+
+/// What the job is doing, or `None` if it is unreachable.
+fn activity_of(report: &JobReport) -> Option<Doing> {
+    match report.presence {
+        Presence::Unreachable(_) => return None,
+        Presence::Exited(_) => return Some(Doing::Over),
+        Presence::Running if report.is_queued || report.is_held => return Some(Doing::Queued),
+        Presence::Running => {}
+    }
+    Some(match run::activity(report, None) {
+        Activity::StartUp if report.progress.first_step.is_none() => Doing::StartUp,
+        Activity::Evaluation => Doing::Evaluation,
+        Activity::Save => Doing::Save,
+        // The time that the job takes to exit counts as part of its last save.
+        _ if report.progress.exit_announced || report.progress.done => Doing::Save,
+        Activity::Step | Activity::StartUp => Doing::Step,
+    })
+}
+
+/// The latest modification time of the files, if that lies between the previous poll and `now`.
+fn last_write(
+    files: impl Iterator<Item = impl AsRef<Path>>,
+    previous_poll: Option<Timestamp>,
+    now: Timestamp,
+) -> Option<Timestamp> {
+    let times = files.filter_map(|file| Timestamp::try_from(file.as_ref().metadata().ok()?.modified().ok()?).ok());
+    times.max().filter(|at| previous_poll.is_none_or(|previous| *at > previous) && *at <= now)
 }

@@ -1,32 +1,37 @@
-//! How fast the steps come.
+//! Measures the step time from the marks on an attempt's timeline.
 
 use crate::store::timeline::{Doing, Mark};
 
-/// How many marks show the recent pace.
-pub const RECENT: usize = 300;
+/// The recent step time is measured over this many marks at the end of the timeline.
+pub const RECENT_MARKS: usize = 300;
 
-/// Looks that come closer than this, as in a stop, time themselves and not the steps.
-const SHORTEST_STRIDE: f64 = 0.25;
+/// A shorter interval is ignored. Polls come faster than this during a stop, and then the interval would measure the
+/// polls and not the steps.
+const MIN_INTERVAL_SECONDS: f64 = 0.25;
 
-/// The steps after `from`, through `to`.
+/// The time that the job took for the steps after `from`, up to and including `to`.
 #[derive(Clone, Copy)]
-pub struct Stride {
+pub struct StepInterval {
     pub from: u64,
     pub to: u64,
     pub seconds: f64,
 }
 
+/// The average time of a step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StepTime {
+    /// The time of the training alone.
     pub step_seconds: f64,
-    /// With its share of the saves and evaluations.
+    /// The time including each step's share of the saves and evaluations.
     pub overall_step_seconds: f64,
 }
 
-impl Stride {
-    pub fn between(first: &Mark, last: &Mark) -> Option<Self> {
-        let (from, to, seconds) = (first.step?, last.step?, last.at.duration_since(first.at).as_secs_f64());
-        (to > from && seconds >= SHORTEST_STRIDE).then_some(Self { from, to, seconds })
+impl StepInterval {
+    /// Returns `None` unless the step count has risen between the marks, over a time that is long enough to measure.
+    fn between(first: &Mark, last: &Mark) -> Option<Self> {
+        let interval =
+            Self { from: first.step?, to: last.step?, seconds: last.at.duration_since(first.at).as_secs_f64() };
+        (interval.to > interval.from && interval.seconds >= MIN_INTERVAL_SECONDS).then_some(interval)
     }
 
     pub fn seconds_per_step(self) -> f64 {
@@ -34,37 +39,50 @@ impl Stride {
     }
 }
 
-/// A job that logs seldom may have trained past the step at which it came back from a pause, so only a mark that is
-/// news of a step, or the end of a save, begins one.
-pub fn strides(marks: &[Mark]) -> impl Iterator<Item = Stride> {
-    let stride = |three: &[Mark]| {
-        let is_exact = is_news(&three[..2]) || three[0].doing == Doing::Save;
-        let is_clean = three[1].doing == Doing::Step && is_exact && three[2].doing != Doing::Over;
-        Stride::between(&three[1], &three[2]).filter(|_| is_clean)
-    };
-    marks.windows(3).filter_map(stride)
+impl StepTime {
+    /// Returns `None` if the marks show too few steps.
+    pub fn of(marks: &[Mark]) -> Option<Self> {
+        // torchrun or a script may have restarted the ranks. Only the marks since the step count last fell are used.
+        let last_restart = marks.windows(2).rposition(|pair| pair[1].step < pair[0].step);
+        let marks = &marks[last_restart.map_or(0, |index| index + 1)..];
+
+        let mut new_steps = marks.windows(2).filter(|pair| has_advanced(&pair[0], &pair[1])).map(|pair| &pair[1]);
+        let overall_step_seconds = StepInterval::between(new_steps.next()?, new_steps.next_back()?)?.seconds_per_step();
+
+        let mut steps = 0.0;
+        let mut seconds = 0.0;
+        for interval in training_intervals(marks) {
+            steps += (interval.to - interval.from) as f64;
+            seconds += interval.seconds;
+        }
+        let step_seconds = if steps > 0.0 { seconds / steps } else { overall_step_seconds };
+        Some(Self { step_seconds, overall_step_seconds })
+    }
 }
 
-fn is_news(pair: &[Mark]) -> bool {
-    pair[0].step.is_some() && pair[1].step > pair[0].step
+/// The intervals between neighbouring marks in which the job did nothing but train.
+///
+/// An interval must begin at a mark whose step is exact: one that shows a new step, or the end of a save. At any other
+/// mark, a job that logs seldom may already be past the step that the mark has.
+pub fn training_intervals(marks: &[Mark]) -> impl Iterator<Item = StepInterval> {
+    marks.windows(3).filter_map(|window| {
+        let [before, start, end] = window else { return None };
+        let is_start_exact = has_advanced(before, start) || before.doing == Doing::Save;
+        if is_start_exact && start.doing == Doing::Step && end.doing != Doing::Over {
+            StepInterval::between(start, end)
+        } else {
+            None
+        }
+    })
 }
 
+/// The step time of the training interval that includes `step`, if there is one.
 pub fn seconds_at(marks: &[Mark], step: u64) -> Option<f64> {
     let reached = marks.partition_point(|mark| mark.step < Some(step));
-    let stride = strides(marks.get(reached.checked_sub(2)?..=reached)?).next()?;
-    (stride.from < step).then(|| stride.seconds_per_step())
+    let interval = training_intervals(marks.get(reached.checked_sub(2)?..=reached)?).next()?;
+    (interval.from < step).then(|| interval.seconds_per_step())
 }
 
-impl StepTime {
-    pub fn of(marks: &[Mark]) -> Option<Self> {
-        // torchrun, or a script, may have started the ranks anew.
-        let marks =
-            &marks[marks.windows(2).rposition(|pair| pair[1].step < pair[0].step).map_or(0, |index| index + 1)..];
-        let add =
-            |(steps, seconds), stride: Stride| (steps + (stride.to - stride.from) as f64, seconds + stride.seconds);
-        let (steps, seconds) = strides(marks).fold((0.0, 0.0), add);
-        let mut stepped = marks.windows(2).filter(|pair| is_news(pair));
-        let overall = Stride::between(&stepped.next()?[1], &stepped.next_back()?[1])?.seconds_per_step();
-        Some(Self { step_seconds: if steps > 0.0 { seconds / steps } else { overall }, overall_step_seconds: overall })
-    }
+fn has_advanced(earlier: &Mark, later: &Mark) -> bool {
+    earlier.step.is_some() && later.step > earlier.step
 }

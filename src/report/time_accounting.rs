@@ -1,4 +1,7 @@
-//! Where every second of a run went. Pure.
+//! Computes a run's time breakdown: how many of its seconds went into training, saving, starting, and so on.
+//!
+//! The journal gives the time between attempts, and each attempt's timeline gives the time within it. Nothing here
+//! reads a file or a clock.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,62 +10,77 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::save_advice::{SaveAdvice, SaveStatistics};
 use super::step_time::StepTime;
 use crate::domain::run::{JournalEntry, KillDecision, Record, Run, TrainingFault};
 use crate::store::timeline::{Doing, Mark};
-use crate::text;
 
+/// What a second of the run was spent on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Use {
+pub enum TimeCategory {
+    /// Training steps that the run's result builds on.
     KeptSteps,
+    /// Training steps that were lost when the run went back to an earlier checkpoint.
     RedoneSteps,
     Saving,
     Evaluating,
+    /// The checks and the data preparation before a launch.
     Preparing,
+    /// From a launch to the job's first step.
     Starting,
     Hung,
+    /// Waiting for a restart, or in a scheduler's queue.
     Waiting,
     Stopped,
 }
 
+/// A run's time breakdown.
 #[derive(Debug, Serialize)]
 pub struct TimeAccounting {
-    /// Every use, if only with 0.
-    pub seconds: BTreeMap<Use, f64>,
+    /// The total for every category, including those with no time.
+    pub seconds: BTreeMap<TimeCategory, f64>,
     pub total_seconds: f64,
-    /// Kept steps, of all the time that the run was not stopped.
-    pub effective_share: Option<f64>,
-    pub advice: Option<Advice>,
+    /// The time of the kept steps, as a share of all the time that the run was not stopped.
+    #[serde(rename = "effective_share")]
+    pub goodput: Option<f64>,
+    pub advice: Option<SaveAdvice>,
+    /// The run's time in order, as a category and a number of seconds for each period.
     #[serde(skip)]
-    pub stretches: Vec<(Use, f64)>,
+    pub periods: Vec<(TimeCategory, f64)>,
 }
 
-/// By Young's formula: the interval that loses least is the root of twice a save's time, times the time between failures.
-#[derive(Debug, Serialize)]
-pub struct Advice {
-    pub save_seconds: f64,
-    pub failures: u32,
-    /// With no failure, the time so far.
-    pub seconds_between_failures: f64,
-    pub interval_seconds: f64,
-    pub interval_steps: u64,
-    pub current_interval_steps: u64,
+/// What the time breakdown needs to know of one attempt, besides the journal.
+#[derive(Clone, Copy, Default)]
+pub struct AttemptTimeline<'a> {
+    pub marks: &'a [Mark],
+    /// The last of the attempt's steps that was kept.
+    pub kept_through: u64,
 }
 
-/// An attempt's marks, and the last of its steps that were kept.
-pub type Past<'a> = (&'a [Mark], u64);
-
-#[derive(Default)]
-struct Book {
-    until: Option<Timestamp>,
-    stretches: Vec<(Use, f64)>,
-    steps: u64,
-    /// In the attempt that is yet to be spent.
+/// An attempt whose end the journal has not reached yet.
+struct OpenAttempt<'a> {
+    timeline: AttemptTimeline<'a>,
+    /// The times at which the job was found to make no progress.
+    stalls: Vec<Timestamp>,
     has_saved: bool,
 }
 
-impl Use {
+/// The totals so far, while the journal is gone through.
+#[derive(Default)]
+struct Tally {
+    /// The time up to which every second has a category.
+    counted_until: Option<Timestamp>,
+    periods: Vec<(TimeCategory, f64)>,
+    /// The number of steps that were trained, whether they were kept or not.
+    steps: u64,
+    /// The step of each checkpoint, in the order of saving.
+    saved_steps: Vec<u64>,
+    /// The number of attempts that failed after their first step.
+    failures: u32,
+}
+
+impl TimeCategory {
     const ALL: [Self; 9] = [
         Self::KeptSteps,
         Self::RedoneSteps,
@@ -75,7 +93,8 @@ impl Use {
         Self::Stopped,
     ];
 
-    fn beside_steps(doing: Doing) -> Option<Self> {
+    /// The category of an activity in which the job runs but does not train.
+    fn of_overhead(doing: Doing) -> Option<Self> {
         match doing {
             Doing::StartUp => Some(Self::Starting),
             Doing::Save => Some(Self::Saving),
@@ -85,184 +104,230 @@ impl Use {
     }
 }
 
-/// For each mark, the last step that was kept. The ranks may have gone back within the attempt.
-fn limits_of(marks: &[Mark], kept_through: u64) -> Vec<u64> {
-    let mut limits = vec![kept_through; marks.len()];
-    for index in (1..marks.len()).rev() {
-        let back_to = marks[index].step.filter(|step| Some(*step) < marks[index - 1].step);
-        limits[index - 1] = limits[index].min(back_to.unwrap_or(u64::MAX));
-    }
-    limits
-}
-
-impl Book {
-    /// Time never goes back, whatever a clock did, so the entries add up.
-    fn spend(&mut self, on: Use, until: Timestamp) {
-        let since = *self.until.get_or_insert(until);
-        let seconds = until.duration_since(since).as_secs_f64();
-        match self.stretches.last_mut() {
-            _ if seconds <= 0.0 => return,
-            Some((last, sum)) if *last == on => *sum += seconds,
-            _ => self.stretches.push((on, seconds)),
-        }
-        self.until = Some(until);
-    }
-
-    /// `alarms` are the times at which the job was found to make no progress.
-    fn spend_an_attempt(&mut self, (marks, kept_through): Past<'_>, alarms: &[Timestamp], end: Timestamp) {
-        let end = marks.iter().find(|mark| mark.doing == Doing::Over).map_or(end, |over| over.at.min(end));
-        self.spend(Use::Starting, marks.first().map_or(end, |first| first.at.min(end)));
-        let (limits, pace) = (limits_of(marks, kept_through), StepTime::of(marks));
-        // A job that saves, and whose log shows no steps, is taken to train.
-        let is_mute = std::mem::take(&mut self.has_saved) && marks.iter().all(|mark| mark.step.is_none());
-        for (index, mark) in marks.iter().enumerate() {
-            let (next, kept_through) = (marks.get(index + 1), limits[index]);
-            let until = next.map_or(end, |next| next.at.min(end));
-            let (from, to) = (mark.step.unwrap_or(0), next.and_then(|next| next.step).unwrap_or(0));
-            let (mut since, mut doing) = (mark.at, mark.doing);
-            // The look that saw this end came late, as after a time with no supervisor.
-            if let Some((pace, on)) =
-                pace.zip(Use::beside_steps(doing)).filter(|_| mark.step.is_some() && to.saturating_sub(from) > 1)
-            {
-                let trained = Duration::try_from_secs_f64((to - from) as f64 * pace.step_seconds).unwrap_or_default();
-                (since, doing) = (until.checked_sub(trained).unwrap_or(since).max(since), Doing::Step);
-                self.spend(on, since);
-            }
-            let on = match doing {
-                Doing::Queued | Doing::Over => Use::Waiting,
-                _ if alarms.iter().any(|alarm| (mark.at..=until).contains(alarm)) => Use::Hung,
-                Doing::StartUp if is_mute => Use::KeptSteps,
-                Doing::StartUp | Doing::Save | Doing::Evaluation => Use::beside_steps(doing).unwrap_or(Use::Starting),
-                Doing::Step if from >= kept_through => Use::RedoneSteps,
-                Doing::Step if to <= kept_through => Use::KeptSteps,
-                Doing::Step => {
-                    let kept = (kept_through - from) as f64 / (to - from) as f64;
-                    let kept_until = since.checked_add(until.duration_since(since).mul_f64(kept));
-                    self.spend(Use::KeptSteps, kept_until.unwrap_or(until));
-                    Use::RedoneSteps
-                }
-            };
-            if matches!(on, Use::KeptSteps | Use::RedoneSteps) && mark.step.is_some() {
-                self.steps = self.steps.saturating_add(to.saturating_sub(from));
-            }
-            self.spend(on, until);
-        }
-    }
-}
-
-impl TimeAccounting {
-    /// A run at rest is accounted for up to its last end, and any other up to `now`.
-    pub fn of(entries: &[JournalEntry], attempts: &[Past<'_>], now: Timestamp) -> Self {
-        let (mut book, mut run, mut attempts) = (Book::default(), Run::default(), attempts.iter().copied());
-        let (mut live, mut alarms, mut saved, mut failures) = (None, Vec::new(), Vec::new(), 0);
-        for entry in entries {
-            let is_due = run.pending_launch.is_some();
-            let between = if is_due { Use::Waiting } else { Use::Stopped };
-            run.apply(entry);
-            match &entry.record {
-                Record::StartRequested { spec, .. } if live.is_none() => {
-                    book.spend(between, spec.prepared_since.unwrap_or(entry.at).min(entry.at));
-                    book.spend(Use::Preparing, entry.at);
-                }
-                Record::LaunchCancelled { .. } if live.is_none() => book.spend(between, entry.at),
-                Record::Launching { .. } | Record::Attached { .. } => {
-                    match live {
-                        Some(replaced) => book.spend_an_attempt(replaced, &alarms, entry.at),
-                        None => book.spend(between, entry.at),
-                    }
-                    (live, alarms) = (Some(attempts.next().unwrap_or_default()), Vec::new());
-                }
-                Record::Stalled { .. } | Record::KillDecided(KillDecision { fault: TrainingFault::Hang, .. }) => {
-                    alarms.push(entry.at)
-                }
-                Record::Exited { .. } => {
-                    live.take().into_iter().for_each(|past| book.spend_an_attempt(past, &alarms, entry.at))
-                }
-                Record::Ended { end, .. } => {
-                    failures += u32::from(end.failure.as_ref().is_some_and(|it| it.step.is_some()))
-                }
-                Record::CheckpointSaved { step, .. } => {
-                    saved.push(*step);
-                    book.has_saved = live.is_some();
-                }
-                _ => {}
-            }
-        }
-        match live {
-            Some(past) => book.spend_an_attempt(past, &alarms, now),
-            None if run.pending_launch.is_some() => book.spend(Use::Waiting, now),
-            None => {}
-        }
-
-        let mut seconds: BTreeMap<Use, f64> = Use::ALL.into_iter().map(|on| (on, 0.0)).collect();
-        book.stretches.iter().for_each(|(on, spent)| *seconds.entry(*on).or_default() += spent);
-        let total_seconds: f64 = seconds.values().sum();
-        let active = total_seconds - seconds[&Use::Stopped];
-        Self {
-            effective_share: (active > 0.0).then(|| seconds[&Use::KeptSteps] / active),
-            advice: Advice::of(&seconds, &book, &saved, failures),
-            seconds,
-            total_seconds,
-            stretches: book.stretches,
-        }
-    }
-}
-
-impl Advice {
-    fn of(
-        seconds: &BTreeMap<Use, f64>,
-        Book { stretches, steps, .. }: &Book,
-        saved: &[u64],
-        failures: u32,
-    ) -> Option<Self> {
-        let training = seconds[&Use::KeptSteps] + seconds[&Use::RedoneSteps];
-        let mut intervals: Vec<u64> = saved.windows(2).filter_map(|pair| pair[1].checked_sub(pair[0])).collect();
-        intervals.sort_unstable();
-        let current_interval_steps = *intervals.get(intervals.len() / 2).filter(|_| *steps > 0 && training > 0.0)?;
-        let mut saves: Vec<f64> =
-            stretches.iter().filter(|(on, _)| *on == Use::Saving).map(|(_, seconds)| *seconds).collect();
-        saves.sort_by(f64::total_cmp);
-        // Not the mean: an attempt's last save has its way out in it.
-        let save_seconds = saves[saves.len().checked_sub(1)? / 2];
-        let running = training + seconds[&Use::Saving] + seconds[&Use::Evaluating];
-        let seconds_between_failures = running / f64::from(failures.max(1));
-        let interval_seconds = (2.0 * save_seconds * seconds_between_failures).sqrt();
-        #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "positive, and it saturates")]
-        let interval_steps = (interval_seconds * *steps as f64 / training).round().max(1.0) as u64;
-        Some(Self {
-            save_seconds,
-            failures,
-            seconds_between_failures,
-            interval_seconds,
-            interval_steps,
-            current_interval_steps,
+impl fmt::Display for TimeCategory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::KeptSteps => "kept steps",
+            Self::RedoneSteps => "redone steps",
+            Self::Saving => "saving",
+            Self::Evaluating => "evaluating",
+            Self::Preparing => "preparing",
+            Self::Starting => "starting",
+            Self::Hung => "hung",
+            Self::Waiting => "waiting",
+            Self::Stopped => "stopped",
         })
     }
 }
 
-impl fmt::Display for Use {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").replace("Steps", " steps").to_lowercase())
+impl TimeAccounting {
+    /// Computes the breakdown from the run's journal and one timeline for each of its attempts.
+    ///
+    /// A run that has stopped or ended is counted up to its last end, and any other run up to `now`.
+    pub fn of(entries: &[JournalEntry], timelines: &[AttemptTimeline<'_>], now: Timestamp) -> Self {
+        let tally = Tally::of(entries, timelines, now);
+        let mut seconds: BTreeMap<TimeCategory, f64> = TimeCategory::ALL.map(|category| (category, 0.0)).into();
+        for (category, spent) in &tally.periods {
+            *seconds.entry(*category).or_default() += spent;
+        }
+        let total_seconds: f64 = seconds.values().sum();
+        let active_seconds = total_seconds - seconds[&TimeCategory::Stopped];
+        let training_seconds = seconds[&TimeCategory::KeptSteps] + seconds[&TimeCategory::RedoneSteps];
+        let saves = tally.periods.iter().filter(|(category, _)| *category == TimeCategory::Saving);
+        let statistics = SaveStatistics {
+            steps: tally.steps,
+            training_seconds,
+            running_seconds: training_seconds + seconds[&TimeCategory::Saving] + seconds[&TimeCategory::Evaluating],
+            failures: tally.failures,
+            saved_steps: tally.saved_steps,
+            save_seconds: saves.map(|(_, seconds)| *seconds).collect(),
+        };
+        Self {
+            goodput: (active_seconds > 0.0).then(|| seconds[&TimeCategory::KeptSteps] / active_seconds),
+            advice: SaveAdvice::of(statistics),
+            seconds,
+            total_seconds,
+            periods: tally.periods,
+        }
     }
 }
 
-impl fmt::Display for Advice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let span = |seconds| text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
-        let (save, between) = (span(self.save_seconds), span(self.seconds_between_failures));
-        let (failures, bound) = match self.failures {
-            0 => (format!("the job has run for {between} without a failure"), " or more"),
-            1 => (format!("the job has failed once in {between}"), ""),
-            count => (format!("the job has failed {count} times, once every {between}"), ""),
-        };
-        write!(
-            f,
-            "A save takes {save}, and {failures}. Saving every {}{bound} ({}) would lose least; it has saved about every {}.",
-            text::count(self.interval_steps, "step"),
-            span(self.interval_seconds),
-            self.current_interval_steps
-        )
+impl<'a> OpenAttempt<'a> {
+    fn new(timeline: AttemptTimeline<'a>) -> Self {
+        Self { timeline, stalls: Vec::new(), has_saved: false }
     }
+}
+
+impl Tally {
+    fn of(entries: &[JournalEntry], timelines: &[AttemptTimeline<'_>], now: Timestamp) -> Self {
+        let mut tally = Self::default();
+        let mut run = Run::default();
+        let mut timelines = timelines.iter().copied();
+        let mut open: Option<OpenAttempt<'_>> = None;
+        for entry in entries {
+            // The category of the time before this entry, if no attempt was open.
+            let idle = if run.pending_launch.is_some() { TimeCategory::Waiting } else { TimeCategory::Stopped };
+            run.apply(entry);
+            match &entry.record {
+                Record::StartRequested { spec, .. } if open.is_none() => {
+                    tally.add(idle, spec.prepared_since.unwrap_or(entry.at).min(entry.at));
+                    tally.add(TimeCategory::Preparing, entry.at);
+                }
+                Record::LaunchCancelled { .. } if open.is_none() => tally.add(idle, entry.at),
+                Record::Launching { .. } | Record::Attached { .. } => {
+                    match &open {
+                        Some(previous) => tally.add_attempt(previous, entry.at),
+                        None => tally.add(idle, entry.at),
+                    }
+                    open = Some(OpenAttempt::new(timelines.next().unwrap_or_default()));
+                }
+                Record::Stalled { .. } | Record::KillDecided(KillDecision { fault: TrainingFault::Hang, .. }) => {
+                    if let Some(attempt) = &mut open {
+                        attempt.stalls.push(entry.at);
+                    }
+                }
+                Record::Exited { .. } => {
+                    if let Some(attempt) = open.take() {
+                        tally.add_attempt(&attempt, entry.at);
+                    }
+                }
+                Record::Ended { end, .. } if end.failure.as_ref().is_some_and(|failure| failure.step.is_some()) => {
+                    tally.failures += 1;
+                }
+                Record::CheckpointSaved { step, .. } => {
+                    tally.saved_steps.push(*step);
+                    if let Some(attempt) = &mut open {
+                        attempt.has_saved = true;
+                    }
+                }
+                _ => {}
+            }
+        }
+        if let Some(attempt) = &open {
+            tally.add_attempt(attempt, now);
+        } else if run.pending_launch.is_some() {
+            tally.add(TimeCategory::Waiting, now);
+        }
+        tally
+    }
+
+    /// Assigns the time that has not been counted yet, up to `until`, to a category.
+    ///
+    /// A time in the past adds nothing. So the periods add up to the total even if a clock was set back.
+    fn add(&mut self, category: TimeCategory, until: Timestamp) {
+        let since = *self.counted_until.get_or_insert(until);
+        let seconds = until.duration_since(since).as_secs_f64();
+        if seconds <= 0.0 {
+            return;
+        }
+        match self.periods.last_mut() {
+            Some((last_category, sum)) if *last_category == category => *sum += seconds,
+            _ => self.periods.push((category, seconds)),
+        }
+        self.counted_until = Some(until);
+    }
+
+    /// Counts an attempt's time, up to `end` or to the end of its timeline if that is earlier.
+    fn add_attempt(&mut self, attempt: &OpenAttempt<'_>, end: Timestamp) {
+        let marks = attempt.timeline.marks;
+        let end = marks.iter().find(|mark| mark.doing == Doing::Over).map_or(end, |over| over.at.min(end));
+        self.add(TimeCategory::Starting, marks.first().map_or(end, |first| first.at.min(end)));
+        let limits = kept_through_by_mark(attempt.timeline);
+        let step_time = StepTime::of(marks);
+        // A job whose log shows no steps never seems to leave start-up. If it saves, it must have been training.
+        let trains_silently = attempt.has_saved && marks.iter().all(|mark| mark.step.is_none());
+
+        for (index, mark) in marks.iter().enumerate() {
+            let next = marks.get(index + 1);
+            let mut interval = MarkInterval {
+                doing: mark.doing,
+                since: mark.at,
+                until: next.map_or(end, |next| next.at.min(end)),
+                from_step: mark.step.unwrap_or(0),
+                to_step: next.and_then(|next| next.step).unwrap_or(0),
+            };
+            if mark.step.is_some()
+                && let Some(step_time) = step_time
+            {
+                self.split_off_overhead(&mut interval, step_time);
+            }
+            let has_stalled = attempt.stalls.iter().any(|stall| (mark.at..=interval.until).contains(stall));
+            let category = match interval.doing {
+                Doing::Queued | Doing::Over => TimeCategory::Waiting,
+                _ if has_stalled => TimeCategory::Hung,
+                Doing::StartUp if trains_silently => TimeCategory::KeptSteps,
+                Doing::StartUp => TimeCategory::Starting,
+                Doing::Save => TimeCategory::Saving,
+                Doing::Evaluation => TimeCategory::Evaluating,
+                Doing::Step => self.split_off_kept_steps(&interval, limits[index]),
+            };
+            if matches!(category, TimeCategory::KeptSteps | TimeCategory::RedoneSteps) && mark.step.is_some() {
+                self.steps = self.steps.saturating_add(interval.steps());
+            }
+            self.add(category, interval.until);
+        }
+    }
+
+    /// Handles a start-up, save or evaluation after which the job was next seen several steps further on, as happens
+    /// when no supervisor was running.
+    ///
+    /// Those steps are assumed to have taken the usual step time. This counts the time before them as the overhead, and
+    /// shrinks `interval` to the steps.
+    fn split_off_overhead(&mut self, interval: &mut MarkInterval, step_time: StepTime) {
+        if let Some(overhead) = TimeCategory::of_overhead(interval.doing)
+            && interval.steps() > 1
+        {
+            let seconds = interval.steps() as f64 * step_time.step_seconds;
+            let training = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+            interval.since = interval.until.checked_sub(training).unwrap_or(interval.since).max(interval.since);
+            interval.doing = Doing::Step;
+            self.add(overhead, interval.since);
+        }
+    }
+
+    /// Returns the category of an interval of training. If only its first steps were kept, this counts their share of
+    /// the time, and returns the category of the rest.
+    fn split_off_kept_steps(&mut self, interval: &MarkInterval, kept_through: u64) -> TimeCategory {
+        if interval.from_step >= kept_through {
+            return TimeCategory::RedoneSteps;
+        }
+        if interval.to_step <= kept_through {
+            return TimeCategory::KeptSteps;
+        }
+        let kept_share = (kept_through - interval.from_step) as f64 / interval.steps() as f64;
+        let kept_time = interval.until.duration_since(interval.since).mul_f64(kept_share);
+        self.add(TimeCategory::KeptSteps, interval.since.checked_add(kept_time).unwrap_or(interval.until));
+        TimeCategory::RedoneSteps
+    }
+}
+
+/// The time from one mark of a timeline to the next. A step that is not known is 0.
+struct MarkInterval {
+    doing: Doing,
+    since: Timestamp,
+    until: Timestamp,
+    from_step: u64,
+    to_step: u64,
+}
+
+impl MarkInterval {
+    fn steps(&self) -> u64 {
+        self.to_step.saturating_sub(self.from_step)
+    }
+}
+
+/// For each mark, the last step that was kept. This can be lower than for the attempt as a whole, because torchrun or a
+/// script may have restarted the ranks from a checkpoint within the attempt.
+fn kept_through_by_mark(timeline: AttemptTimeline<'_>) -> Vec<u64> {
+    let marks = timeline.marks;
+    let mut limits = vec![timeline.kept_through; marks.len()];
+    for index in (1..marks.len()).rev() {
+        limits[index - 1] = match (marks[index - 1].step, marks[index].step) {
+            (Some(before), Some(after)) if after < before => limits[index].min(after),
+            _ => limits[index],
+        };
+    }
+    limits
 }
 
 #[cfg(test)]
@@ -280,7 +345,7 @@ mod tests {
             .iter()
             .map(|(seconds, step, doing)| Mark {
                 at: at(*seconds),
-                step: Some(*step).filter(|_| ![Doing::Queued, Doing::StartUp].contains(doing)),
+                step: if matches!(doing, Doing::Queued | Doing::StartUp) { None } else { Some(*step) },
                 doing: *doing,
             })
             .collect()
@@ -298,31 +363,47 @@ mod tests {
             (51, 39, Step),
             (53, 41, Step),
         ]);
-        let mut book = Book::default();
-        book.spend_an_attempt((&marks, u64::MAX), &[], at(53));
-        let stretches: Vec<_> = book.stretches.iter().map(|(on, seconds)| (*on, seconds.round())).collect();
-        let kept = |seconds| (Use::KeptSteps, seconds);
-        assert_eq!(stretches, [kept(10.0), (Use::Saving, 5.0), kept(28.0), (Use::RedoneSteps, 7.0), kept(3.0)]);
+        let mut tally = Tally::default();
+        tally.add_attempt(&OpenAttempt::new(AttemptTimeline { marks: &marks, kept_through: u64::MAX }), at(53));
+        let periods: Vec<_> = tally.periods.iter().map(|(category, seconds)| (*category, seconds.round())).collect();
+        let kept = |seconds| (TimeCategory::KeptSteps, seconds);
+        assert_eq!(
+            periods,
+            [kept(10.0), (TimeCategory::Saving, 5.0), kept(28.0), (TimeCategory::RedoneSteps, 7.0), kept(3.0)]
+        );
     }
 
     #[test]
-    fn every_second_has_one_use() {
-        let spec = |since| json!({ "name": "n", "snapshot": "s", "line": "l", "nodes": [], "stop": {}, "prepared_since": at(since) });
-        let start = |since| json!({ "event": "start_requested", "request": "r", "by": "b", "config": null, "plan": spec(since) });
-        let of = |event: &str, attempt: u32| json!({ "event": event, "attempt": attempt, "exit": {} });
+    fn every_second_falls_into_one_category() {
+        let spec = |since| {
+            json!({
+                "name": "n", "snapshot": "s", "line": "l", "nodes": [], "stop": {}, "prepared_since": at(since)
+            })
+        };
+        let start = |since| {
+            json!({
+                "event": "start_requested", "request": "r", "by": "b", "config": null, "plan": spec(since)
+            })
+        };
+        let record = |event: &str, attempt: u32| json!({ "event": event, "attempt": attempt, "exit": {} });
         let saved = |step: u64| json!({ "event": "checkpoint_saved", "step": step, "path": "p" });
-        let failed = json!({ "outcome": "failed", "target_saved": false, "failure": { "step": 30 }, "restart": { "number": 1, "after": "0s" } });
+        let failed = json!({
+            "outcome": "failed",
+            "target_saved": false,
+            "failure": { "step": 30 },
+            "restart": { "number": 1, "after": "0s" }
+        });
         let records = [
             (100, start(0)),
-            (100, of("launching", 1)),
+            (100, record("launching", 1)),
             (400, saved(20)),
             (900, json!({ "event": "condemned", "fault": "hang", "why": "", "evidence": [] })),
-            (910, of("exited", 1)),
+            (910, record("exited", 1)),
             (910, json!({ "event": "ended", "attempt": 1, "end": failed })),
-            (930, of("launching", 2)),
+            (930, record("launching", 2)),
             (1200, saved(40)),
             // No supervisor saw it end.
-            (5000, of("exited", 2)),
+            (5000, record("exited", 2)),
             (6007, start(6000)),
         ];
         let entries = records
@@ -332,11 +413,16 @@ mod tests {
             marks(&[(101, 0, StartUp), (150, 0, Step), (300, 15, Evaluation), (340, 15, Step), (490, 30, Step)]);
         let second = marks(&[(930, 0, Queued), (950, 0, StartUp), (980, 20, Step), (1180, 40, Save), (1200, 40, Over)]);
 
-        let ledger = TimeAccounting::of(&entries, &[(&first, 20), (&second, 40)], at(6010));
-        let seconds: Vec<f64> = ledger.seconds.values().map(|seconds| seconds.round()).collect();
+        let timelines =
+            [AttemptTimeline { marks: &first, kept_through: 20 }, AttemptTimeline { marks: &second, kept_through: 40 }];
+        let accounting = TimeAccounting::of(&entries, &timelines, at(6010));
+        let seconds: Vec<f64> = accounting.seconds.values().map(|seconds| seconds.round()).collect();
         assert_eq!(seconds, [400.0, 100.0, 20.0, 40.0, 107.0, 80.0, 420.0, 43.0, 4800.0]);
-        assert_eq!((ledger.total_seconds.round(), (ledger.effective_share.unwrap() * 1210.0).round()), (6010.0, 400.0));
-        // The root of 2 x 20 s x 560 s, at 10 s a step.
-        assert_eq!(ledger.advice.map(|advice| (advice.interval_steps, advice.current_interval_steps)), Some((15, 20)));
+        assert_eq!((accounting.total_seconds.round(), (accounting.goodput.unwrap() * 1210.0).round()), (6010.0, 400.0));
+        // The best interval is the square root of 2 x 20 s x 560 s, and a step takes 10 s.
+        assert_eq!(
+            accounting.advice.map(|advice| (advice.interval_steps, advice.current_interval_steps)),
+            Some((15, 20))
+        );
     }
 }

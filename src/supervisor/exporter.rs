@@ -1,11 +1,13 @@
-//! Serves `[metrics]` and writes its textfile, from what `status` reads. Nothing that it does can reach the job.
+//! The thread that serves the run's metrics over HTTP and writes them to a textfile, as `[metrics]` configures.
+//!
+//! It reads the run in the same way as `trainctl status`, so nothing that it does can affect the job.
 
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -15,131 +17,159 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::event_loop::Message;
-use super::metrics;
+use super::message::Inbox;
+use super::{logging, metrics};
 use crate::config::MetricsConfig;
 use crate::control::View;
-use crate::domain::run::Event;
 use crate::store::{Snapshot, Store};
 use crate::sys::{files, mounts, parallel};
 
-const EVERY: Duration = Duration::from_secs(5);
-/// Callers must not use up the supervisor's descriptors.
-const MOST_CALLERS: usize = 16;
-const CALL_LASTS: Duration = Duration::from_secs(10);
-const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
-const LAST_WRITE_WITHIN: Duration = Duration::from_secs(2);
+/// How often the textfile is written, and a failure to listen is retried.
+const INTERVAL: Duration = Duration::from_secs(5);
+/// Clients must not be able to use up the supervisor's file descriptors.
+const MAX_CONNECTIONS: usize = 16;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a read or a write on a mount may take before it is given up.
+const MOUNT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long an exiting supervisor waits for the textfile's last update.
+const FINAL_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Keeps a thread running for the current `[metrics]` settings, if there are any.
 pub struct Exporter {
     store: Store,
-    inbox: Sender<Message>,
+    inbox: Inbox,
     settings: Option<MetricsConfig>,
-    /// Dropping the first ends the thread, which then drops the sender of the second.
-    thread: Option<(oneshot::Sender<()>, Receiver<()>)>,
+    thread: Option<ExportThread>,
+}
+
+struct ExportThread {
+    /// Dropping this makes the thread write the textfile once more and end.
+    stop: oneshot::Sender<()>,
+    /// Disconnects when the thread has ended.
+    ended: Receiver<Infallible>,
 }
 
 impl Exporter {
-    pub fn new(store: Store, inbox: Sender<Message>) -> Self {
+    pub fn new(store: Store, inbox: Inbox) -> Self {
         Self { store, inbox, settings: None, thread: None }
     }
 
-    /// Takes up the settings of the config that is in force from now on.
+    /// Applies the settings of the config that is in force from now on. A scratch run's settings are ignored.
     pub fn configure(&mut self, snapshot: &Snapshot) {
-        if snapshot.protected.is_some() {
+        let is_scratch_run = snapshot.protected.is_some();
+        if is_scratch_run || snapshot.config.metrics == self.settings {
             return;
         }
-        let settings = snapshot.config.metrics.clone();
-        if settings == self.settings {
-            return;
-        }
-        self.thread = settings.clone().map(|settings| {
-            let ((end, ended), (gone, is_gone)) = (oneshot::channel(), mpsc::channel());
-            let (store, inbox) = (self.store.clone(), self.inbox.clone());
-            std::thread::spawn(move || {
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-                let _ = runtime.map(|runtime| runtime.block_on(export(&store, &settings, &inbox, ended)));
-                drop(gone);
-            });
-            (end, is_gone)
-        });
-        self.settings = settings;
+        self.settings.clone_from(&snapshot.config.metrics);
+        self.thread = self.settings.clone().map(|settings| self.spawn(settings, &snapshot.config.name));
     }
 
-    /// Leaves the run's last state in the textfile.
+    /// Ends the thread, and leaves the run's last state in the textfile.
     pub fn finish(&mut self) {
-        if let Some((end, is_gone)) = self.thread.take() {
-            drop(end);
-            let _ = is_gone.recv_timeout(LAST_WRITE_WITHIN);
+        if let Some(thread) = self.thread.take() {
+            drop(thread.stop);
+            let _ = thread.ended.recv_timeout(FINAL_WRITE_TIMEOUT);
         }
+    }
+
+    fn spawn(&self, settings: MetricsConfig, run_name: &str) -> ExportThread {
+        let (stop, stopped) = oneshot::channel();
+        let (running, ended) = mpsc::channel();
+        let store = self.store.clone();
+        let inbox = self.inbox.clone();
+        let span = logging::run_span(run_name);
+        std::thread::spawn(move || {
+            let _span = span.entered();
+            if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                runtime.block_on(export(&store, &settings, &inbox, stopped));
+            }
+            drop(running);
+        });
+        ExportThread { stop, ended }
     }
 }
 
-async fn export(store: &Store, settings: &MetricsConfig, inbox: &Sender<Message>, mut ended: oneshot::Receiver<()>) {
-    let (mut unserved, mut is_over, mut is_the_first_try) = (settings.listen, false, true);
-    let warn = |message| drop(inbox.send(Message::Event(Event::Trouble(message))));
+async fn export(store: &Store, settings: &MetricsConfig, inbox: &Inbox, mut stopped: oneshot::Receiver<()>) {
+    let mut address_to_bind = settings.listen.map(|listen| listen.0);
+    let mut is_first_try = true;
     loop {
-        if let Some(address) = unserved.map(|listen| listen.0).filter(|_| !is_over) {
-            match listen(store, address).await {
-                Ok(()) => unserved = None,
-                // The last config's thread may still have it.
-                Err(_) if is_the_first_try => {}
-                Err(error) => warn(format!("no metrics are served on {address}: {error}; correct metrics.listen")),
+        if let Some(address) = address_to_bind {
+            match start_server(store, address).await {
+                Ok(()) => address_to_bind = None,
+                // The previous config's thread may still hold the address.
+                Err(_) if is_first_try => {}
+                Err(error) => {
+                    inbox.warn(format!("no metrics are served on {address}: {error}; correct metrics.listen"));
+                }
             }
         }
-        if let Some((file, view)) = settings.textfile.as_ref().and_then(|file| Some((file, look(store)?)))
-            && let Some(Err(error)) = write_textfile(file, metrics::render(&view))
-        {
-            warn(format!("cannot write {}: {error}; correct metrics.textfile", file.display()));
+        is_first_try = false;
+        update_textfile(store, settings, inbox);
+        if timeout(INTERVAL, &mut stopped).await.is_ok() {
+            break;
         }
-        if is_over {
-            return;
-        }
-        (is_over, is_the_first_try) = (timeout(EVERY, &mut ended).await.is_ok(), false);
+    }
+    update_textfile(store, settings, inbox);
+}
+
+fn update_textfile(store: &Store, settings: &MetricsConfig, inbox: &Inbox) {
+    if let Some(file) = &settings.textfile
+        && let Some(view) = read_run(store)
+        && let Some(Err(error)) = write_with_timeout(file, metrics::render(&view))
+    {
+        inbox.warn(format!("cannot write {}: {error}; correct metrics.textfile", file.display()));
     }
 }
 
-/// While the run's folder does not answer, it is what the supervisor last knew.
-fn look(store: &Store) -> Option<View> {
-    let own = store.clone();
-    let seen = match mounts::is_local(store.runtime_dir()) {
-        true => Some(View::of(store)),
-        false => parallel::within(ANSWERS_WITHIN, move || View::of(&own)),
+/// Reads the run. While the run's folder is unavailable, it returns the last state that was saved on this host.
+fn read_run(store: &Store) -> Option<View> {
+    let view = if mounts::is_local(store.runtime_dir()) {
+        Some(View::of(store))
+    } else {
+        let store = store.clone();
+        parallel::within(MOUNT_TIMEOUT, move || View::of(&store))
     };
-    seen.and_then(Result::ok).or_else(|| View::remembered(&store.host()?))
+    match view {
+        Some(Ok(view)) => Some(view),
+        Some(Err(_)) | None => View::remembered(&store.host()?),
+    }
 }
 
-/// `None` if its mount does not answer.
-fn write_textfile(file: &Path, text: String) -> Option<io::Result<()>> {
+/// Returns `None` if the file's mount does not answer.
+fn write_with_timeout(file: &Path, text: String) -> Option<io::Result<()>> {
     let file = file.to_owned();
-    parallel::within(ANSWERS_WITHIN, move || files::replace(&file, text.as_bytes(), files::READABLE))
+    parallel::within(MOUNT_TIMEOUT, move || files::replace(&file, text.as_bytes(), files::READABLE))
 }
 
-async fn listen(store: &Store, address: SocketAddr) -> io::Result<()> {
-    let (listener, store, seats) =
-        (TcpListener::bind(address).await?, store.clone(), Arc::new(Semaphore::new(MOST_CALLERS)));
-    tokio::spawn(async move {
-        while let Ok(seat) = seats.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
-                sleep(EVERY).await;
-                continue;
-            };
-            let store = store.clone();
-            let service = hyper::service::service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(answer(&store, &request)))
-            });
-            tokio::spawn(async move {
-                let call = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-                let _ = timeout(CALL_LASTS, call).await;
-                drop(seat);
-            });
-        }
-    });
+/// Binds the address, and serves it in the background until the thread ends.
+async fn start_server(store: &Store, address: SocketAddr) -> io::Result<()> {
+    let listener = TcpListener::bind(address).await?;
+    tokio::spawn(accept_connections(listener, store.clone()));
     Ok(())
 }
 
-fn answer<B>(store: &Store, request: &Request<B>) -> Response<String> {
+async fn accept_connections(listener: TcpListener, store: Store) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(INTERVAL).await;
+            continue;
+        };
+        let store = store.clone();
+        let service = hyper::service::service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(respond(&store, &request)))
+        });
+        tokio::spawn(async move {
+            let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+            let _ = timeout(CONNECTION_TIMEOUT, connection).await;
+            drop(permit);
+        });
+    }
+}
+
+fn respond<B>(store: &Store, request: &Request<B>) -> Response<String> {
     let (status, body) = match (request.method(), request.uri().path()) {
-        (&Method::GET | &Method::HEAD, "/metrics") => match look(store) {
+        (&Method::GET | &Method::HEAD, "/metrics") => match read_run(store) {
             Some(view) => (StatusCode::OK, metrics::render(&view)),
             None => (StatusCode::SERVICE_UNAVAILABLE, "the run cannot be read; see `trainctl status`\n".to_owned()),
         },

@@ -1,22 +1,56 @@
-//! The supervisor: one process per run that feeds the state machine and carries out its actions.
+//! The supervisor: one process per run, which launches the job, watches it, stops it and restarts it.
 //!
-//! One thread owns the machine, and never touches a mount. Everything that can block happens on others, which send it
-//! messages: they write the journal, look at the job, signal and kill it, look at the checkpoints, prune, hash, probe
-//! the mounts, start alerts, and listen to the control socket and to signals.
+//! # The event loop
 //!
-//! It only reads the job's files, so watching a job and adopting one are the same code.
+//! The supervisor makes no decisions of its own. Those come from the pure state machine in [`crate::domain::run`], and
+//! the main thread ([`event_loop`]) drives that machine:
+//!
+//! 1. Wait for a [`message::Message`] from another thread, or for the machine's next deadline.
+//! 2. Turn the message into an event, and give the event to the machine, which returns a list of actions.
+//! 3. Have the actions' records written to the journal.
+//! 4. Hand every other action to a worker thread. The worker's result comes back as a later message.
+//!
+//! # The threads
+//!
+//! Any call on a network mount or to a container engine can hang. So the running event loop never makes one, and each
+//! kind of work has its own thread. A hung scan of the checkpoints, for example, cannot delay a kill.
+//!
+//! | File | Threads | Work |
+//! |---|---|---|
+//! | [`job_worker`] | 1 | Launches the job, polls it, examines a hang and cleans up |
+//! | [`control_worker`] | 2 | One signals and kills the job. The other kills it without using any mount |
+//! | [`scan_worker`] | 1 | Scans the checkpoint folder |
+//! | [`maintenance_workers`] | 2 | One prunes checkpoints, and the other records their checksums |
+//! | [`snapshot_worker`] | 1 | Loads the config that is in force |
+//! | [`writer`] | 1 | Writes the journal, the log, and the files that [`publisher`] derives from the state |
+//! | [`notifier`] | 1 | Starts a child process for each alert and heartbeat |
+//! | [`exporter`] | 1 | Serves the [`metrics`], if that is configured |
+//! | [`listener`] | 1 per socket | Accepts requests from commands |
+//! | [`signals`] | 1 | Forwards SIGTERM, SIGINT and SIGHUP |
+//!
+//! [`crate::control::mount_monitor`] adds one thread for each mount, and [`logging`] describes the log.
+//!
+//! The supervisor follows the job through the job's files and its runtime, and not as a parent process. So watching a
+//! job and adopting one from an earlier supervisor are the same code.
 
-mod checkpoint_workers;
+mod control_worker;
+mod delivery;
 mod event_loop;
 mod exporter;
 mod job_worker;
 mod listener;
+mod logging;
+mod maintenance_workers;
+mod message;
 pub mod metrics;
 mod notifier;
-mod publish;
-mod workers;
+mod publisher;
+mod scan_worker;
+mod signals;
+mod snapshot_worker;
+mod worker;
 mod writer;
 
-pub use event_loop::{Finish, keep_signals_for_the_supervisor, supervise};
-
-pub use notifier::Parcel;
+pub use delivery::Parcel;
+pub use event_loop::{Finish, supervise};
+pub use signals::keep_signals_for_the_supervisor;

@@ -30,4 +30,5 @@ mod recovery;
 mod released;
 mod shipped;
 mod stopping;
+mod supervisor_log;
 mod upgrade;

@@ -1,4 +1,7 @@
-//! `trainctl top`
+//! `trainctl top` shows the run live in the terminal.
+//!
+//! This file has the loop that reads keys and redraws. [`sources`] reads the run on background threads, and [`screen`]
+//! draws their latest updates.
 
 mod screen;
 mod sources;
@@ -16,55 +19,67 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::project::{Project, Selection};
 use crate::error::Refusal;
-use screen::{Page, Sights};
-use sources::News;
+use screen::{Dashboard, Page};
+use sources::Update;
+
+const KEY_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn run(selection: &Selection) -> Result<()> {
     if !std::io::stdout().is_terminal() {
         bail!(Refusal::Usage("`top` needs a terminal; use `ssh -t`, or `trainctl status`".to_owned()));
     }
-    let news = sources::watch(Project::find(selection)?)?;
-    let is_told_to_leave = Arc::new(AtomicBool::new(false));
+    let updates = sources::start(Project::find(selection)?)?;
+    let should_quit = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT] {
-        signal_hook::flag::register(signal, is_told_to_leave.clone())?;
+        signal_hook::flag::register(signal, should_quit.clone())?;
     }
-    // The wait for a key spins for ever on a terminal that has gone, and no SIGHUP need come.
+    exit_when_terminal_closes();
+    let mut terminal = ratatui::try_init().context("cannot use this terminal; try `trainctl status`")?;
+    let result = show_until_quit(&mut terminal, &updates, &should_quit);
+    let _ = ratatui::try_restore();
+    result
+}
+
+/// Once the terminal has been closed, the wait for a key spins for ever, and a SIGHUP does not always arrive.
+fn exit_when_terminal_closes() {
     std::thread::spawn(|| {
         while std::io::stdout().is_terminal() {
             std::thread::sleep(Duration::from_secs(1));
         }
         std::process::exit(1)
     });
-    let mut terminal = ratatui::try_init().context("cannot use this terminal; try `trainctl status`")?;
-    let shown = show(&mut terminal, &news, &is_told_to_leave);
-    let _ = ratatui::try_restore();
-    shown
 }
 
-/// Only what has changed is sent to the terminal, so a slow link keeps up.
-fn show(terminal: &mut DefaultTerminal, news: &Receiver<News>, is_told_to_leave: &AtomicBool) -> Result<()> {
-    let (mut sights, mut page, mut is_stale) = (Sights::default(), Page::Overview, true);
-    while !is_told_to_leave.load(Ordering::Relaxed) {
-        is_stale |= news.try_iter().map(|news| sights.take_in(news)).count() > 0;
-        if std::mem::take(&mut is_stale) {
-            terminal.draw(|frame| screen::draw(frame, &sights, page))?;
+/// Redraws after each update or key. Only the cells that have changed are sent, so a slow connection keeps up.
+fn show_until_quit(terminal: &mut DefaultTerminal, updates: &Receiver<Update>, should_quit: &AtomicBool) -> Result<()> {
+    let mut dashboard = Dashboard::default();
+    let mut page = Page::Overview;
+    let mut needs_redraw = true;
+    while !should_quit.load(Ordering::Relaxed) {
+        for update in updates.try_iter() {
+            dashboard.apply(update);
+            needs_redraw = true;
         }
-        if !event::poll(Duration::from_millis(100))? {
+        if needs_redraw {
+            terminal.draw(|frame| screen::draw(frame, &dashboard, page))?;
+        }
+        needs_redraw = event::poll(KEY_POLL_INTERVAL)?;
+        if !needs_redraw {
             continue;
         }
-        is_stale = true;
         let Event::Key(key) = event::read()? else { continue };
-        let toggle = |chosen| if page == chosen { Page::Overview } else { chosen };
-        page = match (key.code, key.modifiers.contains(KeyModifiers::CONTROL)) {
-            (KeyCode::Char('q'), _) | (KeyCode::Char('c'), true) => break,
-            (KeyCode::Char('l'), true) => terminal.clear().map(|()| page)?,
-            (KeyCode::Char('l'), _) => toggle(Page::Log),
-            (KeyCode::Char('e'), _) => toggle(Page::Events),
-            (KeyCode::Char('p'), _) => toggle(Page::Plots),
-            (KeyCode::Char('s'), _) => toggle(Page::Status),
-            (KeyCode::Esc, _) => Page::Overview,
-            _ => page,
-        };
+        let has_control = key.modifiers.contains(KeyModifiers::CONTROL);
+        match key.code {
+            KeyCode::Char('q') => break,
+            KeyCode::Char('c') if has_control => break,
+            KeyCode::Char('l') if has_control => terminal.clear()?,
+            KeyCode::Char('l') => page = page.toggle(Page::Log),
+            KeyCode::Char('e') => page = page.toggle(Page::Events),
+            KeyCode::Char('p') => page = page.toggle(Page::Plots),
+            KeyCode::Char('s') => page = page.toggle(Page::Status),
+            KeyCode::Esc => page = Page::Overview,
+            _ => {}
+        }
     }
     Ok(())
 }

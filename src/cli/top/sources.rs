@@ -1,170 +1,219 @@
-//! Gathers what `top` shows. Each source has a thread, so that one which hangs holds up neither the rest nor the keys.
+//! Reads what `trainctl top` shows.
+//!
+//! Each source is polled by its own thread. So one that hangs, on a mount or in a vendor's tool, holds up neither the
+//! other sources nor the keyboard.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
 
+use crate::checkpoint::CatalogEntry;
 use crate::checkpoint::manager::CheckpointManager;
 use crate::cli::output::{self, Tone};
 use crate::cli::project::Project;
 use crate::cli::status::{self, Row, Status};
 use crate::control::View;
 use crate::domain::health::Health;
-use crate::report::{RunHistory, events};
+use crate::domain::run::Rank;
+use crate::report::RunHistory;
+use crate::report::curve::Curve;
+use crate::report::events::{self, Detail, EventLine};
 use crate::runtime::accelerator::{self, Device};
-use crate::shim::log;
+use crate::shim::{log, protocol};
 use crate::store::Store;
 
-const MOST_LINES: usize = 200;
-const END_OF_THE_LOG: u64 = 64 << 10;
+/// The most lines that a pane of events, output or checkpoints is given.
+const MAX_LINES: usize = 200;
+const LOG_TAIL_BYTES: u64 = 64 << 10;
 
-pub type Lines = Vec<(String, Tone)>;
+/// A line of text, and its colour.
+pub type TonedLine = (String, Tone);
 
-pub enum News {
-    Run(Sight),
-    Past(Past),
-    Devices(Lines),
-    Checkpoints(Lines),
-    Trouble(String),
+/// The result of one poll of one source.
+pub enum Update {
+    Run(RunPanes),
+    History(HistoryPanes),
+    Devices(Vec<TonedLine>),
+    Checkpoints(Vec<TonedLine>),
+    Error(String),
 }
 
-pub struct Sight {
-    pub headline: (String, Tone),
-    pub rows: Vec<Row>,
-    pub ranks: Lines,
-    pub log: Lines,
+/// The parts of the screen that show the run's current state.
+pub struct RunPanes {
+    pub headline: TonedLine,
+    pub status_rows: Vec<Row>,
+    pub ranks: Vec<TonedLine>,
+    /// The end of the job's output.
+    pub log: Vec<TonedLine>,
 }
 
+/// The parts of the screen that show the run's past. Each point of a curve is a step and a value.
 #[derive(Default)]
-pub struct Past {
+pub struct HistoryPanes {
     pub loss: Vec<(f64, f64)>,
     pub validation: Vec<(f64, f64)>,
     pub step_seconds: Vec<(f64, f64)>,
-    pub events: Lines,
+    pub events: Vec<TonedLine>,
 }
 
-pub fn watch(mut project: Project) -> Result<Receiver<News>> {
-    let ((store, _), (sender, news)) = (project.current()?, mpsc::channel());
-    let (of_devices, of_checkpoints, mut review) = (store.clone(), store.clone(), RunHistory::of(&store)?);
-    every(1, &sender, move || Ok(News::Past(past(&store, &mut review)?)));
-    every(3, &sender, move || Ok(News::Devices(devices(&View::of(&of_devices)?))));
-    every(5, &sender, move || Ok(News::Checkpoints(checkpoints(&of_checkpoints)?)));
-    let store = project.store();
-    every(1, &sender, move || {
-        let view = status::with_a_forecast(View::of(&store)?);
-        let status = Status::of(&view, project.name(&[]));
-        let rows = status.vitals().into_iter().chain(status.warnings()).collect();
-        Ok(News::Run(Sight {
-            headline: (status.headline(), status.tone()),
-            rows,
-            ranks: ranks(&view),
-            log: log_tail(&view),
-        }))
-    });
-    Ok(news)
+/// Starts the threads, and returns the channel on which their updates arrive.
+pub fn start(mut project: Project) -> Result<Receiver<Update>> {
+    let (store, _) = project.current()?;
+    let (sender, updates) = mpsc::channel();
+    let mut history = RunHistory::of(&store)?;
+    poll_every(Duration::from_secs(1), &store, &sender, move |store| read_history(store, &mut history));
+    poll_every(Duration::from_secs(3), &store, &sender, read_devices);
+    poll_every(Duration::from_secs(5), &store, &sender, read_checkpoints);
+    poll_every(Duration::from_secs(1), &project.store(), &sender, move |store| read_run(store, &project));
+    Ok(updates)
 }
 
-fn every(seconds: u64, sender: &Sender<News>, mut look: impl FnMut() -> Result<News> + Send + 'static) {
+fn poll_every(
+    interval: Duration,
+    store: &Store,
+    sender: &Sender<Update>,
+    mut read: impl FnMut(&Store) -> Result<Update> + Send + 'static,
+) {
+    let store = store.clone();
     let sender = sender.clone();
     std::thread::spawn(move || {
-        while sender.send(look().unwrap_or_else(|error| News::Trouble(format!("{error:#}")))).is_ok() {
-            std::thread::sleep(Duration::from_secs(seconds));
+        while sender.send(read(&store).unwrap_or_else(|error| Update::Error(format!("{error:#}")))).is_ok() {
+            std::thread::sleep(interval);
         }
     });
 }
 
-fn past(store: &Store, review: &mut RunHistory) -> Result<Past> {
-    review.update()?;
-    let (limits, mut past) = (review.kept_through(), Past::default());
-    for (one, limit) in review.attempts.iter_mut().zip(limits) {
-        one.read_logs(|_, _| {});
-        // The latest is shown whole, so that its end can be seen.
-        let is_latest = review.run.attempt.as_ref().is_some_and(|latest| latest.number == one.attempt.number);
-        let kept = |points: Vec<(u64, f64)>| {
-            let kept = points.into_iter().filter(move |(step, _)| is_latest || *step <= limit);
-            kept.map(|(step, value)| (step as f64, value))
-        };
-        past.loss.extend(kept(one.loss.points()));
-        past.validation.extend(kept(one.validation.points()));
-        past.step_seconds.extend(kept(one.step_seconds().points()));
-    }
-    let lines = events::lines(&events::tell(store, &review.entries), true);
-    let show = |line: &events::Line| {
-        let at = output::local_time(line.at);
-        let tone = if line.is_an_incident { Tone::Caution } else { Tone::Plain };
-        (format!("{} {}", at.get(5..16).unwrap_or(&at), line.text), tone)
-    };
-    past.events = lines[lines.len().saturating_sub(MOST_LINES)..].iter().map(show).collect();
-    Ok(past)
+fn read_run(store: &Store, project: &Project) -> Result<Update> {
+    let view = status::with_a_forecast(View::of(store)?);
+    let status = Status::of(&view, project.name(&[]));
+    Ok(Update::Run(RunPanes {
+        headline: (status.headline(), status.tone()),
+        status_rows: status.vitals().into_iter().chain(status.warnings()).collect(),
+        ranks: rank_lines(&view),
+        log: log_tail(&view),
+    }))
 }
 
-fn ranks(view: &View) -> Lines {
-    let of_a_node = |ranks: &[crate::domain::run::Rank]| {
-        let (first, last) = (&ranks[0], &ranks[ranks.len() - 1]);
-        let numbers = if ranks.len() == 1 { first.rank.to_string() } else { format!("{}-{}", first.rank, last.rank) };
-        let place = match view.nodes.get(first.node) {
-            Some(node) if first.is_remote => node.clone(),
-            _ => format!("pid {}", first.host_pid.map_or("?".to_owned(), |pid| pid.to_string())),
-        };
-        (format!("{numbers:>2} {place}"), Tone::Plain)
-    };
-    view.ranks.chunk_by(|a, b| a.is_remote && a.node == b.node).map(of_a_node).collect()
+/// One line for each rank on this host, and one for all the ranks of each other host.
+fn rank_lines(view: &View) -> Vec<TonedLine> {
+    let groups = view.ranks.chunk_by(|a, b| a.is_remote && a.node == b.node);
+    groups.map(|ranks| (describe_ranks(ranks, &view.nodes), Tone::Plain)).collect()
 }
 
-fn log_tail(view: &View) -> Lines {
-    // Megatron's step lines are in the last node's.
-    let last = view.folders.last().filter(|_| view.folders.len() > 1).map(|node| node.file(crate::shim::protocol::LOG));
-    let candidates = last
-        .into_iter()
-        .chain(view.log.clone())
-        .filter_map(|path| Some((File::open(&path).ok()?.metadata().ok()?, path)));
-    let Some((file, path)) = candidates.max_by_key(|(file, _)| file.modified().ok()) else { return Vec::new() };
+fn describe_ranks(ranks: &[Rank], node_names: &[String]) -> String {
+    let first = &ranks[0];
+    let numbers = match ranks {
+        [_, .., last] => format!("{}-{}", first.rank, last.rank),
+        _ => first.rank.to_string(),
+    };
+    let place = match node_names.get(first.node) {
+        Some(name) if first.is_remote => name.clone(),
+        _ => format!("pid {}", first.host_pid.map_or("?".to_owned(), |pid| pid.to_string())),
+    };
+    format!("{numbers:>2} {place}")
+}
+
+fn log_tail(view: &View) -> Vec<TonedLine> {
+    let Some((path, metadata)) = most_recent_log(view) else { return Vec::new() };
     let mut lines = Vec::new();
-    let keep = |line: &str| lines.extend((!line.trim().is_empty()).then(|| (format!("{line:.1000}"), Tone::Plain)));
-    let _ = log::read_lines(&path, file.len().saturating_sub(END_OF_THE_LOG), true, keep);
-    lines.split_off(lines.len().saturating_sub(MOST_LINES))
-}
-
-fn devices(view: &View) -> Lines {
-    let Some(config) = view.snapshot.as_ref().map(|snapshot| &snapshot.config) else { return Vec::new() };
-    let faint = |text: String| vec![(text, Tone::Faint)];
-    if config.is_remote() {
-        return faint("on other hosts".to_owned());
-    }
-    let (vendor, tool) = (accelerator::of(config), accelerator::of(config).terms().tool);
-    let show = |device: Device| match device.fault {
-        Some(fault) => (format!("{:>2} {fault}", device.index), Tone::Bad),
-        None => {
-            let load = device.load_percent.map_or("?".to_owned(), |load| load.to_string());
-            (format!("{:>2} {load:>3}% {:>3}G", device.index, (device.used_mebibytes + 512) / 1024), Tone::Plain)
+    let _ = log::read_lines(&path, metadata.len().saturating_sub(LOG_TAIL_BYTES), true, |line| {
+        if !line.trim().is_empty() {
+            lines.push((format!("{line:.1000}"), Tone::Plain));
         }
-    };
-    match vendor.inventory(&|arguments| accelerator::ask_here(tool, arguments)) {
-        Ok(Some(devices)) => devices.into_iter().map(show).collect(),
-        Ok(None) | Err(accelerator::Silence::NoProgram) => faint("none".to_owned()),
-        Err(accelerator::Silence::Failed(why)) => vec![(format!("{tool} {why}"), Tone::Bad)],
-    }
+    });
+    lines.split_off(lines.len().saturating_sub(MAX_LINES))
 }
 
-fn checkpoints(store: &Store) -> Result<Lines> {
+/// The first or the last node's log, whichever was written more recently. Megatron logs its steps on the last node.
+fn most_recent_log(view: &View) -> Option<(PathBuf, Metadata)> {
+    let of_last_node = match view.folders.as_slice() {
+        [_, .., last] => Some(last.file(protocol::LOG)),
+        _ => None,
+    };
+    let readable = [of_last_node, view.log.clone()].into_iter().flatten().filter_map(|path| {
+        let metadata = File::open(&path).ok()?.metadata().ok()?;
+        Some((path, metadata))
+    });
+    readable.max_by_key(|(_, metadata)| metadata.modified().ok())
+}
+
+fn read_history(store: &Store, history: &mut RunHistory) -> Result<Update> {
+    history.update()?;
+    let latest_attempt = history.run.attempt.as_ref().map(|attempt| attempt.number);
+    let mut panes = HistoryPanes::default();
+    for (kept_through, attempt) in history.kept_through().into_iter().zip(&mut history.attempts) {
+        attempt.read_logs(|_, _| {});
+        // Steps that were lost are left out, except in the latest attempt, so that one can see how it ended.
+        let last_step = if latest_attempt == Some(attempt.attempt.number) { u64::MAX } else { kept_through };
+        panes.loss.extend(points_up_to(last_step, &attempt.loss));
+        panes.validation.extend(points_up_to(last_step, &attempt.validation));
+        panes.step_seconds.extend(points_up_to(last_step, &attempt.step_seconds()));
+    }
+    let lines = events::lines(&events::describe(store, &history.entries), Detail::Summarized);
+    panes.events = lines[lines.len().saturating_sub(MAX_LINES)..].iter().map(event_line).collect();
+    Ok(Update::History(panes))
+}
+
+fn points_up_to(last_step: u64, curve: &Curve) -> Vec<(f64, f64)> {
+    let points = curve.points().into_iter().filter(|(step, _)| *step <= last_step);
+    points.map(|(step, value)| (step as f64, value)).collect()
+}
+
+fn event_line(line: &EventLine) -> TonedLine {
+    let time = output::local_time(line.at);
+    let without_year_and_seconds = time.get(5..16).unwrap_or(&time);
+    let tone = if line.is_an_incident { Tone::Caution } else { Tone::Plain };
+    (format!("{without_year_and_seconds} {}", line.text), tone)
+}
+
+fn read_devices(store: &Store) -> Result<Update> {
+    let Some(snapshot) = View::of(store)?.snapshot else { return Ok(Update::Devices(Vec::new())) };
+    if snapshot.config.is_remote() {
+        return Ok(Update::Devices(vec![("on other hosts".to_owned(), Tone::Faint)]));
+    }
+    let vendor = accelerator::of(&snapshot.config);
+    let tool = vendor.terms().tool;
+    let lines = match vendor.inventory(&|arguments| accelerator::ask_here(tool, arguments)) {
+        Ok(Some(devices)) => devices.into_iter().map(device_line).collect(),
+        Ok(None) | Err(accelerator::Silence::NoProgram) => vec![("none".to_owned(), Tone::Faint)],
+        Err(accelerator::Silence::Failed(why)) => vec![(format!("{tool} {why}"), Tone::Bad)],
+    };
+    Ok(Update::Devices(lines))
+}
+
+/// The device's index, followed by its fault, or by its load and its used memory.
+fn device_line(device: Device) -> TonedLine {
+    if let Some(fault) = device.fault {
+        return (format!("{:>2} {fault}", device.index), Tone::Bad);
+    }
+    let load = device.load_percent.map_or("?".to_owned(), |load| load.to_string());
+    let gibibytes = (device.used_mebibytes + 512) / 1024;
+    (format!("{:>2} {load:>3}% {gibibytes:>3}G", device.index), Tone::Plain)
+}
+
+/// The checkpoints on the disk, newest first.
+fn read_checkpoints(store: &Store) -> Result<Update> {
     let view = View::of(store)?;
     let Some(manager) = view.snapshot.as_ref().and_then(|snapshot| CheckpointManager::new(snapshot).ok()) else {
-        return Ok(Vec::new());
+        return Ok(Update::Checkpoints(Vec::new()));
     };
     let catalog = manager.knowing(store, &view.run, view.snapshot.as_ref()).catalog()?;
-    let show = |entry: &crate::checkpoint::CatalogEntry| {
-        let (state, tone) = match entry.facts.health {
-            Health::Complete if entry.suspect => ("suspect".to_owned(), Tone::Caution),
-            Health::Complete => (ByteSize(entry.facts.bytes).display().iec_short().to_string(), Tone::Plain),
-            Health::Writing => ("writing".to_owned(), Tone::Faint),
-            Health::Incomplete => ("incomplete".to_owned(), Tone::Caution),
-            Health::Unknown => ("unknown".to_owned(), Tone::Caution),
-            Health::Corrupt => ("corrupt".to_owned(), Tone::Bad),
-        };
-        (format!("{} {state}", entry.facts.step), tone)
+    Ok(Update::Checkpoints(catalog.entries.iter().rev().take(MAX_LINES).map(checkpoint_line).collect()))
+}
+
+/// The checkpoint's step, followed by its size if it is good, or by what is wrong with it.
+fn checkpoint_line(entry: &CatalogEntry) -> TonedLine {
+    let (state, tone) = match entry.facts.health {
+        Health::Complete if entry.suspect => ("suspect".to_owned(), Tone::Caution),
+        Health::Complete => (ByteSize(entry.facts.bytes).display().iec_short().to_string(), Tone::Plain),
+        Health::Writing => ("writing".to_owned(), Tone::Faint),
+        Health::Incomplete => ("incomplete".to_owned(), Tone::Caution),
+        Health::Unknown => ("unknown".to_owned(), Tone::Caution),
+        Health::Corrupt => ("corrupt".to_owned(), Tone::Bad),
     };
-    Ok(catalog.entries.iter().rev().take(MOST_LINES).map(show).collect())
+    (format!("{} {state}", entry.facts.step), tone)
 }
