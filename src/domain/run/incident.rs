@@ -1,26 +1,32 @@
-//! What is worth a message to somebody who is not watching.
+//! Decides which records are worth an alert to somebody who is not watching, and what the alert says.
 
 use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::*;
 use crate::domain::failure::FailureClass;
+use crate::domain::run::{
+    Attempt, AttemptResult, JournalEntry, Outcome, Record, RestartState, Run, StopKind, TrainingFault,
+};
 
-const MOST_NODES_NAMED: usize = 8;
+/// An alert for a job with more nodes than this gives their number instead of their names.
+const MAX_NODES_NAMED: usize = 8;
 
-/// As JSON it is what a plain webhook gets, so its fields only ever grow.
+/// The contents of an alert. A plain webhook receives this as JSON, so fields may be added but never changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
     pub event: IncidentKind,
+    /// The run's name.
     pub run: String,
+    /// The node at fault if one is known, and otherwise all the job's nodes.
     pub node: String,
     pub attempt: u32,
     pub at: Timestamp,
     pub cause: Option<FailureClass>,
     pub message: String,
     pub step: Option<u64>,
+    /// For an attempt that has ended, the steps that will have to be trained again.
     pub steps_lost: Option<u64>,
     pub evidence: Vec<String>,
     pub remedy: Option<String>,
@@ -31,8 +37,10 @@ pub struct Incident {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum IncidentKind {
+    /// The run makes no progress, or the watchdog had to kill a job that would not exit.
     Stalled,
     Nan,
+    /// The loss has spiked or collapsed.
     LossSpike,
     BadSave,
     Slowdown,
@@ -40,122 +48,148 @@ pub enum IncidentKind {
     Outage,
     OutageOver,
     StopTimedOut,
+    /// An attempt has failed or was rolled back, and an automatic restart follows.
     Restarting,
     Finished,
+    /// The shim or the host was told to shut down, and the job was stopped.
     Interrupted,
+    /// The run has failed, and will not be restarted.
     Halted,
+    /// The job exited early by itself, or was stopped for the run's deadline.
     Stopped,
+    /// An operator is testing the delivery of alerts.
     Test,
 }
 
 impl Incident {
-    /// `state` has the entry in it already.
-    pub(super) fn of(JournalEntry { at, record }: &JournalEntry, state: &State) -> Option<Self> {
-        let attempt = state.run.attempt.as_ref()?;
-        let plain = |event: IncidentKind, cause: Option<FailureClass>| {
-            Some(Self {
-                event,
-                run: attempt.spec.name.clone(),
-                node: match attempt.spec.nodes.as_slice() {
-                    nodes if nodes.len() > MOST_NODES_NAMED => format!("{} nodes", nodes.len()),
-                    nodes => nodes.join(", "),
-                },
-                attempt: attempt.number,
-                at: *at,
-                cause,
-                message: record.headline()?,
-                step: state.job().and_then(|job| job.progress.step),
-                steps_lost: None,
-                evidence: Vec::new(),
-                remedy: None,
-            })
+    /// The alert for `entry`, if it deserves one. `run` already includes the entry, and `step` is the last logged step.
+    pub(super) fn for_entry(entry: &JournalEntry, run: &Run, step: Option<u64>) -> Option<Self> {
+        let attempt = run.attempt.as_ref()?;
+        let (event, cause) = kind_and_cause(&entry.record, attempt, &run.restart_state)?;
+        let nodes = &attempt.spec.nodes;
+        let mut incident = Self {
+            event,
+            run: attempt.spec.name.clone(),
+            node: if nodes.len() > MAX_NODES_NAMED { format!("{} nodes", nodes.len()) } else { nodes.join(", ") },
+            attempt: attempt.number,
+            at: entry.at,
+            cause,
+            message: entry.record.headline()?,
+            step,
+            steps_lost: None,
+            evidence: Vec::new(),
+            remedy: None,
         };
-        match record {
-            Record::Stalled { evidence, .. } => {
-                Some(Self { evidence: evidence.clone(), ..plain(IncidentKind::Stalled, Some(FailureClass::Hang))? })
+        match &entry.record {
+            Record::Stalled { evidence, .. } => incident.evidence.clone_from(evidence),
+            Record::SaveWentBad(_) => incident.remedy = Some(FailureClass::BadSave.finding().remedy),
+            Record::Ended { end, .. } => incident.add_result(end, attempt, run.checkpoint_step()),
+            _ => {}
+        }
+        Some(incident)
+    }
+
+    /// Fills in the details of an attempt that has ended.
+    fn add_result(&mut self, result: &AttemptResult, attempt: &Attempt, saved_step: Option<u64>) {
+        let resumes_at = result.restart.as_ref().map_or(saved_step, |restart| restart.resumes_at);
+        self.step = result.step;
+        self.steps_lost = Some(result.step.unwrap_or(0).saturating_sub(resumes_at.unwrap_or(0)));
+
+        if let Some(failure) = &result.failure {
+            if let Some(node) = &failure.node {
+                self.node.clone_from(node);
             }
-            Record::LossWentBad { fault: TrainingFault::Nan { .. }, .. } => {
-                plain(IncidentKind::Nan, Some(FailureClass::Nan))
+            self.evidence.clone_from(&failure.evidence);
+            if result.restart.is_none() {
+                self.remedy = Some(failure.remedy.clone());
             }
-            Record::LossWentBad { .. } => plain(IncidentKind::LossSpike, None),
-            Record::SaveWentBad(_) => {
-                let remedy = FailureClass::BadSave.finding().remedy;
-                Some(Self { remedy: Some(remedy), ..plain(IncidentKind::BadSave, Some(FailureClass::BadSave))? })
-            }
-            Record::SlowedDown { .. } => plain(IncidentKind::Slowdown, None),
-            Record::DiskLow { .. } => plain(IncidentKind::DiskLow, Some(FailureClass::DiskFull)),
-            Record::OutageBegan(_) => plain(IncidentKind::Outage, Some(FailureClass::Outage)),
-            Record::OutageEnded { .. } => plain(IncidentKind::OutageOver, Some(FailureClass::Outage)),
-            Record::StopTimedOut { withdrawn: false, .. } => plain(IncidentKind::StopTimedOut, None),
-            Record::Ended { end, .. } => {
-                let failure = end.failure.as_ref();
-                let saved = state.run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
-                let kept = end.restart.as_ref().map_or(saved, |restart| restart.resumes_at);
-                let plain = plain(
-                    event_of(attempt, end, &state.run.restart_state)?,
-                    failure.map(|failure| failure.class.clone()),
-                )?;
-                Some(Self {
-                    node: failure.and_then(|failure| failure.node.clone()).unwrap_or(plain.node),
-                    step: end.step,
-                    steps_lost: Some(end.step.unwrap_or(0).saturating_sub(kept.unwrap_or(0))),
-                    evidence: match failure {
-                        Some(failure) => failure.evidence.clone(),
-                        None => attempt
-                            .kill_decision
-                            .iter()
-                            .map(|kill_decision| format!("it was killed: {}", kill_decision.why))
-                            .collect(),
-                    },
-                    remedy: failure.map(|failure| failure.remedy.clone()).filter(|_| end.restart.is_none()),
-                    ..plain
-                })
-            }
-            _ => None,
+        } else if let Some(kill_decision) = &attempt.kill_decision {
+            self.evidence.push(format!("it was killed: {}", kill_decision.why));
         }
     }
 
+    /// Whether this is a normal end of the run, rather than a problem.
     pub fn is_routine(&self) -> bool {
         matches!(self.event, IncidentKind::Finished | IncidentKind::Stopped)
     }
 }
 
-fn event_of(attempt: &Attempt, end: &AttemptResult, restart_state: &RestartState) -> Option<IncidentKind> {
-    let asked = attempt.stop.as_ref().map(|stop| stop.last_operators().map(|request| &request.kind));
-    match (&end.restart, end.outcome, &end.failure) {
-        // The outage has alerts of its own.
-        (Some(_), _, Some(failure)) if failure.is_an_outage() => None,
-        // Until there is progress, further restarts belong to the same incident.
-        (Some(restart), _, Some(_)) => (restart_state.failures == 1
-            || restart.avoid.is_some() && attempt.was_launched())
-        .then_some(IncidentKind::Restarting),
-        (Some(restart), _, None) => restart.avoid.is_some().then_some(IncidentKind::Restarting),
-        // Whoever asked for a launch that is refused hears of it at once.
-        (None, _, _) if !attempt.was_launched() && attempt.request.is_some() => None,
-        (None, Outcome::Finished | Outcome::Stopped, None) if attempt.kill_decision.is_some() => {
-            Some(IncidentKind::Stalled)
+fn kind_and_cause(
+    record: &Record,
+    attempt: &Attempt,
+    restart_state: &RestartState,
+) -> Option<(IncidentKind, Option<FailureClass>)> {
+    Some(match record {
+        Record::Stalled { .. } => (IncidentKind::Stalled, Some(FailureClass::Hang)),
+        Record::LossWentBad { fault: TrainingFault::Nan { .. }, .. } => (IncidentKind::Nan, Some(FailureClass::Nan)),
+        Record::LossWentBad { .. } => (IncidentKind::LossSpike, None),
+        Record::SaveWentBad(_) => (IncidentKind::BadSave, Some(FailureClass::BadSave)),
+        Record::SlowedDown { .. } => (IncidentKind::Slowdown, None),
+        Record::DiskLow { .. } => (IncidentKind::DiskLow, Some(FailureClass::DiskFull)),
+        Record::OutageBegan(_) => (IncidentKind::Outage, Some(FailureClass::Outage)),
+        Record::OutageEnded { .. } => (IncidentKind::OutageOver, Some(FailureClass::Outage)),
+        Record::StopTimedOut { withdrawn: false, .. } => (IncidentKind::StopTimedOut, None),
+        Record::Ended { end, .. } => {
+            let cause = end.failure.as_ref().map(|failure| failure.class.clone());
+            (kind_of_ending(attempt, end, restart_state)?, cause)
         }
-        (None, Outcome::Finished, _) => Some(IncidentKind::Finished),
-        (None, _, _) if asked == Some(None) && end.halted.is_none() => Some(IncidentKind::Interrupted),
-        (None, _, failure) if failure.is_some() || end.halted.is_some() => Some(IncidentKind::Halted),
-        (None, ..) => (attempt.was_launched() && asked.is_none_or(|kind| kind == Some(&StopKind::Deadline)))
-            .then_some(IncidentKind::Stopped),
+        _ => return None,
+    })
+}
+
+/// The kind of alert for the end of an attempt, or `None` if the operator already knows about it.
+fn kind_of_ending(attempt: &Attempt, result: &AttemptResult, restart_state: &RestartState) -> Option<IncidentKind> {
+    if let Some(restart) = &result.restart {
+        let deserves_an_alert = match &result.failure {
+            // The outage has alerts of its own.
+            Some(failure) if failure.is_an_outage() => false,
+            // Until the run makes progress, further restarts are the same incident, unless they set checkpoints aside.
+            Some(_) => restart_state.failures == 1 || (restart.avoid.is_some() && attempt.was_launched()),
+            None => restart.avoid.is_some(),
+        };
+        return deserves_an_alert.then_some(IncidentKind::Restarting);
+    }
+    // The command that asked for the launch reports its failure.
+    if !attempt.was_launched() && attempt.request.is_some() {
+        return None;
+    }
+
+    let is_for_a_deadline = attempt.operator_stop().is_some_and(|request| request.kind == StopKind::Deadline);
+    if result.outcome != Outcome::Failed && result.failure.is_none() && attempt.kill_decision.is_some() {
+        Some(IncidentKind::Stalled)
+    } else if result.outcome == Outcome::Finished {
+        Some(IncidentKind::Finished)
+    } else if attempt.is_interrupted() && result.halted.is_none() {
+        Some(IncidentKind::Interrupted)
+    } else if result.failure.is_some() || result.halted.is_some() {
+        Some(IncidentKind::Halted)
+    } else if attempt.was_launched() && (attempt.stop.is_none() || is_for_a_deadline) {
+        Some(IncidentKind::Stopped)
+    } else {
+        None
     }
 }
 
+/// Writes the alert as plain text: a title, then one labelled line for each detail.
 impl fmt::Display for Incident {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "trainctl: {} on {}: {}", self.run, self.node, self.event.to_string().replace('_', " "))?;
-        let rows = [
-            ("Cause", self.cause.as_ref().map(ToString::to_string)),
-            ("Step", self.step.map(|step| step.to_string())),
-            ("Steps lost", self.steps_lost.map(|lost| lost.to_string())),
-            ("What happened", Some(self.message.clone())),
-            ("Remedy", self.remedy.clone()),
-        ];
-        let evidence = self.evidence.iter().map(|line| ("Evidence", Some(line.clone())));
-        rows.into_iter()
-            .chain(evidence)
-            .try_for_each(|(label, value)| value.map_or(Ok(()), |value| write!(f, "\n{label}: {value}")))
+        if let Some(cause) = &self.cause {
+            write!(f, "\nCause: {cause}")?;
+        }
+        if let Some(step) = self.step {
+            write!(f, "\nStep: {step}")?;
+        }
+        if let Some(steps_lost) = self.steps_lost {
+            write!(f, "\nSteps lost: {steps_lost}")?;
+        }
+        write!(f, "\nWhat happened: {}", self.message)?;
+        if let Some(remedy) = &self.remedy {
+            write!(f, "\nRemedy: {remedy}")?;
+        }
+        for line in &self.evidence {
+            write!(f, "\nEvidence: {line}")?;
+        }
+        Ok(())
     }
 }

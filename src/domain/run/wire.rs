@@ -1,25 +1,32 @@
-//! Tables of the config inside requests and records.
+//! Deserializes the config tables that are embedded in requests and records, ignoring unknown keys.
 //!
-//! In a config file an unknown key is a mistake. Here it comes from a newer trainctl, which must still be able to stop
-//! the job of an older supervisor, so it is left out.
+//! In a config file, an unknown key is a mistake and is refused. In a request or a record it comes from a newer
+//! trainctl, which must still be able to stop the job of an older supervisor.
 
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-pub fn known_keys<'de, D: Deserializer<'de>, T: Default + Serialize + DeserializeOwned>(
-    from: D,
-) -> Result<T, D::Error> {
-    without_unknown_keys(Map::deserialize(from)?).map_err(D::Error::custom)
+/// Deserializes a config table, dropping the keys that `T` does not have. Use it with `deserialize_with`.
+pub fn known_keys<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Serialize + DeserializeOwned,
+{
+    without_unknown_keys(Map::deserialize(deserializer)?).map_err(D::Error::custom)
 }
 
-pub fn known_keys_if_any<'de, D: Deserializer<'de>, T: Default + Serialize + DeserializeOwned>(
-    from: D,
-) -> Result<Option<T>, D::Error> {
-    Option::<Map<_, _>>::deserialize(from)?.map(without_unknown_keys).transpose().map_err(D::Error::custom)
+/// Like [`known_keys`], for a table that may be null.
+pub fn optional_known_keys<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Serialize + DeserializeOwned,
+{
+    let Some(table) = Option::<Map<_, _>>::deserialize(deserializer)? else { return Ok(None) };
+    without_unknown_keys(table).map(Some).map_err(D::Error::custom)
 }
 
-/// `T` must write all its keys, also those that have their default.
+/// The known keys are those of `T::default()`, so `T` must not skip any key when it is serialized.
 fn without_unknown_keys<T: Default + Serialize + DeserializeOwned>(
     mut table: Map<String, Value>,
 ) -> serde_json::Result<T> {

@@ -1,28 +1,39 @@
-//! The simulated job, shim and checkpoint folder. It knows the truth that the machine can only infer.
+//! The simulated shim, runtime, mount and checkpoint folder.
+//!
+//! The world knows the truth that the machine can only infer, so it can assert that each signal and kill is justified.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use fastrand::Rng;
 
-use super::job::{Habits, SimulatedJob, Stage};
+use super::job::{JobBehaviour, SimulatedJob, Stage};
 use crate::config::Signal;
 use crate::domain::retention::{Forecast, Outlook};
-use crate::domain::run::*;
+use crate::domain::run::{
+    Attempt, Checkpoint, CheckpointReport, Event, Exit, Handlers, HangReport, JobOperation, JobReport, KillReason,
+    LaunchError, MaintenanceReport, MaintenanceTask, NodeReport, Outage, Presence, Rank, ResumePoint, SetupState,
+    StopKind, Unreadable, presence_of,
+};
 
+/// Everything outside the supervisor. Attempts are identified by [`Attempt::id`].
 #[derive(Debug)]
 pub struct World {
     random: Rng,
-    habits: Habits,
+    behaviour: JobBehaviour,
+    /// Every job that was ever started, by attempt.
     jobs: HashMap<String, SimulatedJob>,
-    revoked: HashSet<String>,
-    /// A shim whose supervisor died while spawning it.
+    /// The attempts whose jobs are forbidden to start.
+    fenced: HashSet<String>,
+    /// An attempt whose supervisor died while it was spawning the shim. That shim may still start.
     late_shim: Option<String>,
+    /// The steps of the complete checkpoints.
     saved: BTreeSet<u64>,
+    /// The runtime does not answer.
     unreachable: bool,
     nodes: usize,
     mount: Mount,
-    /// The last look showed a node as gone that is not.
-    has_just_lied: bool,
+    /// The last poll showed a running node as gone.
+    last_poll_was_wrong: bool,
 }
 
 /// What the mount does to reads.
@@ -30,36 +41,35 @@ pub struct World {
 enum Mount {
     Works,
     /// Reads fail, writes hang, and the job stands still or dies.
-    Away,
-    /// The trackers name the checkpoint before the newest, and a node looks gone for one look.
-    Lies {
+    Unavailable,
+    /// The tracker files name the checkpoint before the newest, and a node can seem to be gone for one poll.
+    Stale {
         ticks_left: u32,
     },
 }
 
 impl World {
     pub fn new(mut random: Rng) -> Self {
-        let habits = Habits {
+        let behaviour = JobBehaviour {
             has_handler: random.u8(..3) > 0,
             log_interval: [1, 1, 4, 10][random.usize(..4)],
             save_interval: [6, 10, 20][random.usize(..3)],
             saves_in_background: random.u8(..3) == 0,
-            room: random.usize(1..20),
-            announces: random.u8(..3) > 0,
+            saves_that_fit: random.usize(1..20),
+            logs_milestones: random.u8(..3) > 0,
         };
-        let (jobs, revoked, saved) = Default::default();
-        let (nodes, mount) = (random.usize(1..=3), Mount::Works);
+        let nodes = random.usize(1..=3);
         Self {
             random,
-            habits,
-            jobs,
-            revoked,
+            behaviour,
+            jobs: HashMap::new(),
+            fenced: HashSet::new(),
             late_shim: None,
-            saved,
+            saved: BTreeSet::new(),
             unreachable: false,
             nodes,
-            mount,
-            has_just_lied: false,
+            mount: Mount::Works,
+            last_poll_was_wrong: false,
         }
     }
 
@@ -72,12 +82,12 @@ impl World {
     }
 
     pub fn mount_trouble(&self) -> Option<Outage> {
-        (self.mount == Mount::Away).then(|| Outage { mount: "/mnt".into(), why: "it fails".into() })
+        (self.mount == Mount::Unavailable).then(|| Outage { mount: "/mnt".into(), why: "it fails".into() })
     }
 
-    /// A look fails at once while the mount is away. All else waits for it.
+    /// While the mount is unavailable, a poll fails at once and every other operation blocks.
     pub fn can_perform(&self, operation: &JobOperation) -> bool {
-        self.mount != Mount::Away || matches!(operation, JobOperation::Observe { .. })
+        self.mount != Mount::Unavailable || matches!(operation, JobOperation::Observe { .. })
     }
 
     pub fn has_a_live_job(&self) -> bool {
@@ -98,10 +108,10 @@ impl World {
     }
 
     pub fn is_out_of_room(&self) -> bool {
-        self.saved.len() >= self.habits.room
+        self.saved.len() >= self.behaviour.saves_that_fit
     }
 
-    pub fn make_a_round(&mut self, task: MaintenanceTask) -> Event {
+    pub fn run_maintenance(&mut self, task: MaintenanceTask) -> Event {
         let outlook = if self.is_out_of_room() { Outlook::OneSave } else { Outlook::Low };
         let report = MaintenanceReport {
             forecast: Some(Forecast { outlook, ..Forecast::default() }),
@@ -112,12 +122,13 @@ impl World {
         Event::Round(task, Box::new(report))
     }
 
+    /// Lets the attempt's shim start at some later tick, although its supervisor is dead.
     pub fn launch_late(&mut self, attempt: &Attempt) {
         self.late_shim = Some(attempt.id());
     }
 
     fn start(&mut self, attempt: String) {
-        if self.revoked.contains(&attempt) || self.jobs.contains_key(&attempt) {
+        if self.fenced.contains(&attempt) || self.jobs.contains_key(&attempt) {
             return;
         }
         assert!(!self.has_a_live_job(), "two jobs write the same checkpoints");
@@ -125,24 +136,30 @@ impl World {
         self.jobs.insert(attempt, SimulatedJob { step, first_step: step, ..SimulatedJob::default() });
     }
 
-    pub fn tick(&mut self, chaotic: bool) {
+    /// Advances the runtime, the mount and the job by one tick.
+    pub fn tick(&mut self, injects_faults: bool) {
         let mut random = self.random.fork();
-        let mut one_in = |odds: u32| chaotic && random.u32(..odds) == 0;
-        self.unreachable = if self.unreachable { chaotic && !one_in(20) } else { one_in(300) };
+        let mut one_in = |odds: u32| injects_faults && random.u32(..odds) == 0;
+        self.unreachable = if self.unreachable { injects_faults && !one_in(20) } else { one_in(300) };
         if let Some(attempt) = self.late_shim.take_if(|_| one_in(4)) {
             self.start(attempt);
         }
         self.mount = match self.mount {
-            Mount::Works if one_in(400) => Mount::Away,
-            Mount::Works if one_in(200) => Mount::Lies { ticks_left: self.random.u32(1..80) },
-            Mount::Away if chaotic && !one_in(60) => Mount::Away,
-            Mount::Lies { ticks_left } if ticks_left > 0 => Mount::Lies { ticks_left: ticks_left - 1 },
+            Mount::Works if one_in(400) => Mount::Unavailable,
+            Mount::Works if one_in(200) => Mount::Stale { ticks_left: self.random.u32(1..80) },
+            Mount::Unavailable if injects_faults && !one_in(60) => Mount::Unavailable,
+            Mount::Stale { ticks_left } if ticks_left > 0 => Mount::Stale { ticks_left: ticks_left - 1 },
             _ => Mount::Works,
         };
+        self.tick_job(injects_faults, one_in);
+    }
+
+    /// Advances the running job, if there is one. `one_in` decides whether a fault with the given odds occurs.
+    fn tick_job(&mut self, injects_faults: bool, mut one_in: impl FnMut(u32) -> bool) {
         let Some(job) = self.jobs.values_mut().find(|job| job.exit.is_none()) else { return };
-        if self.mount == Mount::Away || job.failed_node.is_some() {
-            // It dies of a write that fails, or of a collective that times out.
-            if one_in(if self.mount == Mount::Away { 15 } else { 80 }) {
+        if self.mount == Mount::Unavailable || job.failed_node.is_some() {
+            // The job stands still, and may die of a write that fails, or of a collective that times out.
+            if one_in(if self.mount == Mount::Unavailable { 15 } else { 80 }) {
                 job.failed_node = job.failed_node.or(Some(0));
                 job.exit = Some(Exit { code: Some(1), ..Exit::default() });
             }
@@ -155,44 +172,49 @@ impl World {
             return;
         }
         if one_in(250) {
-            // A wrapper may hide the failure. With a sparse log that announces nothing, no trace of it would be left.
-            let hidden = one_in(3) && (self.habits.announces || self.habits.log_interval == 1);
-            job.failed_node = Some(0).filter(|_| !hidden);
+            // A wrapper may hide the failure. That is skipped if the log is so sparse that no trace would be left.
+            let hidden = one_in(3) && (self.behaviour.logs_milestones || self.behaviour.log_interval == 1);
+            job.failed_node = if hidden { None } else { Some(0) };
             job.exit = Some(Exit { code: Some(i32::from(!hidden)), ..Exit::default() });
             return;
         }
-        // With the faults over, whatever held it lets go.
-        job.is_hung = chaotic && (job.is_hung || job.stage == Stage::Training && !job.signalled && one_in(25));
+        // A hung job recovers when the faults end.
+        job.is_hung = injects_faults && (job.is_hung || job.stage == Stage::Training && !job.signalled && one_in(25));
         job.has_hung |= job.is_hung;
         if job.is_hung {
             return;
         }
-        // The shim's own stop.
+        // On SIGTERM, the shim stops the job by itself.
         match job.stage {
             Stage::SettingUp if job.terminated => return job.kill(),
-            Stage::Training if job.terminated && self.habits.has_handler => job.signalled = true,
+            Stage::Training if job.terminated && self.behaviour.has_handler => job.signalled = true,
             _ => {}
         }
-        self.saved.extend(job.advance(&self.habits, &mut self.random));
+        if let Some(step) = job.advance(&self.behaviour, &mut self.random) {
+            self.saved.insert(step);
+        }
     }
 
+    /// Carries out an operation, asserting that it is justified. Returns the event that answers it, if any.
     pub fn perform(&mut self, attempt: &Attempt, operation: JobOperation) -> Option<Event> {
         let id = attempt.id();
         let live = self.jobs.get_mut(&id).filter(|job| job.exit.is_none() && !self.unreachable);
         match operation {
             JobOperation::Launch if self.unreachable => {
-                self.revoked.insert(id);
+                self.fenced.insert(id);
                 return Some(Event::Launched(Err(LaunchError::of_a_runtime(true, "down".into()))));
             }
             JobOperation::Launch => {
                 self.start(id);
                 return Some(Event::Launched(Ok(ResumePoint { checkpoint: self.folder().good, ..Default::default() })));
             }
-            JobOperation::Observe { .. } if self.mount == Mount::Away => {
+            JobOperation::Observe { .. } if self.mount == Mount::Unavailable => {
                 return Some(Event::Job(Box::new(JobReport { is_unreadable: true, ..JobReport::default() })));
             }
             JobOperation::Observe { fence } => {
-                self.revoked.extend(fence.then(|| id.clone()));
+                if fence {
+                    self.fenced.insert(id.clone());
+                }
                 return Some(Event::Job(Box::new(self.report(&id))));
             }
             JobOperation::CleanUp => {
@@ -202,7 +224,7 @@ impl World {
             JobOperation::Signal { ranks, .. } => {
                 let job = live?;
                 assert!(attempt.stop.is_some(), "signalled unasked");
-                assert!(self.habits.has_handler && job.stage > Stage::Importing, "the signal killed the job");
+                assert!(self.behaviour.has_handler && job.stage > Stage::Importing, "the signal killed the job");
                 assert_eq!(ranks.iter().map(|rank| rank.rank).collect::<Vec<_>>(), [0]);
                 job.signalled = true;
             }
@@ -214,7 +236,9 @@ impl World {
                     attempt.stop.as_ref().is_some_and(|stop| stop.ending.is_some()),
                     "a kill that is not journaled"
                 );
-                live.into_iter().for_each(SimulatedJob::kill);
+                if let Some(job) = live {
+                    job.kill();
+                }
                 return Some(Event::KilledDirectly(!self.is_live(&id)));
             }
             JobOperation::Kill { .. } if attempt.ending_nodes => {
@@ -234,7 +258,7 @@ impl World {
                 let in_setup = stop.ending == Some(KillReason::BeforeLoop) && job.step <= job.first_step + 10;
                 let has_saved = self.saved.last() > Some(&job.first_step);
                 assert!(
-                    ordered || in_setup || !self.habits.has_handler && has_saved,
+                    ordered || in_setup || !self.behaviour.has_handler && has_saved,
                     "a stop killed a job that it could have saved"
                 );
                 job.kill();
@@ -244,6 +268,7 @@ impl World {
         None
     }
 
+    /// What a poll of the attempt's job shows.
     fn report(&mut self, attempt: &str) -> JobReport {
         let Some(job) = self.jobs.get(attempt) else {
             let never_started = Exit { not_started: Some("cut short".into()), retry: true, ..Exit::default() };
@@ -251,17 +276,19 @@ impl World {
                 if self.unreachable { Presence::Unreachable("down".into()) } else { Presence::Exited(never_started) };
             return JobReport { presence, ..JobReport::default() };
         };
-        let armed = (self.habits.has_handler && job.stage > Stage::Importing).then_some(Signal::INT);
+        let armed = (self.behaviour.has_handler && job.stage > Stage::Importing).then_some(Signal::INT);
         let handlers = Handlers { armed: armed.into_iter().collect(), ..Handlers::default() };
         let names = self.node_names().into_iter().enumerate();
         let mut nodes: Vec<NodeReport> = names.map(|(index, name)| job.node(index, name)).collect();
-        let may_lie = matches!(self.mount, Mount::Lies { .. }) && self.nodes > 1 && !self.has_just_lied;
-        self.has_just_lied = may_lie && job.exit.is_none() && job.failed_node.is_none();
-        if self.has_just_lied {
+        let may_be_wrong = matches!(self.mount, Mount::Stale { .. }) && self.nodes > 1 && !self.last_poll_was_wrong;
+        self.last_poll_was_wrong = may_be_wrong && job.exit.is_none() && job.failed_node.is_none();
+        if self.last_poll_was_wrong {
             nodes[1].presence = Presence::Exited(Exit::default());
         }
         if self.unreachable {
-            nodes.iter_mut().for_each(|node| node.presence = Presence::Unreachable("down".into()));
+            for node in &mut nodes {
+                node.presence = Presence::Unreachable("down".into());
+            }
         }
         JobReport {
             presence: presence_of(&nodes),
@@ -279,15 +306,16 @@ impl World {
         }
     }
 
+    /// What a scan of the checkpoint folder shows through the mount, which may be wrong.
     pub fn scan(&self) -> CheckpointReport {
         let report = self.folder();
         match self.mount {
             Mount::Works => report,
-            Mount::Away => {
+            Mount::Unavailable => {
                 let unreadable = Some(Unreadable { path: "/mnt".into(), why: "it fails".into() });
                 CheckpointReport { unreadable, ..CheckpointReport::default() }
             }
-            Mount::Lies { .. } => {
+            Mount::Stale { .. } => {
                 let older = self.saved.iter().rev().nth(1);
                 let good = older.map(|step| Checkpoint { step: *step, path: step.to_string().into() });
                 let unfinished = self.saved.last().into_iter().chain(&report.unfinished).copied().collect();
@@ -296,7 +324,7 @@ impl World {
         }
     }
 
-    /// As it really is.
+    /// The true contents of the checkpoint folder.
     fn folder(&self) -> CheckpointReport {
         let writing = self.jobs.values().filter(|job| job.exit.is_none()).find_map(|job| job.writing);
         CheckpointReport {

@@ -1,0 +1,287 @@
+//! Words records for people. `trainctl events`, alerts and the commands' progress messages all use these sentences.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use crate::domain::loss_watch::LossValues;
+use crate::domain::run::{
+    Activity, AttemptResult, BadSave, Exit, KillDecision, KillReason, Outage, Outcome, Receipt, Record,
+    ScheduledRestart, SetAside, StopKind, StopOutcome, StopRequest, TrainingFault,
+};
+use crate::text;
+
+impl Record {
+    /// The record's [headline](Self::headline), followed by any evidence that it carries.
+    pub fn describe(&self) -> Option<String> {
+        let evidence = match self {
+            Self::Stalled { evidence, .. }
+            | Self::KillDecided(KillDecision { evidence, .. })
+            | Self::EndingNodes { evidence }
+            | Self::Ending { evidence, .. } => evidence.as_slice(),
+            _ => &[],
+        };
+        let mut description = self.headline()?;
+        for line in evidence {
+            description.push_str("; ");
+            description.push_str(line);
+        }
+        Some(description)
+    }
+
+    /// What happened, in one line. Returns `None` for bookkeeping that is of no interest to a person.
+    pub fn headline(&self) -> Option<String> {
+        Some(match self {
+            Self::Stalled { why, .. } => why.clone(),
+            Self::ProgressResumed => "the job makes progress again".to_owned(),
+            Self::SlowedDown { usual_seconds, seconds } => {
+                format!("steps take {seconds:.2}s, where they took {usual_seconds:.2}s")
+            }
+            Self::LossWentBad { fault, values } => {
+                let sequel = match fault {
+                    TrainingFault::Nan { .. } => "The job is left alone; `trainctl restart` resumes from before that",
+                    _ => "Checkpoints are suspect until it recovers",
+                };
+                format!("{}. {sequel}", fault.with_values(*values))
+            }
+            Self::SaveWentBad(bad) => bad.to_string(),
+            Self::LossRecovered => "the loss has recovered".to_owned(),
+            Self::KillDecided(KillDecision { why, .. }) => format!("killing the job: {why}"),
+            Self::EndingNodes { .. } => "killing the job on the other nodes".to_owned(),
+            Self::OutageBegan(outage) => format!("{outage}. The run waits for it"),
+            Self::OutageEnded { mount, seconds } => {
+                let lasted = text::span(Duration::try_from_secs_f64(*seconds).unwrap_or_default());
+                format!("the mount {} is back after {lasted}", mount.display())
+            }
+            Self::PutBack { .. } => "put back what was set aside, since going back did not help".to_owned(),
+            Self::StopScheduled { by, time: Some(time) } => format!("{by} scheduled a stop to be over by {time:.0}"),
+            Self::StopScheduled { by, time: None } => format!("{by} called off the scheduled stop"),
+            Self::StartRequested { by, spec, .. } => format!("{by} started {}", spec.name),
+            Self::LaunchCancelled { by } => format!("{by} called off the launch that was due"),
+            Self::Launched { attempt, resumes_from, non_persistent } => {
+                match non_persistent.as_ref().or(resumes_from.as_ref()) {
+                    Some(checkpoint) => format!("attempt {attempt} launched, to resume from step {}", checkpoint.step),
+                    None => format!("attempt {attempt} launched"),
+                }
+            }
+            Self::Verifying { step, bytes } => {
+                format!("checking step {step} ({}) against its checksums", ByteSize(*bytes))
+            }
+            Self::SetAside { batch, path, checkpoints } => {
+                let reasons = steps_by_reason(checkpoints);
+                format!("set aside {reasons} in {}; `trainctl rollback --undo {batch}` reverses that", path.display())
+            }
+            Self::TrackersRepaired { step, problem } => {
+                let problem = problem.as_ref().map(|problem| format!(" ({problem})")).unwrap_or_default();
+                format!("pointed the trackers at step {step}, the newest good checkpoint{problem}")
+            }
+            Self::ChecksumsRecorded { step } => format!("recorded the checksums of step {step}"),
+            Self::Pruned { steps, bytes } => format!("pruned {} ({})", text::steps(steps), ByteSize(*bytes)),
+            Self::RolledBack { by, checkpoint } => {
+                let step = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
+                format!("{by} moved the resume point to step {step}")
+            }
+            Self::Attached { attempt, by, job, .. } => format!("{by} attached {job} as attempt {attempt}"),
+            Self::Adopted { attempt } => format!("a new supervisor adopted attempt {attempt}"),
+            Self::TrainingBegan { step: Some(step) } => format!("training began at step {step}"),
+            Self::TrainingBegan { step: None } => "training began".to_owned(),
+            Self::NoHandler { why } => format!("warning: {why}"),
+            Self::HandlerArmed => "the stop handler is armed".to_owned(),
+            Self::CheckpointSaved { step, .. } => format!("checkpoint of step {step} verified"),
+            Self::Warning { message } | Self::DiskLow { message } => format!("warning: {message}"),
+            Self::StopRequested(request) => stop_request_headline(request)?,
+            Self::Signalling { signal, ranks } => match ranks.as_slice() {
+                [rank] => format!("sending {signal} to rank {rank}"),
+                _ => format!("sending {signal} to {} ranks", ranks.len()),
+            },
+            Self::Ending { why, .. } => kill_headline(*why).to_owned(),
+            Self::StopTimedOut { detail, .. } => format!("the stop timed out: {detail}"),
+            Self::Exited { attempt, exit } => format!("attempt {attempt} {exit}"),
+            Self::Ended { end, .. } => end.to_string(),
+            Self::SupervisorStarted { .. }
+            | Self::Launching { .. }
+            | Self::DurationMeasured { .. }
+            | Self::ResumeChosen(_)
+            | Self::StopBaseline(_)
+            | Self::Signalled
+            | Self::Closed { .. } => {
+                return None;
+            }
+        })
+    }
+}
+
+/// Lists set-aside checkpoints, naming each reason once for the neighbouring steps that share it.
+fn steps_by_reason(checkpoints: &[SetAside]) -> String {
+    let mut groups = Vec::new();
+    for group in checkpoints.chunk_by(|a, b| a.why == b.why) {
+        let steps: Vec<u64> = group.iter().map(|checkpoint| checkpoint.step).collect();
+        groups.push(format!("{} ({})", text::steps(&steps), group[0].why));
+    }
+    groups.join(", ")
+}
+
+fn stop_request_headline(StopRequest { by, kind, .. }: &StopRequest) -> Option<String> {
+    Some(match kind {
+        // The `Ending` record that follows these requests explains them.
+        StopKind::WrongStart | StopKind::DiskFull { room_to_save: false } => return None,
+        StopKind::Graceful => format!("{by} asked for a graceful stop"),
+        StopKind::Restart { .. } => format!("{by} asked for a restart"),
+        StopKind::Kill => format!("{by} asked to kill the job"),
+        StopKind::DiskFull { room_to_save: true } => "stopping while the disk has room for a save".to_owned(),
+        StopKind::HostShutdown => "the host is going down: saving, to resume after the boot".to_owned(),
+        StopKind::Deadline => "stopping in time for the limit".to_owned(),
+        StopKind::Shutdown => format!("{by} began a graceful stop"),
+        StopKind::Interrupted => {
+            "the shim was told to stop, by `docker stop` or a scheduler: saving, then resuming".to_owned()
+        }
+    })
+}
+
+fn kill_headline(reason: KillReason) -> &'static str {
+    match reason {
+        KillReason::BeforeLoop => "the training loop has not begun: ending the job",
+        KillReason::AfterCheckpoint => "the periodic checkpoint is complete: ending the job",
+        KillReason::WrongStart => "the job did not resume from its checkpoint: killing it before it saves",
+        KillReason::NoRoom => "the job has just saved, and no other save would fit: ending it",
+        KillReason::Killed => "killing the job",
+        KillReason::TimedOut => "the stop timed out and stop.kill_on_timeout is set: killing the job",
+    }
+}
+
+impl fmt::Display for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::StartUp => "start-up",
+            Self::Step => "step",
+            Self::Evaluation => "evaluation",
+            Self::Save => "save",
+        })
+    }
+}
+
+impl fmt::Display for TrainingFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hang => f.write_str("the job hangs"),
+            Self::Nan { since } => write!(f, "the loss is NaN from step {since}"),
+            Self::Spike { since } => write!(f, "the loss spiked at step {since}"),
+            Self::Collapse { since } => write!(f, "the loss collapsed at step {since}"),
+        }
+    }
+}
+
+impl TrainingFault {
+    /// The fault in words, with the losses that show it.
+    pub fn with_values(self, values: Option<LossValues>) -> String {
+        let Some(LossValues { good_step, good, bad_step, bad }) = values else { return self.to_string() };
+        match bad {
+            Some(bad) if self.jumped_at().is_some() => {
+                format!("{self}: it was {good:.4} at step {good_step}, and {bad:.4} at step {bad_step}")
+            }
+            _ => format!("{self}: it was {good:.4} at step {good_step}"),
+        }
+    }
+}
+
+impl fmt::Display for BadSave {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.last_good {
+            Some(step) => write!(f, "{}. The last good checkpoint is of step {step}", self.why),
+            None => write!(f, "{}. The run has no good checkpoint", self.why),
+        }
+    }
+}
+
+impl fmt::Display for Outage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the mount {} is away ({})", self.mount.display(), self.why)
+    }
+}
+
+impl fmt::Display for ScheduledRestart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "It restarts from step {}", self.resumes_at.unwrap_or(0))?;
+        if !self.after.0.is_zero() {
+            write!(f, " in {}", self.after)?;
+        }
+        if let Some(avoid) = &self.avoid {
+            write!(f, ", since {}", avoid.why)?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes a predicate, such as "exited with status 1", for the caller to put after "the job" or "attempt 3".
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(why) = &self.not_started {
+            return write!(f, "did not start: {why}");
+        }
+        match (self.code, self.signal) {
+            (Some(code), _) => write!(f, "exited with status {code}")?,
+            (None, Some(signal)) => write!(f, "was killed by signal {signal}")?,
+            (None, None) => write!(f, "ended with no exit status on record")?,
+        }
+        if let Some(node) = &self.node {
+            write!(f, " on node {node}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for AttemptResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.outcome {
+            Outcome::Stopped => "stopped",
+            Outcome::Finished => "finished",
+            Outcome::Failed => "failed",
+        })?;
+        if let Some(step) = self.step {
+            write!(f, " at step {step}")?;
+        }
+        match (&self.receipt, &self.failure) {
+            (Some(receipt), Some(failure)) if receipt.detail.as_ref() != Some(&failure.message) => {
+                write!(f, ": {}. {receipt}", failure.message)?;
+            }
+            (Some(receipt), _) => write!(f, ". {receipt}")?,
+            (None, Some(failure)) => write!(f, " ({}): {}", failure.class, failure.message)?,
+            (None, None) => {}
+        }
+        if let Some(restart) = &self.restart {
+            write!(f, ". {restart}")?;
+        }
+        if let Some(why) = &self.halted {
+            write!(f, ". It is not restarted: {why}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let took = text::span(Duration::try_from_secs_f64(self.seconds).unwrap_or_default());
+        let detail = self.detail.as_deref().unwrap_or_default();
+        match self.outcome {
+            StopOutcome::Saved => write!(f, "Saved in {took}.")?,
+            StopOutcome::NothingToSave if self.steps_lost > Some(0) => {
+                write!(f, "Nothing to save: the job had died already.")?
+            }
+            StopOutcome::NothingToSave => write!(f, "Nothing to save: no step had been trained.")?,
+            StopOutcome::StillRunning => write!(f, "Still running after {took}: {detail}.")?,
+            StopOutcome::Lost => write!(f, "Not saved: {detail}.")?,
+        }
+        let label = if self.outcome == StopOutcome::Saved { "Verified checkpoint" } else { "Last good checkpoint" };
+        if let (Some(step), Some(path)) = (self.step, &self.checkpoint) {
+            write!(f, " {label}: step {step}, {}.", path.display())?;
+        } else if !self.is_proof() {
+            write!(f, " There is no good checkpoint.")?;
+        }
+        match self.steps_lost {
+            Some(0) if self.outcome == StopOutcome::NothingToSave => Ok(()),
+            Some(lost) => write!(f, " Steps lost: {lost}."),
+            None => Ok(()),
+        }
+    }
+}
