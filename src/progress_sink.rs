@@ -1,4 +1,5 @@
-//! Whoever waits for long work: told how it goes, and able to call it off.
+//! The interface through which long work, such as tokenizing or hashing, reports progress and learns that it has been
+//! cancelled.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -8,18 +9,22 @@ use bytesize::ByteSize;
 
 use crate::text;
 
+/// Receives the messages of a long operation, and says whether the operation should stop.
 pub trait ProgressSink: Sync {
-    /// The next one replaces it.
+    /// Shows a status line, which replaces the previous one.
     fn progress(&self, line: &str);
 
+    /// Shows a message that stays visible.
     fn note(&self, line: &str);
 
+    /// Whether the operation should stop, for example because the user pressed Ctrl-C.
     fn is_cancelled(&self) -> bool;
 
     fn warn(&self, line: &str) {
         self.note(&format!("warning: {line}"));
     }
 
+    /// Returns an error if the operation has been cancelled, so that a loop can stop with `?`.
     fn check_cancelled(&self) -> Result<()> {
         if self.is_cancelled() {
             bail!("it was interrupted; the same command goes on from here");
@@ -28,17 +33,19 @@ pub trait ProgressSink: Sync {
     }
 }
 
-/// `1.2 GB of 5.0 GB, 210.0 MB/s, 18.0s left`
+/// Formats the progress of a transfer that began at `since`: `1.2 GB of 5.0 GB, 210.0 MB/s, 18.0s left`.
 pub fn rate_and_time_left(done: u64, total: u64, since: Instant) -> String {
     let millis = since.elapsed().as_millis().max(1);
-    let rate = u64::try_from(u128::from(done) * 1000 / millis).unwrap_or(u64::MAX);
+    let bytes_per_second = u64::try_from(u128::from(done) * 1000 / millis).unwrap_or(u64::MAX);
     let size = |bytes| ByteSize(bytes).display().si();
-    let left = total.saturating_sub(done).checked_div(rate).map(|seconds| text::span(Duration::from_secs(seconds)));
-    let left = left.map(|left| format!(", {left} left")).unwrap_or_default();
-    format!("{} of {}, {}/s{left}", size(done), size(total), size(rate))
+    let mut line = format!("{} of {}, {}/s", size(done), size(total), size(bytes_per_second));
+    if let Some(seconds_left) = total.saturating_sub(done).checked_div(bytes_per_second) {
+        line += &format!(", {} left", text::span(Duration::from_secs(seconds_left)));
+    }
+    line
 }
 
-/// For work that nobody watches.
+/// A sink that discards every message. Setting the flag cancels the operation.
 pub struct NoProgress<'a>(pub &'a AtomicBool);
 
 impl ProgressSink for NoProgress<'_> {

@@ -1,54 +1,70 @@
-//! Text for people and shells.
+//! Formats text for people and for shells: safe terminal output, quoting, durations and numbers.
 
 use std::borrow::Cow;
 use std::time::Duration;
 
-/// Keeps text from a job or a file from acting on a terminal. Newlines and tabs stay.
+/// Replaces control characters with U+FFFD, so that text from a job or a file cannot act on the user's terminal.
+/// Newlines and tabs are kept.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let acts = |character: char| character.is_control() && !matches!(character, '\n' | '\t');
-    if !text.contains(acts) {
+    let is_unsafe = |character: char| character.is_control() && !matches!(character, '\n' | '\t');
+    if !text.contains(is_unsafe) {
         return Cow::Borrowed(text);
     }
-    text.chars().map(|character| if acts(character) { char::REPLACEMENT_CHARACTER } else { character }).collect()
+    Cow::Owned(text.replace(is_unsafe, "\u{fffd}"))
 }
 
-/// Drops colours and cursor movements.
+/// Removes the escape sequences for colours and cursor movements, which run from `ESC [` to the next letter.
+///
+/// `anstream`'s `strip_str` is not used, because it acts like a terminal: after a stray `ESC ]` or `ESC P` it discards
+/// the rest of the text, which could hide the error that explains a crash.
 pub fn without_colours(text: &str) -> Cow<'_, str> {
-    let Some((first, rest)) = text.split_once('\x1b') else { return Cow::Borrowed(text) };
-    let after_code = |piece| match str::strip_prefix(piece, '[') {
-        Some(code) => code.split_once(|character: char| character.is_ascii_alphabetic()).map_or("", |(_, rest)| rest),
-        None => piece,
-    };
-    std::iter::once(first).chain(rest.split('\x1b').map(after_code)).collect()
+    let Some((before_first_escape, rest)) = text.split_once('\x1b') else { return Cow::Borrowed(text) };
+    let mut plain = before_first_escape.to_owned();
+    for piece in rest.split('\x1b') {
+        let Some(sequence) = piece.strip_prefix('[') else {
+            plain.push_str(piece);
+            continue;
+        };
+        if let Some((_, after_sequence)) = sequence.split_once(|character: char| character.is_ascii_alphabetic()) {
+            plain.push_str(after_sequence);
+        }
+    }
+    Cow::Owned(plain)
 }
 
-/// One shell word that stands for exactly `text`, and runs nothing. It is for a shell to execute, and may span lines.
-fn exact_word(text: &str) -> String {
-    let plain = |character: char| character.is_ascii_alphanumeric() || "_-+=/.,:@%".contains(character);
-    if !text.is_empty() && text.chars().all(plain) {
+/// Quotes `text` so that a shell reads it as one word with exactly that content. The result may span lines.
+///
+/// `shlex` is not used, because it makes ordinary words hard to read. It quotes `--flag=value`, and it doubles the
+/// backslashes in the name of a systemd service, such as `trainctl@my\x2drun`.
+fn quote_exactly(text: &str) -> String {
+    let is_plain = |character: char| character.is_ascii_alphanumeric() || "_-+=/.,:@%".contains(character);
+    if !text.is_empty() && text.chars().all(is_plain) {
         return text.to_owned();
     }
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// A command for a shell to execute, which gets each word exactly as it is.
+/// Joins `words` into a command line for a shell to execute. The program receives each word unchanged.
 pub fn line_to_execute<'a>(words: impl IntoIterator<Item = &'a String>) -> String {
-    words.into_iter().map(|word| exact_word(word)).collect::<Vec<_>>().join(" ")
+    words.into_iter().map(|word| quote_exactly(word)).collect::<Vec<_>>().join(" ")
 }
 
-/// One shell word for people to read, on one line. It runs nothing, but newlines and control codes are replaced.
+/// Quotes `text` as one shell word for display. The result is safe to paste, but newlines and control characters are
+/// replaced, so that it stays on one line.
 pub fn shell_word(text: &str) -> String {
-    exact_word(&printable(text).replace('\n', "\u{fffd}"))
+    quote_exactly(&printable(text).replace('\n', "\u{fffd}"))
 }
 
-/// A command for people to read. One that trainctl hands to a shell is made by [`line_to_execute`].
+/// Joins `words` into a command line for display. Use [`line_to_execute`] for one that trainctl passes to a shell.
 pub fn shell_line<'a>(words: impl IntoIterator<Item = &'a String>) -> String {
     words.into_iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
 }
 
+/// What is shown in place of a secret.
 pub const HIDDEN: &str = "<hidden>";
 
-/// A guess, for what has to be shown in part: `HF_TOKEN` and `api_key` are secrets, `TOKENIZER_PATH` is not.
+/// Guesses whether a variable or a setting holds a secret. `HF_TOKEN`, `api_key` and a URL with a login do, and
+/// `TOKENIZER_PATH` does not.
 pub fn looks_secret(name: &str, value: &str) -> bool {
     const ENDINGS: [&str; 11] = [
         "TOKEN",
@@ -65,18 +81,19 @@ pub fn looks_secret(name: &str, value: &str) -> bool {
     ];
     let name = name.to_uppercase();
     let mut words = name.split(|character: char| !character.is_ascii_alphabetic());
-    words.any(|word| ENDINGS.iter().any(|ending| word.ends_with(ending)))
-        || value.contains("://") && value.contains('@')
+    let has_secret_name = words.any(|word| ENDINGS.iter().any(|ending| word.ends_with(ending)));
+    let is_url_with_login = value.contains("://") && value.contains('@');
+    has_secret_name || is_url_with_login
 }
 
-/// The valid name that a mistyped one most likely meant.
+/// Returns the valid name that is most similar to a mistyped one.
 pub fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let scored =
         valid.into_iter().map(|name| (strsim::jaro_winkler(&typed.to_lowercase(), &name.to_lowercase()), name));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
 
-/// `4.2s`, `3m 05s`, `7h 12m`, `3d 04h`.
+/// Formats a duration: `4.2s`, `3m 05s`, `7h 12m`, `3d 04h`.
 pub fn span(duration: Duration) -> String {
     match duration.as_secs() {
         0..60 => format!("{:.1}s", duration.as_secs_f64()),
@@ -86,7 +103,7 @@ pub fn span(duration: Duration) -> String {
     }
 }
 
-/// To three digits: `0.0213`, `4.50`, `812`, `24.1k`, `1.20M`.
+/// Formats a number with three significant digits: `0.0213`, `4.50`, `812`, `24.1k`, `1.20M`.
 pub fn figure(number: f64) -> String {
     let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
     let (unit, letter) = units.into_iter().find(|(unit, _)| number.abs() >= *unit).unwrap_or((1.0, ""));
@@ -98,16 +115,17 @@ pub fn figure(number: f64) -> String {
     }
 }
 
+/// Formats a number with its noun: `1 node`, `2 nodes`.
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// `1,234,567`
+/// Formats a number with thousands separators: `1,234,567`.
 pub fn grouped(number: u64) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }
 
-/// `step 10`, `steps 10, 20 and 30`, `12 checkpoints from step 10 to 120`.
+/// Formats a list of checkpoint steps: `step 10`, `steps 10, 20 and 30`, `12 checkpoints from step 10 to 120`.
 pub fn steps(steps: &[u64]) -> String {
     match steps {
         [] => "no step".to_owned(),
@@ -142,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn secrets_are_told_by_whole_words() {
+    fn secrets_are_recognised_by_whole_words() {
         assert!(
             ["HF_TOKEN", "logger.api_key", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY"]
                 .iter()

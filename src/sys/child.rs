@@ -1,4 +1,4 @@
-//! Starting and waiting for programs, where a mount or the program itself may hang.
+//! Helps to run other programs when the program, or a mount, may hang.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 
 use nix::libc;
 
-/// `None` if it took longer. It is then killed and left behind, since a sick driver can hang it beyond any signal.
-pub fn wait_within(mut child: Child, patience: Duration) -> io::Result<Option<ExitStatus>> {
-    let began = Instant::now();
-    while began.elapsed() < patience {
+/// Waits for `child` to exit, and returns `None` if that takes longer than `timeout`.
+///
+/// The child is then killed, but not waited for, because a faulty driver can block it so that even SIGKILL has no
+/// effect.
+pub fn wait_within(mut child: Child, timeout: Duration) -> io::Result<Option<ExitStatus>> {
+    let started = Instant::now();
+    while started.elapsed() < timeout {
         if let Some(status) = child.try_wait()? {
             return Ok(Some(status));
         }
@@ -21,7 +24,9 @@ pub fn wait_within(mut child: Child, patience: Duration) -> io::Result<Option<Ex
     Ok(None)
 }
 
-/// The first MiB of a file that it had as its output. With a pipe, a reader would hang along with it.
+/// Reads the first MiB of a file that was a child's stdout or stderr.
+///
+/// Callers give the child a file rather than a pipe, because reading a pipe would hang if the child did.
 pub fn said_in(mut output: File) -> io::Result<String> {
     let mut bytes = Vec::new();
     output.rewind()?;
@@ -29,21 +34,26 @@ pub fn said_in(mut output: File) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Gives the calling thread a table of open files of its own, with `/dev/null` for its standard streams and no more.
+/// Gives the calling thread its own table of file descriptors, which holds only `/dev/null` as the standard streams.
 ///
-/// A child closes its copies of the parent's files as it starts, and closing a file on a hung mount hangs. Children of
-/// this thread have none to close. The thread must own no file when it calls this, and must be given none later.
+/// A child process closes its copies of the parent's files as it starts, and closing a file on a hung mount hangs.
+/// Children of this thread have no such files. The thread must own no file when it calls this, and must not be given
+/// one by another thread later.
 #[allow(unsafe_code)]
 pub fn leave_the_open_files() {
-    // SAFETY: takes a number. A refusal, as in a container, leaves the thread as it was.
+    // SAFETY: the call takes only an integer. If it is refused, as in a container, the thread is unchanged.
     if unsafe { libc::unshare(libc::CLONE_FILES) } != 0 {
         return;
     }
-    let names = std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten().map(|it| it.file_name());
-    let descriptors: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
-    // SAFETY: these are this thread's own copies, which no value that it can reach refers to.
+    let entries = std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten();
+    let descriptors: Vec<i32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    // SAFETY: the descriptors are this thread's own copies, and no value that the thread can reach refers to them.
     unsafe {
-        descriptors.into_iter().for_each(|descriptor| _ = libc::close(descriptor));
-        (0..3).for_each(|_| _ = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR));
+        for descriptor in descriptors {
+            libc::close(descriptor);
+        }
+        for _standard_stream in 0..3 {
+            libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+        }
     }
 }

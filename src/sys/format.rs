@@ -1,11 +1,12 @@
-//! The format number that every stored JSON file has.
+//! Checks the `format` number that trainctl's stored JSON files carry.
 
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use serde::Deserialize;
 
-/// Call before the rest is read, which a later format may have changed in any way.
+/// Fails if `json` has a format newer than `known`. Call this before parsing the rest, which a newer format may have
+/// changed in any way.
 pub fn refuse_newer(path: &Path, json: &[u8], known: u32) -> Result<()> {
     #[derive(Deserialize)]
     struct Header {

@@ -1,7 +1,7 @@
-//! A user's private folder on this host's own disk, for what must work while a network mount does not.
+//! The host folder: `/var/tmp/trainctl-UID`, a private folder for files that must work while a network mount does not.
 //!
-//! It is not in the home folder, which is often a network mount itself. No variable moves it, because a shell, cron
-//! and systemd must all find the same locks.
+//! It is not in the home folder, which is often a network mount itself. No environment variable can move it, because
+//! commands started by a shell, by cron and by systemd must all find the same locks.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
@@ -14,17 +14,22 @@ use super::user;
 const PARENT: &str = "/var/tmp";
 const PREFIX: &str = "trainctl-";
 
-/// This user's folder, if it has been made.
+/// Returns this user's host folder, if it exists.
 pub fn find() -> Option<PathBuf> {
     of_user(user::uid())
 }
 
+/// Returns the host folder of the user `uid`, if it exists.
 pub fn of_user(uid: u32) -> Option<PathBuf> {
-    let is_theirs = |folder: &PathBuf| owner_of(folder) == Some(uid);
-    Some(usual_path(uid)).filter(is_theirs).or_else(|| of_all_users().into_iter().find(is_theirs))
+    let usual = usual_path(uid);
+    if private_folder_owner(&usual) == Some(uid) {
+        return Some(usual);
+    }
+    all_host_folders().into_iter().find(|folder| private_folder_owner(folder) == Some(uid))
 }
 
-/// This user's folder. If another user has taken its name, it gets a random ending.
+/// Returns this user's host folder, and creates it if needed. If another user has taken the usual name, the folder's
+/// name gets a random suffix.
 pub fn create() -> io::Result<PathBuf> {
     if let Some(folder) = find() {
         return Ok(folder);
@@ -41,14 +46,18 @@ pub fn create() -> io::Result<PathBuf> {
     find().ok_or_else(|| io::Error::other(format!("cannot make a private folder in {PARENT}")))
 }
 
-/// The folders that this user may look into, its own first. Root acts for the owner of a run, so it gets them all.
+/// Lists the host folders that this user may read, starting with the user's own. Root can act for the owner of any run,
+/// so root gets the folders of all users.
 pub fn readable() -> Vec<PathBuf> {
     let own = find();
-    let others = if user::uid() == 0 { of_all_users() } else { Vec::new() };
-    own.iter().cloned().chain(others.into_iter().filter(|folder| Some(folder) != own.as_ref())).collect()
+    let mut folders = Vec::from_iter(own.clone());
+    if user::uid() == 0 {
+        folders.extend(all_host_folders().into_iter().filter(|folder| Some(folder) != own.as_ref()));
+    }
+    folders
 }
 
-/// A short file name that stands for `path`.
+/// Hashes `path` to a short file name, under which something about that path can be stored in the host folder.
 pub fn name_for(path: &Path) -> String {
     blake3::hash(path.as_os_str().as_bytes()).to_hex()[..24].to_owned()
 }
@@ -57,21 +66,24 @@ fn usual_path(uid: u32) -> PathBuf {
     Path::new(PARENT).join(format!("{PREFIX}{uid}"))
 }
 
-/// Sorted by name.
-fn of_all_users() -> Vec<PathBuf> {
-    let uid_in_name = |folder: &Path| {
-        let name = folder.file_name()?.to_str()?.strip_prefix(PREFIX)?;
-        name.split('.').next()?.parse::<u32>().ok()
-    };
-    let entries = fs::read_dir(PARENT).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut folders: Vec<PathBuf> =
-        entries.filter(|folder| uid_in_name(folder).is_some_and(|uid| owner_of(folder) == Some(uid))).collect();
+/// Lists the host folders of all users, sorted by name. A folder counts only if the user in its name owns it.
+fn all_host_folders() -> Vec<PathBuf> {
+    let entries = fs::read_dir(PARENT).into_iter().flatten().flatten();
+    let mut folders: Vec<PathBuf> = entries
+        .map(|entry| entry.path())
+        .filter(|folder| uid_in_name(folder).is_some_and(|uid| private_folder_owner(folder) == Some(uid)))
+        .collect();
     folders.sort();
     folders
 }
 
-/// `None` unless it is a real folder that is closed to everybody else.
-fn owner_of(folder: &Path) -> Option<u32> {
+fn uid_in_name(folder: &Path) -> Option<u32> {
+    let name = folder.file_name()?.to_str()?.strip_prefix(PREFIX)?;
+    name.split('.').next()?.parse().ok()
+}
+
+/// Returns the owner of `folder`, provided that it is a folder, is not a link, and is closed to all other users.
+fn private_folder_owner(folder: &Path) -> Option<u32> {
     let entry = fs::symlink_metadata(folder).ok()?;
     (entry.is_dir() && entry.mode() & 0o077 == 0).then_some(entry.uid())
 }

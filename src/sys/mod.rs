@@ -1,5 +1,19 @@
-//! The operating system: `/proc`, signals, locks and atomic writes. All `unsafe` lives here.
+//! Thin wrappers around the operating system, which know nothing about training. All `unsafe` code is here.
+//!
+//! - Reading files: [`reading`] keeps "absent" apart from "could not read", [`network_fs`] double-checks what a network
+//!   file system answers, [`text_file`] decodes files that people edit, and [`mod@format`] checks a stored file's
+//!   version.
+//! - Writing files: [`files`] writes atomically, [`lock`] takes file locks, and [`host_folder`] is a private folder on
+//!   a local disk.
+//! - File systems: [`mounts`], [`paths`], [`disk`] and [`pages`] (the page cache).
+//! - Other processes: [`procfs`] lists them, [`holders`] finds the one that holds a file or a port, and [`child`] and
+//!   [`fork`] run work that may hang.
+//! - This process: [`parallel`], [`process`], [`heap`] and [`user`].
+//! - Services: [`http`], [`socket`], [`systemd`] and [`kernel`].
+//!
+//! The shim compiles [`procfs`] and [`raw`] too, so those two files use only the standard library.
 
+mod atomic_write;
 pub mod child;
 pub mod disk;
 pub mod files;
@@ -28,11 +42,12 @@ pub mod user;
 
 use std::hash::{BuildHasher, RandomState};
 
+/// Returns this host's name, or `localhost` if it cannot be read.
 pub fn host_name() -> String {
     nix::unistd::gethostname().map_or_else(|_| "localhost".to_owned(), |name| name.to_string_lossy().into_owned())
 }
 
-/// Sixteen hex digits that no other process will come up with.
+/// Returns 16 random hex digits, for names that must not collide with those of other processes.
 pub fn unique_token() -> String {
     format!("{:016x}", RandomState::new().hash_one(std::time::SystemTime::now()))
 }

@@ -1,7 +1,8 @@
-//! Which file system a path is on, and whether one that should be mounted there is missing.
+//! Finds the file system that a path is on, and detects a file system that should be mounted there but is not.
 //!
-//! The answers come from the kernel's table and from lists on this host, so a hung mount cannot hold them up. Paths
-//! must be absolute, with their links resolved.
+//! A mount is expected if `/etc/fstab` or BeeGFS's list of mounts names it, or if a run has used it before. The answers
+//! come from those lists and from the kernel's mount table, so a hung mount cannot block them. Paths must be absolute,
+//! with their links resolved.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -10,55 +11,61 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use procfs::process::MountInfo;
 use serde::{Deserialize, Serialize};
 
-use super::{files, host_folder};
+use super::{atomic_write, host_folder};
 
 const FSTAB: &str = "/etc/fstab";
 const BEEGFS_MOUNTS: &str = "/etc/beegfs/beegfs-mounts.conf";
-/// In the host folder: one file for each mount on which a run has had a folder.
-const REMEMBERED: &str = "mounts";
+/// The subfolder of the host folder that has one file for each mount that a run has used.
+const REMEMBERED_DIR: &str = "mounts";
 const FORMAT: u32 = 1;
-/// Any other type may have a server behind it.
+/// The types of file system that are known to be local. Any other type is assumed to depend on a server.
 const LOCAL_TYPES: [&str; 14] = [
     "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "ramfs", "overlay", "rootfs",
     "squashfs", "vfat",
 ];
-const TABLE_LASTS: Duration = Duration::from_secs(1);
+const TABLE_MAX_AGE: Duration = Duration::from_secs(1);
 
 /// A mounted file system.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub point: PathBuf,
-    /// As `mount` shows it: `ext4`, `beegfs`, `fuse.glusterfs`.
+    /// The type as `mount` shows it: `ext4`, `beegfs`, `fuse.glusterfs`.
     pub fs_type: String,
 }
 
-/// A file system that should be mounted, and is not.
+/// The error for a file system that should be mounted, and is not.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{} is not mounted; mount it, or if it is gone for good, {way_out}", point.display())]
+#[error("{} is not mounted; mount it, or if it is gone for good, {remedy}", point.display())]
 pub struct NotMounted {
     pub point: PathBuf,
-    way_out: String,
+    /// What the user must do so that trainctl stops expecting this mount.
+    remedy: String,
 }
 
+/// The content of a file in [`REMEMBERED_DIR`].
 #[derive(Serialize, Deserialize)]
-struct Remembered {
+struct RememberedMount {
     format: u32,
     #[serde(flatten)]
     mount: Mount,
 }
 
-/// A mount that some list names.
-struct Expected {
+/// A mount that should exist.
+struct ExpectedMount {
+    /// The error to report if the mount is missing.
     missing: NotMounted,
-    /// The list may well be out of date, so files below the mount point show that the folder is in ordinary use.
+    /// The mount counts as missing only if its mount point is empty. This is set where the list may well be out of
+    /// date, so that files below the mount point show that it is now an ordinary folder.
     only_if_empty: bool,
 }
 
-struct Table {
+/// The mounts that exist, and the mounts that should exist.
+struct MountTable {
     mounted: Vec<Mount>,
-    expected: Vec<Expected>,
+    expected: Vec<ExpectedMount>,
 }
 
 impl Mount {
@@ -67,45 +74,55 @@ impl Mount {
     }
 }
 
-/// The mount that holds `path`, which need not exist. For one that is missing, it is the mount underneath.
+/// Returns the mount that contains `path`, which need not exist. If the expected mount is missing, this returns the
+/// mount underneath it.
 pub fn of(path: &Path) -> Option<Mount> {
-    Table::recent().holding(path).cloned()
+    MountTable::recent().containing(path).cloned()
 }
 
-/// Whether `path` is on one of this host's own disks, whose answers can be taken at their word.
+/// Whether `path` is on one of this host's own disks, whose answers can be trusted without a second check.
 pub fn is_local(path: &Path) -> bool {
-    let table = Table::recent();
-    table.holding(path).is_some_and(Mount::is_local) && table.missing(path).is_none()
+    let table = MountTable::recent();
+    table.containing(path).is_some_and(Mount::is_local) && table.missing(path).is_none()
 }
 
-/// The mount point that `path` belongs below, whether or not it is mounted now.
+/// Returns the mount point that `path` belongs below, whether or not the file system is mounted now.
 pub fn point_of(path: &Path) -> PathBuf {
-    let table = Table::recent();
-    let missing = table.missing(path).map(|missing| &missing.point);
-    missing.or(table.holding(path).map(|mount| &mount.point)).cloned().unwrap_or_else(|| "/".into())
-}
-
-/// Fails if `path` lies below a mount point that should have a file system on it, and has none.
-pub fn require(path: &Path) -> Result<(), NotMounted> {
-    Table::read().missing(path).cloned().map_or(Ok(()), Err)
-}
-
-/// Notes the mount that holds `path`, so that [`require`] misses it even if no list of the system names it.
-pub fn remember(path: &Path) -> io::Result<()> {
-    let table = Table::read();
-    let Some(mount) = table.holding(path).filter(|mount| mount.point.parent().is_some()) else { return Ok(()) };
-    let folder = host_folder::create()?.join(REMEMBERED);
-    fs::create_dir_all(&folder)?;
-    // A mount point that has been removed, with the folder above it, is not coming back.
-    let is_retired = |point: &Path| {
-        let above = point.parent().filter(|above| table.holding(above).is_some_and(Mount::is_local));
-        above.is_some_and(|above| table.missing(above).is_none() && matches!(fs::exists(above), Ok(false)))
-    };
-    for (file, _) in remembered_in(&folder).filter(|(_, mount)| is_retired(&mount.point)) {
-        files::optional(fs::remove_file(file))?;
+    let table = MountTable::recent();
+    if let Some(missing) = table.missing(path) {
+        return missing.point.clone();
     }
-    let bytes = serde_json::to_vec(&Remembered { format: FORMAT, mount: mount.clone() })?;
-    files::replace(&folder.join(host_folder::name_for(&mount.point)), &bytes, files::PRIVATE)
+    table.containing(path).map_or_else(|| "/".into(), |mount| mount.point.clone())
+}
+
+/// Fails if `path` belongs on a file system that is not mounted.
+pub fn require(path: &Path) -> Result<(), NotMounted> {
+    match MountTable::read().missing(path) {
+        Some(missing) => Err(missing.clone()),
+        None => Ok(()),
+    }
+}
+
+/// Records the mount that contains `path`, so that [`require`] expects it even if no system file lists it.
+pub fn remember(path: &Path) -> io::Result<()> {
+    let table = MountTable::read();
+    let Some(mount) = table.containing(path) else { return Ok(()) };
+    let is_root = mount.point.parent().is_none();
+    if is_root {
+        return Ok(());
+    }
+    let folder = host_folder::create()?.join(REMEMBERED_DIR);
+    fs::create_dir_all(&folder)?;
+    for (file, earlier) in remembered_in(&folder) {
+        if table.is_gone_for_good(&earlier.point)
+            && let Err(error) = fs::remove_file(file)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error);
+        }
+    }
+    let bytes = serde_json::to_vec(&RememberedMount { format: FORMAT, mount: mount.clone() })?;
+    atomic_write::replace(&folder.join(host_folder::name_for(&mount.point)), &bytes, atomic_write::PRIVATE)
 }
 
 impl From<NotMounted> for io::Error {
@@ -114,39 +131,60 @@ impl From<NotMounted> for io::Error {
     }
 }
 
-impl Table {
+impl MountTable {
     fn read() -> Self {
         let text = |file: &str| String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned();
-        let listed = parse_fstab(&text(FSTAB)).into_iter().chain(parse_beegfs_mounts(&text(BEEGFS_MOUNTS)));
-        Self { mounted: parse_mountinfo(&text("/proc/self/mountinfo")), expected: listed.chain(remembered()).collect() }
+        let mut expected = parse_fstab(&text(FSTAB));
+        expected.extend(parse_beegfs_mounts(&text(BEEGFS_MOUNTS)));
+        let mounted = parse_mountinfo(&text("/proc/self/mountinfo"));
+        expected.extend(remembered());
+        Self { mounted, expected }
     }
 
-    /// For questions that are asked of every file.
+    /// Returns a cached table that is at most a second old, for checks that are made on every file.
     fn recent() -> Arc<Self> {
-        static LAST: Mutex<Option<(Instant, Arc<Table>)>> = Mutex::new(None);
-        let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
-        last.take_if(|(read, _)| read.elapsed() > TABLE_LASTS);
-        last.get_or_insert_with(|| (Instant::now(), Arc::new(Self::read()))).1.clone()
+        static CACHED: Mutex<Option<(Instant, Arc<MountTable>)>> = Mutex::new(None);
+        let mut cached = CACHED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((read_at, table)) = &*cached
+            && read_at.elapsed() <= TABLE_MAX_AGE
+        {
+            return table.clone();
+        }
+        let read_at = Instant::now();
+        let table = Arc::new(Self::read());
+        *cached = Some((read_at, table.clone()));
+        table
     }
 
-    /// Of several on one point, the last is on top.
-    fn holding(&self, path: &Path) -> Option<&Mount> {
+    /// Returns the deepest mount above `path`. Of several mounts on the same point, the last one hides the others.
+    fn containing(&self, path: &Path) -> Option<&Mount> {
         let above = self.mounted.iter().filter(|mount| path.starts_with(&mount.point));
         above.max_by_key(|mount| mount.point.as_os_str().len())
     }
 
+    /// Returns the expected mount above `path` that is not mounted, if there is one.
     fn missing(&self, path: &Path) -> Option<&NotMounted> {
-        let holding = self.holding(path)?;
-        // An automounter mounts it at the next access.
-        if holding.fs_type == "autofs" {
+        let actual = self.containing(path)?;
+        // An automounter will mount the file system at the next access.
+        if actual.fs_type == "autofs" {
             return None;
         }
-        let is_missing = |expected: &&Expected| {
+        for expected in &self.expected {
             let point = &expected.missing.point;
-            let is_uncovered = path.starts_with(point) && !holding.point.starts_with(point);
-            is_uncovered && (!expected.only_if_empty || holding.is_local() && is_empty(point))
-        };
-        self.expected.iter().find(is_missing).map(|expected| &expected.missing)
+            let is_unmounted = path.starts_with(point) && !actual.point.starts_with(point);
+            if is_unmounted && (!expected.only_if_empty || actual.is_local() && is_empty(point)) {
+                return Some(&expected.missing);
+            }
+        }
+        None
+    }
+
+    /// Whether the folder above a mount point has been removed from a local disk, so that the mount will not return.
+    fn is_gone_for_good(&self, point: &Path) -> bool {
+        let Some(parent) = point.parent() else { return false };
+        self.containing(parent).is_some_and(Mount::is_local)
+            && self.missing(parent).is_none()
+            && matches!(fs::exists(parent), Ok(false))
     }
 }
 
@@ -154,65 +192,80 @@ fn is_empty(folder: &Path) -> bool {
     fs::read_dir(folder).map_or(true, |mut entries| entries.next().is_none())
 }
 
-fn remembered() -> Vec<Expected> {
-    let (own, mut expected) = (host_folder::find(), Vec::new());
+/// Lists the mounts that [`remember`] has recorded in the host folders that this user may read.
+fn remembered() -> Vec<ExpectedMount> {
+    let own_folder = host_folder::find();
+    let mut expected = Vec::new();
     for folder in host_folder::readable() {
-        expected.extend(remembered_in(&folder.join(REMEMBERED)).map(|(file, mount)| Expected {
-            only_if_empty: Some(&folder) != own.as_ref() || mount.is_local(),
-            missing: NotMounted { point: mount.point, way_out: format!("delete {}", file.display()) },
-        }));
+        let is_another_users = Some(&folder) != own_folder.as_ref();
+        for (file, mount) in remembered_in(&folder.join(REMEMBERED_DIR)) {
+            expected.push(ExpectedMount {
+                only_if_empty: is_another_users || mount.is_local(),
+                missing: NotMounted { point: mount.point, remedy: format!("delete {}", file.display()) },
+            });
+        }
     }
     expected
 }
 
-/// Each with the file that holds it.
+/// Lists the mounts that are recorded in `folder`, each with the file that records it.
 fn remembered_in(folder: &Path) -> impl Iterator<Item = (PathBuf, Mount)> + use<> {
     let load = |file: PathBuf| {
-        let stored: Remembered = serde_json::from_slice(&fs::read(&file).ok()?).ok()?;
+        let stored: RememberedMount = serde_json::from_slice(&fs::read(&file).ok()?).ok()?;
         Some((file, stored.mount))
     };
     fs::read_dir(folder).into_iter().flatten().flatten().filter_map(move |entry| load(entry.path()))
 }
 
+/// Parses each line separately, so that one malformed line does not hide the other mounts.
 fn parse_mountinfo(text: &str) -> Vec<Mount> {
-    let parse = |line: &str| {
-        let (fields, rest) = line.split_once(" - ")?;
-        Some(Mount { point: unescape(fields.split(' ').nth(4)?), fs_type: rest.split(' ').next()?.to_owned() })
-    };
-    text.lines().filter_map(parse).collect()
+    text.lines()
+        .filter_map(|line| MountInfo::from_line(line).ok())
+        .map(|info| Mount { point: unescape(&info.mount_point.to_string_lossy()), fs_type: info.fs_type })
+        .collect()
 }
 
-fn parse_fstab(text: &str) -> Vec<Expected> {
+fn parse_fstab(text: &str) -> Vec<ExpectedMount> {
     let parse = |fields: Vec<&str>| {
         let (point, fs_type) = (fields.get(1)?, fields.get(2)?);
         let has_option = |name| fields.get(3).is_some_and(|options| options.split(',').any(|option| option == name));
-        let is_a_disk = LOCAL_TYPES.contains(fs_type) || ["auto", "none"].contains(fs_type);
-        listed(point, FSTAB, is_a_disk || has_option("noauto"))
+        let is_local = LOCAL_TYPES.contains(fs_type) || ["auto", "none"].contains(fs_type);
+        listed(point, FSTAB, is_local || has_option("noauto"))
     };
     rows(text).filter_map(parse).collect()
 }
 
-fn parse_beegfs_mounts(text: &str) -> Vec<Expected> {
+fn parse_beegfs_mounts(text: &str) -> Vec<ExpectedMount> {
     rows(text).filter_map(|fields| listed(fields.first()?, BEEGFS_MOUNTS, false)).collect()
 }
 
+/// Splits each line that is not a comment into its fields.
 fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {
     text.lines().filter(|line| !line.trim_start().starts_with('#')).map(|line| line.split_whitespace().collect())
 }
 
-fn listed(point: &str, list: &str, only_if_empty: bool) -> Option<Expected> {
-    let point = Some(unescape(point)).filter(|point| point.is_absolute())?;
-    Some(Expected { missing: NotMounted { point, way_out: format!("remove it from {list}") }, only_if_empty })
+/// Makes the entry for a mount point that the file `list` names. Returns `None` if it is not a path, as for swap.
+fn listed(point: &str, list: &str, only_if_empty: bool) -> Option<ExpectedMount> {
+    let point = unescape(point);
+    if !point.is_absolute() {
+        return None;
+    }
+    Some(ExpectedMount { missing: NotMounted { point, remedy: format!("remove it from {list}") }, only_if_empty })
 }
 
-/// Both tables write a space as `\040`.
+/// Decodes the octal escapes in a mount point, such as `\040` for a space. The `procfs` crate leaves them in place.
 fn unescape(field: &str) -> PathBuf {
     let mut parts = field.split('\\');
     let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
     for part in parts {
-        match part.split_at_checked(3).and_then(|(octal, rest)| Some((u8::from_str_radix(octal, 8).ok()?, rest))) {
-            Some((byte, rest)) => bytes.extend([byte].iter().chain(rest.as_bytes())),
-            None => bytes.extend(b"\\".iter().chain(part.as_bytes())),
+        if let Some((octal, rest)) = part.split_at_checked(3)
+            && let Ok(byte) = u8::from_str_radix(octal, 8)
+        {
+            bytes.push(byte);
+            bytes.extend(rest.as_bytes());
+        } else {
+            bytes.push(b'\\');
+            bytes.extend(part.as_bytes());
         }
     }
     OsString::from_vec(bytes).into()
@@ -226,19 +279,25 @@ mod tests {
         40 32 0:50 / /mnt/big\\040disk rw shared:1 - beegfs beegfs_nodev rw\n\
         41 32 0:51 / /net rw - autofs auto.net rw\n";
 
-    fn table(fstab: &str, beegfs: &str) -> Table {
+    fn table(fstab: &str, beegfs: &str) -> MountTable {
         let expected = parse_fstab(fstab).into_iter().chain(parse_beegfs_mounts(beegfs)).collect();
-        Table { mounted: parse_mountinfo(MOUNTINFO), expected }
+        MountTable { mounted: parse_mountinfo(MOUNTINFO), expected }
     }
 
     #[test]
     fn a_path_is_on_the_deepest_mount_above_it() {
-        let fs_type = |path: &str| table("", "").holding(Path::new(path)).unwrap().fs_type.clone();
+        let fs_type = |path: &str| table("", "").containing(Path::new(path)).unwrap().fs_type.clone();
         assert_eq!([fs_type("/mnt/big disk/run"), fs_type("/mnt/big diskette")], ["beegfs", "ext4"]);
     }
 
     #[test]
-    fn a_listed_mount_is_missed_only_for_paths_below_it() {
+    fn a_malformed_line_does_not_hide_the_other_mounts() {
+        let text = format!("nonsense\n42 32 0:52 / /caf\u{fffd} rw - tmpfs  rw\n{MOUNTINFO}");
+        assert_eq!(parse_mountinfo(&text).len(), 4);
+    }
+
+    #[test]
+    fn a_listed_mount_is_missing_only_for_paths_below_it() {
         let fstab = "# nas:/old /old nfs\nnas:/a /data/ nfs4 _netdev 0 0\r\n/dev/sda2 none swap sw\nnas:/b /net/b nfs";
         let table = table(fstab, "/mnt/beegfs /etc/beegfs/client.conf\n/mnt/big\\040disk /etc/beegfs/other.conf\n\n");
         let missing = |path: &str| table.missing(Path::new(path)).map(NotMounted::to_string);

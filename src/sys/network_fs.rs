@@ -1,8 +1,10 @@
-//! Second witnesses, for the answers that a network file system can get wrong. A local disk is taken at its word.
+//! Double-checks the answers that a network file system can get wrong.
+//!
+//! While a server is unavailable, a client may leave files out of a listing, return zeros or a short read, or refuse
+//! access. These functions turn such answers into transient errors. The answers of a local disk are trusted.
 
 use std::fs;
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -11,32 +13,36 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use crate::sys::reading::{self, Reading, Unknown};
 use crate::sys::{mounts, user};
 
-/// Long enough for a client's cached answers to lapse.
+/// How long to wait before asking again, so that the client's cached answers have expired.
 pub const PAUSE: Duration = Duration::from_secs(1);
 
-/// Follows links.
+/// Whether `path` exists, following links. A path that is permanently unreadable counts as absent.
 pub fn exists(path: &Path) -> Result<bool, Unknown> {
     Ok(reading::of(path, |path| fs::metadata(path)).unless_transient()?.is_some())
 }
 
-/// For a file that was listed a moment ago, so that its absence is no answer either.
+/// Applies `read` to a file that was listed a moment ago. If the file is now absent, that is an error too.
 pub fn of_listed<T>(path: &Path, read: impl FnMut(&Path) -> io::Result<T>) -> Result<T, Unknown> {
     reading::of(path, read).known()?.ok_or_else(|| Unknown::new(path, &nix::errno::Errno::ENOENT.into()))
 }
 
-/// Asks by name for something that a listing has left out.
+/// Confirms that a path which is missing from its folder's listing does not exist, by looking it up by name.
 pub fn confirm_unlisted(path: &Path) -> Result<(), Unknown> {
-    match !mounts::is_local(path) && exists(path)? {
-        true => Err(Unknown::implausible(path, "it is there, but the listing of its folder leaves it out")),
-        false => Ok(()),
+    if !mounts::is_local(path) && exists(path)? {
+        return Err(Unknown::implausible(path, "it is there, but the listing of its folder leaves it out"));
     }
+    Ok(())
 }
 
-/// At most `limit` bytes. Zeros that may be wrong are not left in the cache, so that the next read asks the server.
+/// Reads at most `limit` bytes of a file.
+///
+/// On a network file system, reading nothing from a file that is not empty is an error. If the file reads as zeros,
+/// they are dropped from the page cache, so that the next read asks the server again.
 pub fn read_up_to(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let (file, mut bytes) = (fs::File::open(path)?, Vec::new());
+    let file = fs::File::open(path)?;
+    let mut bytes = Vec::new();
     (&file).take(limit).read_to_end(&mut bytes)?;
-    // The second read is for a file that was being rewritten.
+    // Read once more before reporting an error, because the file may have been in the middle of a rewrite.
     if bytes.is_empty()
         && !mounts::is_local(path)
         && file.metadata()?.len() > 0
@@ -50,47 +56,57 @@ pub fn read_up_to(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Returns the error for a file that gave fewer bytes than its size.
 pub fn ends_early(path: &Path) -> Unknown {
     Unknown::implausible(path, "it ends before its size")
 }
 
-/// A client gives zeros for the part of a file that a server does not have, or that it cannot reach.
+/// Whether `bytes` are all zeros and came from a network file system. A client returns zeros for the part of a file
+/// that a server does not have, or whose server it cannot reach.
 pub fn are_doubtful_zeros(path: &Path, bytes: &[u8]) -> bool {
     are_zeros(bytes) && !mounts::is_local(path)
 }
 
+/// Whether `bytes` is not empty and holds only zeros.
 pub fn are_zeros(bytes: &[u8]) -> bool {
     !bytes.is_empty() && bytes.iter().all(|byte| *byte == 0)
 }
 
-/// Drops a file from this host's cache, where the file system allows it.
+/// Drops a file from this host's page cache, if the file system allows that.
 pub fn forget(file: &fs::File) {
     let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
+/// Like [`forget`], for a file that is not open.
 pub fn forget_path(path: &Path) {
-    let _ = fs::File::open(path).map(|file| forget(&file));
+    if let Ok(file) = fs::File::open(path) {
+        forget(&file);
+    }
 }
 
-/// Marks a failed change to the entries of `folder` as one that may pass, if nothing in sight explains it.
+/// Classifies the error from creating, renaming or removing an entry of `folder`.
+///
+/// On a network file system, "no such file" or "permission denied" becomes a transient error if the folder's own state
+/// does not explain it. Any other error is returned unchanged.
 pub fn of_a_write(folder: &Path, error: io::Error) -> io::Error {
-    let is_open_to_this_user = |entry: fs::Metadata| match user::uid() {
-        0 => true,
-        uid if uid == entry.uid() => entry.mode() & 0o300 == 0o300,
-        _ if entry.gid() == user::gid() || user::groups().contains(&entry.gid()) => entry.mode() & 0o030 == 0o030,
-        _ => entry.mode() & 0o003 == 0o003,
+    if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) || mounts::is_local(folder) {
+        return error;
+    }
+    let is_unexplained = match reading::of(folder, |folder| fs::metadata(folder)) {
+        Reading::Present(metadata) => error.kind() == ErrorKind::NotFound || mode_allows_writing(&metadata),
+        Reading::Absent => false,
+        Reading::Unknown(unknown) => unknown.is_transient,
     };
-    let is_unexplained = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied)
-        && !mounts::is_local(folder)
-        && match reading::of(folder, |folder| fs::metadata(folder)) {
-            Reading::Present(entry) => error.kind() == ErrorKind::NotFound || is_open_to_this_user(entry),
-            Reading::Absent => false,
-            Reading::Unknown(unknown) => unknown.is_transient,
-        };
     if is_unexplained { Unknown::implausible(folder, &error.to_string()).into() } else { error }
 }
 
-/// Succeeds if the file is known to be gone afterwards.
+/// Whether a folder's permission bits let this user change its entries.
+fn mode_allows_writing(folder: &fs::Metadata) -> bool {
+    const WRITE_AND_SEARCH: u32 = 0o3;
+    user::permission_bits(folder) & WRITE_AND_SEARCH == WRITE_AND_SEARCH
+}
+
+/// Removes a file. It succeeds if the file is known to be gone afterwards, even if it was already absent.
 pub fn remove_file(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound && !reading::entry(path).exists()? => Ok(()),

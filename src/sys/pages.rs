@@ -1,69 +1,77 @@
-//! The page cache: what of a file is in it, putting more there, and how much room it has.
+//! Works with the page cache: measures how much of a file is cached, loads files into it, and estimates its capacity.
 //!
 //! Files are mapped rather than read, because on BeeGFS a `read` caches nothing and drops the file's cached pages. Only
-//! the kernel ever touches a mapping, so a mount that fails or a file that shrinks gives an error, and never SIGBUS.
+//! the kernel ever touches a mapping, so a mount that fails or a file that shrinks causes an error, and never SIGBUS.
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::libc;
 
+/// Returns the size of a page in bytes.
 pub fn size() -> u64 {
-    // SAFETY: it takes a number.
-    u64::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
+    procfs::page_size()
 }
 
-/// Part of a file, for reading.
+/// A read-only memory mapping of part of a file.
 struct Mapping {
     address: *mut libc::c_void,
     length: usize,
 }
 
 impl Mapping {
-    /// `start` is a multiple of the page size. `None` where the file system cannot map.
+    /// Maps `length` bytes from `start`, which must be a multiple of the page size. Returns `None` if the file system
+    /// does not support mapping.
     fn new(file: &File, start: u64, length: u64) -> io::Result<Option<Self>> {
-        let (start, length) =
-            (start.try_into().map_err(io::Error::other)?, length.try_into().map_err(io::Error::other)?);
+        let start = start.try_into().map_err(io::Error::other)?;
+        let length = length.try_into().map_err(io::Error::other)?;
         // SAFETY: the kernel chooses the address, so nothing else is replaced.
         let address = unsafe {
             libc::mmap(std::ptr::null_mut(), length, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), start)
         };
+        if address != libc::MAP_FAILED {
+            return Ok(Some(Self { address, length }));
+        }
         match Errno::last() {
-            _ if address != libc::MAP_FAILED => Ok(Some(Self { address, length })),
             Errno::ENODEV => Ok(None),
             error => Err(error.into()),
         }
     }
 
+    /// Calls `madvise` on the whole mapping, and returns whether it succeeded.
     fn advise(&self, advice: libc::c_int) -> bool {
         // SAFETY: the range is this mapping's, and no advice that is given here changes its content.
         unsafe { libc::madvise(self.address, self.length, advice) == 0 }
     }
 
+    /// Returns how many of the mapped bytes are in the page cache.
     fn resident(&self) -> io::Result<u64> {
         let mut pages = vec![0_u8; self.length.div_ceil(size().try_into().map_err(io::Error::other)?)];
         // SAFETY: the range is this mapping's, and `pages` has a byte for each of its pages.
         Errno::result(unsafe { libc::mincore(self.address, self.length, pages.as_mut_ptr()) })?;
-        Ok((self.length as u64).min(pages.iter().filter(|page| **page & 1 == 1).count() as u64 * size()))
+        let resident_pages = pages.iter().filter(|page| **page & 1 == 1).count() as u64;
+        Ok((resident_pages * size()).min(self.length as u64))
     }
 
-    /// Has the kernel copy the bytes through a pipe.
+    /// Fills `into` with the bytes at `offset`. The kernel copies them through a pipe, so a failed page is an error.
     fn copy(&self, mut offset: usize, mut into: &mut [u8]) -> io::Result<()> {
         assert!(offset + into.len() <= self.length);
-        let (drain, pipe) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-        let mut drain = File::from(drain);
+        let (reader, pipe) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        let mut reader = File::from(reader);
         while !into.is_empty() {
             // SAFETY: the range lies within the mapping, as asserted, and only the kernel reads it.
             let sent = unsafe { libc::write(pipe.as_raw_fd(), self.address.byte_add(offset), into.len()) };
             let sent = Errno::result(sent).map_err(|error| if error == Errno::EFAULT { Errno::EIO } else { error })?;
             let (filled, rest) = into.split_at_mut(sent.unsigned_abs());
-            drain.read_exact(filled)?;
-            (offset, into) = (offset + filled.len(), rest);
+            reader.read_exact(filled)?;
+            offset += filled.len();
+            into = rest;
         }
         Ok(())
     }
@@ -76,23 +84,29 @@ impl Drop for Mapping {
     }
 }
 
+/// Whether the file's file system supports `mmap`.
 pub fn can_map(file: &File) -> io::Result<bool> {
     Ok(Mapping::new(file, 0, 1)?.is_some())
 }
 
-/// `start` is a multiple of the page size. `None` for a file about which the kernel does not tell this user.
+/// Returns how many bytes of a range are in the page cache, or `None` if the kernel hides that from this user. `start`
+/// must be a multiple of the page size.
 pub fn resident(file: &File, start: u64, length: u64) -> io::Result<Option<u64>> {
     let measure = |start, length| Mapping::new(file, start, length)?.map_or(Ok(0), |mapping| mapping.resident());
-    // Of a file that this user may not write, it calls every page resident, even far beyond the file's end.
-    let beyond = (file.metadata()?.len() + (1 << 30)).next_multiple_of(size());
-    if measure(beyond, 1)? > 0 { Ok(None) } else { measure(start, length).map(Some) }
+    // For a file that this user may not write to, the kernel reports every page as cached, even far beyond the end.
+    let beyond_the_end = (file.metadata()?.len() + (1 << 30)).next_multiple_of(size());
+    if measure(beyond_the_end, 1)? > 0 {
+        return Ok(None);
+    }
+    measure(start, length).map(Some)
 }
 
-/// Returns once the bytes are in the cache, and says how many that are: none, if the file cannot be mapped.
+/// Loads a range of a file into the page cache. Returns the number of bytes loaded, which is zero if the file cannot be
+/// mapped.
 pub fn read_in(file: &File, start: u64, length: u64) -> io::Result<u64> {
     let Some(mapping) = Mapping::new(file, start, length)? else { return Ok(0) };
     mapping.advise(libc::MADV_SEQUENTIAL);
-    // Linux before 5.14 lacks it. After any other failure, the copy gives the error.
+    // Linux before 5.14 has no MADV_POPULATE_READ. If it failed for another reason, the copy will report the error.
     if !mapping.advise(libc::MADV_POPULATE_READ) {
         let mut buffer = vec![0; 1 << 20];
         for offset in (0..mapping.length).step_by(buffer.len()) {
@@ -103,13 +117,14 @@ pub fn read_in(file: &File, start: u64, length: u64) -> io::Result<u64> {
     Ok(length)
 }
 
-/// As [`read_in`], but faster, for a file on this host's own disk. Sent to `/dev/null`, the bytes are not copied.
+/// Like [`read_in`], but faster, for a file on a local disk. It sends the bytes to `/dev/null`, which copies nothing.
 pub fn read_in_from_a_disk(file: &File, start: u64, length: u64) -> io::Result<u64> {
-    let (sink, mut done) = (File::options().write(true).open("/dev/null")?, 0);
+    let null = File::options().write(true).open("/dev/null")?;
+    let mut done = 0;
     while done < length {
         let count = usize::try_from((length - done).min(4 << 20)).unwrap_or(1);
         let mut position = (start + done).try_into().map_err(io::Error::other)?;
-        match nix::sys::sendfile::sendfile(&sink, file, Some(&mut position), count) {
+        match nix::sys::sendfile::sendfile(&null, file, Some(&mut position), count) {
             Ok(0) => break,
             Ok(sent) => done += sent as u64,
             Err(_) => return read_in(file, start, length),
@@ -118,7 +133,8 @@ pub fn read_in_from_a_disk(file: &File, start: u64, length: u64) -> io::Result<u
     Ok(done)
 }
 
-/// Like `read_exact_at`, for a file that a live job may have mapped. The range must lie within the file.
+/// Like `read_exact_at`, but does not drop cached pages that a running job may have mapped. The range must lie within
+/// the file.
 pub fn read_gently(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
     if into.is_empty() {
         return Ok(());
@@ -130,21 +146,42 @@ pub fn read_gently(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> 
     }
 }
 
-/// Within this process's control group, if that has a limit.
+/// Returns the bytes of memory that are available: the host's, or the limit of this process's cgroup if that is less.
 pub fn available_memory() -> u64 {
-    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
-    let kibibytes = |line: &str| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse::<u64>().ok();
-    let available = read("/proc/meminfo").lines().find_map(kibibytes).unwrap_or(0) * 1024;
-    let groups = read("/proc/self/cgroup");
-    let limits =
-        groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).flat_map(|(controllers, group)| {
-            let (root, name) =
-                if controllers == "memory" { ("/memory", "memory.limit_in_bytes") } else { ("", "memory.max") };
-            std::path::Path::new(group)
-                .ancestors()
-                .map(move |group| format!("/sys/fs/cgroup{root}{}/{name}", group.display()))
-        });
-    limits.filter_map(|file| read(&file).trim().parse().ok()).fold(available, u64::min)
+    let on_the_host = host_available_memory().unwrap_or(0);
+    cgroup_memory_limits().into_iter().fold(on_the_host, u64::min)
+}
+
+/// Reads `MemAvailable`. The `procfs` crate is not used here, because it rejects a `/proc/meminfo` that lacks any of 17
+/// other fields, and a sandbox that emulates `/proc` need not provide them all.
+fn host_available_memory() -> Option<u64> {
+    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
+    let value = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    let kibibytes: u64 = value.split_whitespace().next()?.parse().ok()?;
+    Some(kibibytes * 1024)
+}
+
+/// Lists the memory limits of this process's cgroup and of the cgroups above it, for cgroup v1 and v2.
+fn cgroup_memory_limits() -> Vec<u64> {
+    let Ok(cgroups) = procfs::process::Process::myself().and_then(|process| process.cgroups()) else {
+        return Vec::new();
+    };
+    let mut limits = Vec::new();
+    for cgroup in cgroups.0 {
+        let (root, limit_file) = if cgroup.controllers == ["memory"] {
+            ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
+        } else {
+            ("/sys/fs/cgroup", "memory.max")
+        };
+        for level in Path::new(&cgroup.pathname).ancestors() {
+            if let Ok(text) = fs::read_to_string(format!("{root}{}/{limit_file}", level.display()))
+                && let Ok(limit) = text.trim().parse()
+            {
+                limits.push(limit);
+            }
+        }
+    }
+    limits
 }
 
 #[cfg(test)]
@@ -153,7 +190,8 @@ mod tests {
 
     #[test]
     fn a_mapping_gives_the_files_bytes_and_an_error_where_it_has_none() {
-        let (file, bytes) = (tempfile::tempfile().unwrap(), (0..=250).cycle().take(300_000).collect::<Vec<u8>>());
+        let file = tempfile::tempfile().unwrap();
+        let bytes: Vec<u8> = (0..=250).cycle().take(300_000).collect();
         file.write_all_at(&bytes, 0).unwrap();
         let mut read = vec![0; 200_000];
         read_gently(&file, &mut read, 5000).unwrap();

@@ -1,47 +1,59 @@
-//! Where a path really leads.
+//! Resolves the links in a path, even if the end of the path does not exist or its mount is unavailable.
 
 use std::path::{Component, Path, PathBuf};
 
-/// Follows links as far as the path exists, so that two names for one folder are one.
+use super::mounts;
+
+/// Follows links as far as the path exists, so that two names for the same folder give the same result.
 pub fn resolve(path: &Path) -> PathBuf {
     let mut resolved = PathBuf::new();
     for part in path.components() {
-        match part {
-            Component::ParentDir => drop(resolved.pop()),
-            part => resolved.push(part),
+        if part == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(part);
         }
-        resolved = resolved.canonicalize().ok().or_else(|| link_to_a_mount(&resolved)).unwrap_or(resolved);
+        if let Ok(canonical) = resolved.canonicalize() {
+            resolved = canonical;
+        } else if let Some(target) = target_on_network_mount(&resolved) {
+            resolved = target;
+        }
     }
     resolved
 }
 
-/// As [`resolve`], but it looks at nothing on a network mount, where it takes the rest of the path as it is written.
+/// Like [`resolve`], but never touches a network mount, so it cannot hang. The part of the path that is on such a mount
+/// is kept as it is written.
 pub fn resolve_on_this_host(path: &Path) -> PathBuf {
-    const MOST_LINKS: usize = 40;
-    let (mut resolved, mut links) = (PathBuf::new(), 0);
-    let mut left: Vec<PathBuf> = path.iter().rev().map(PathBuf::from).collect();
-    while let Some(part) = left.pop() {
+    const MAX_LINKS: usize = 40;
+    let mut resolved = PathBuf::new();
+    let mut links_followed = 0;
+    let mut remaining: Vec<PathBuf> = path.iter().rev().map(PathBuf::from).collect();
+    while let Some(part) = remaining.pop() {
         if part == Path::new("..") {
             resolved.pop();
             continue;
         }
         resolved.push(part);
-        let may_look = links < MOST_LINKS && super::mounts::is_local(&resolved);
-        if let Some(target) = may_look.then(|| resolved.read_link().ok()).flatten() {
+        if links_followed < MAX_LINKS
+            && mounts::is_local(&resolved)
+            && let Ok(target) = resolved.read_link()
+        {
             resolved.pop();
-            left.extend(target.iter().rev().map(PathBuf::from));
-            links += 1;
+            remaining.extend(target.iter().rev().map(PathBuf::from));
+            links_followed += 1;
         }
     }
     resolved
 }
 
-/// A link that leads nowhere may lead to a mount that is away, and the path must not change its name meanwhile.
-fn link_to_a_mount(link: &Path) -> Option<PathBuf> {
-    link.read_link().ok().filter(|target| target.is_absolute() && !super::mounts::is_local(target))
+/// Returns the target of a link that points to a network mount. Such a link dangles while the mount is unavailable,
+/// and the path must resolve to the same name during that time.
+fn target_on_network_mount(link: &Path) -> Option<PathBuf> {
+    link.read_link().ok().filter(|target| target.is_absolute() && !mounts::is_local(target))
 }
 
-/// It names something below the folder that it is joined to.
+/// Whether joining `path` to a folder names something below that folder: it is relative, not empty, and has no `..`.
 pub fn stays_inside(path: &Path) -> bool {
     path.file_name().is_some() && path.components().all(|part| matches!(part, Component::Normal(_)))
 }

@@ -1,4 +1,6 @@
-//! The system calls that the standard library lacks. The shim is built without crates, so they are declared here.
+//! Wraps the system calls that the shim needs and that the standard library lacks.
+//!
+//! The shim is built without crates, so the C functions and constants are declared here rather than taken from `libc`.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_int, c_long, c_short, c_ulong};
@@ -13,7 +15,7 @@ use std::time::Duration;
 
 use super::procfs::ProcessId;
 
-// These numbers hold on x86, Arm, POWER and RISC-V.
+// These numbers are the same on x86, Arm, POWER and RISC-V.
 pub const SIGHUP: i32 = 1;
 pub const SIGINT: i32 = 2;
 pub const SIGKILL: i32 = 9;
@@ -57,59 +59,67 @@ unsafe extern "C" {
     fn poll(fds: *mut PollFd, count: c_ulong, milliseconds: c_int) -> c_int;
 }
 
-fn checked<T: PartialOrd + From<i8>>(result: T) -> io::Result<T> {
+/// Turns a negative return value into the error that `errno` holds.
+fn check_errno<T: PartialOrd + From<i8>>(result: T) -> io::Result<T> {
     if result < T::from(0) { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-fn own(fd: c_int) -> OwnedFd {
+fn owned_fd(fd: c_int) -> OwnedFd {
     // SAFETY: every caller passes a descriptor that the kernel has just opened for it.
     unsafe { OwnedFd::from_raw_fd(fd) }
 }
 
-/// Signals that very process, or fails with `NotFound`: never a later one with the same pid.
+/// Sends a signal to exactly the process `target`, and never to a later process with the same pid. Fails with
+/// `NotFound` if the process is gone.
 pub fn send_signal(target: ProcessId, signal: i32) -> io::Result<()> {
-    // Zero and negative numbers would mean whole groups.
+    // To `kill`, a pid of zero or less would mean a whole group of processes.
     let pid = c_int::try_from(target.pid).ok().filter(|pid| *pid > 0).ok_or(io::ErrorKind::NotFound)?;
     // SAFETY: takes two integers.
-    let opened = checked(unsafe { syscall(SYS_PIDFD_OPEN, c_long::from(pid), c_long::from(0)) });
-    let pidfd = opened.ok().and_then(|fd| c_int::try_from(fd).ok()).map(own);
-    // Checked after the open, so the descriptor is known to name this process.
+    let opened = check_errno(unsafe { syscall(SYS_PIDFD_OPEN, c_long::from(pid), c_long::from(0)) });
+    let pidfd = opened.ok().and_then(|fd| c_int::try_from(fd).ok()).map(owned_fd);
+    // This check comes after the open, which proves that the descriptor refers to `target`.
     if !target.is_alive() {
         return Err(io::ErrorKind::NotFound.into());
     }
     if let Some(pidfd) = pidfd {
-        let (fd, none) = (c_long::from(pidfd.as_raw_fd()), c_long::from(0));
+        let fd = c_long::from(pidfd.as_raw_fd());
+        let none = c_long::from(0);
         // SAFETY: the descriptor is open, and a null `siginfo` is allowed.
-        match checked(unsafe { syscall(SYS_PIDFD_SEND_SIGNAL, fd, c_long::from(signal), none, none) }) {
+        match check_errno(unsafe { syscall(SYS_PIDFD_SEND_SIGNAL, fd, c_long::from(signal), none, none) }) {
             Ok(_) => return Ok(()),
             Err(error) if error.raw_os_error() == Some(ESRCH) => return Err(io::ErrorKind::NotFound.into()),
             Err(_) => {}
         }
     }
     // Old kernels and strict seccomp profiles have no pidfd.
-    checked(kill(pid, signal)).map(drop)
+    check_errno(kill(pid, signal)).map(drop)
 }
 
-/// Docker 29 and most shells allow 1,024 until a process asks for more, which a job with many shards does not.
+/// Raises the soft limit on open files, for this process and its children.
+///
+/// Docker 29 and most shells allow 1,024 until a process asks for more. A job with many dataset shards needs more, but
+/// does not ask.
 pub fn allow_many_open_files() {
     const RLIMIT_NOFILE: c_int = 7;
-    /// Some programs walk every number up to the limit.
-    const ENOUGH: c_ulong = 1 << 19;
+    /// The limit is capped because some programs loop over every descriptor up to it.
+    const MAX_OPEN_FILES: c_ulong = 1 << 19;
     let mut limits = [0; 2];
     if getrlimit(RLIMIT_NOFILE, &mut limits) == 0 {
         let [soft, hard] = limits;
-        setrlimit(RLIMIT_NOFILE, &[soft.max(hard.min(ENOUGH)), hard]);
+        setrlimit(RLIMIT_NOFILE, &[soft.max(hard.min(MAX_OPEN_FILES)), hard]);
     }
 }
 
-/// Has the program start in a session of its own, with default signal handling and only its standard streams.
+/// Makes `command` start in a new session, with default signal handling, and with no open files but its standard
+/// streams.
 ///
-/// A shell starts background commands with SIGINT ignored, and Python would keep it so.
+/// The signal handling matters because a shell starts background commands with SIGINT ignored, and Python would keep
+/// ignoring it.
 pub fn start_clean(command: &mut Command) -> &mut Command {
     const SIG_SETMASK: c_int = 2;
     const CLOSE_RANGE_CLOEXEC: c_long = 4;
     let prepare = || {
-        checked(setsid())?;
+        check_errno(setsid())?;
         // SAFETY: plain system calls on integers and a local array; SIG_DFL is 0.
         unsafe {
             for number in 1..=64 {
@@ -120,22 +130,23 @@ pub fn start_clean(command: &mut Command) -> &mut Command {
         }
         Ok(())
     };
-    // With these it could speak to systemd in the supervisor's name.
+    // With these variables, the child could send notifications to systemd on the supervisor's behalf.
     command.env_remove("NOTIFY_SOCKET").env_remove("WATCHDOG_USEC").env_remove("WATCHDOG_PID");
     // SAFETY: `prepare` allocates nothing and takes no lock, so it may run between fork and exec.
     unsafe { command.pre_exec(prepare) }
 }
 
-/// This very program, even if its file is gone or it runs from memory.
+/// Returns a command that runs this program again as `name`, even if its file is gone or it runs from memory.
 pub fn this_program(name: &str) -> Command {
     let mut command = Command::new(OWN_PROGRAM);
     command.arg0(name);
     command
 }
 
-/// Starts this process anew from a copy of its program in memory, and returns in that copy.
+/// Makes this process independent of its executable file, by executing a copy of the program that is held in memory.
 ///
-/// Where a policy forbids that, it locks its pages instead.
+/// The program then starts over, and when the copy calls this function, it returns. If a security policy forbids
+/// executing from memory, the process locks its pages in memory instead.
 pub fn run_from_memory(name: &str) {
     const PR_SET_NAME: c_int = 15;
     const MFD_CLOEXEC: u32 = 1;
@@ -146,82 +157,94 @@ pub fn run_from_memory(name: &str) {
         unsafe { prctl(PR_SET_NAME, c_name.as_ptr()) };
         return;
     }
-    let start_anew = || -> io::Result<()> {
-        // SAFETY: as above.
-        let mut copy = File::from(own(checked(unsafe { memfd_create(c_name.as_ptr(), MFD_CLOEXEC) })?));
+    let exec_copy = || -> io::Result<()> {
+        // SAFETY: `c_name` is a C string that outlives the call.
+        let mut copy = File::from(owned_fd(check_errno(unsafe { memfd_create(c_name.as_ptr(), MFD_CLOEXEC) })?));
         io::copy(&mut File::open(OWN_PROGRAM)?, &mut copy)?;
         let mut arguments = std::env::args_os();
         let mut command = Command::new(format!("/proc/self/fd/{}", copy.as_raw_fd()));
         Err(command.arg0(arguments.next().unwrap_or_default()).args(arguments).exec())
     };
-    if start_anew().is_err() {
+    if exec_copy().is_err() {
         mlockall(MCL_CURRENT);
     }
 }
 
-/// Orphans below this process become its children, so that none escapes it.
+/// Makes orphaned descendants of this process become its children, so that none of them escapes it.
 pub fn become_subreaper() -> io::Result<()> {
     const PR_SET_CHILD_SUBREAPER: c_int = 36;
-    let (on, unused) = (c_ulong::from(1_u8), c_ulong::from(0_u8));
+    let on: c_ulong = 1;
+    let unused: c_ulong = 0;
     // SAFETY: takes integers only.
-    checked(unsafe { prctl(PR_SET_CHILD_SUBREAPER, on, unused, unused, unused) }).map(drop)
+    check_errno(unsafe { prctl(PR_SET_CHILD_SUBREAPER, on, unused, unused, unused) }).map(drop)
 }
 
+/// Creates a named pipe that only this user can open.
 pub fn make_fifo(path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: `path` is a C string that outlives the call.
-    checked(unsafe { mkfifo(path.as_ptr(), 0o600) }).map(drop)
+    check_errno(unsafe { mkfifo(path.as_ptr(), 0o600) }).map(drop)
 }
 
-/// Whether no other process has the file open or mapped, in any container. It takes a write lease, which the kernel
-/// grants only then, and which lasts until the file is closed.
+/// Whether no other process, in any container, has the file open or mapped.
+///
+/// It asks for a write lease, which the kernel grants only in that case. The lease lasts until the file is closed.
 pub fn is_the_only_holder(file: &File) -> bool {
     const F_SETSIG: c_int = 10;
     const F_SETLEASE: c_int = 1024;
     const F_WRLCK: c_int = 1;
-    /// It is ignored by default. A broken lease would otherwise send SIGIO, which kills.
+    /// The signal for a broken lease. SIGURG is ignored by default, whereas the usual SIGIO would kill this process.
     const SIGURG: c_int = 23;
     // SAFETY: the descriptor is open, and both commands take an integer.
     unsafe { fcntl(file.as_raw_fd(), F_SETSIG, SIGURG) == 0 && fcntl(file.as_raw_fd(), F_SETLEASE, F_WRLCK) == 0 }
 }
 
+/// The outcome of [`reap`].
 pub enum Reaped {
+    /// The child with this pid has exited.
     Child(u32, ExitStatus),
-    NoneEnded,
+    /// There are children, and all of them are still running.
+    NoneExited,
     NoChildren,
 }
 
+/// Collects the status of one child that has exited, without blocking.
 pub fn reap() -> Reaped {
     const WNOHANG: c_int = 1;
     let mut status = 0;
     match u32::try_from(waitpid(-1, &mut status, WNOHANG)) {
-        Ok(0) => Reaped::NoneEnded,
+        Ok(0) => Reaped::NoneExited,
         Ok(pid) => Reaped::Child(pid, ExitStatus::from_raw(status)),
         Err(_) => Reaped::NoChildren,
     }
 }
 
-/// Sleeps until a signal arrives or a watched path changes. Create it before any thread, so that each inherits its mask.
+/// Lets a loop sleep until a signal arrives or a watched path changes.
+///
+/// Create it before starting any thread, so that every thread inherits the signal mask.
 pub struct Waker {
+    /// A signalfd.
     signals: File,
+    /// An inotify descriptor, if one was available.
     changes: Option<File>,
 }
 
 impl Waker {
-    /// From here on, `signals` are only reported by [`Waker::wait`].
+    /// Blocks `signals`, so that from now on they are only reported by [`Waker::wait`].
     pub fn new(signals: &[i32]) -> io::Result<Self> {
         const SIG_BLOCK: c_int = 0;
         let mut set: SignalSet = [0; 16];
         set[0] = signals.iter().fold(0, |bits, signal| bits | 1 << (signal - 1));
         // SAFETY: `set` is as large as libc's `sigset_t`.
-        checked(unsafe { sigprocmask(SIG_BLOCK, &set, std::ptr::null_mut()) })?;
+        check_errno(unsafe { sigprocmask(SIG_BLOCK, &set, std::ptr::null_mut()) })?;
         Ok(Self {
-            signals: own(checked(signalfd(-1, &set, CLOEXEC_NONBLOCK))?).into(),
-            changes: checked(inotify_init1(CLOEXEC_NONBLOCK)).ok().map(|fd| own(fd).into()),
+            signals: owned_fd(check_errno(signalfd(-1, &set, CLOEXEC_NONBLOCK))?).into(),
+            changes: check_errno(inotify_init1(CLOEXEC_NONBLOCK)).ok().map(|fd| owned_fd(fd).into()),
         })
     }
 
-    /// Best effort: the caller polls too, since inotify may be used up or blind to other nodes.
+    /// Makes [`Waker::wait`] return when `path` changes. The caller must poll as well, because inotify watches may be
+    /// used up, and do not see changes made by other hosts.
     pub fn watch(&self, path: &Path) {
         const MODIFY_MOVED_TO_CREATE: u32 = 0x2 | 0x80 | 0x100;
         if let (Some(changes), Ok(path)) = (&self.changes, CString::new(path.as_os_str().as_bytes())) {
@@ -230,21 +253,21 @@ impl Waker {
         }
     }
 
-    /// Returns the signals that arrived.
+    /// Sleeps until something happens or `timeout` has passed, and returns the signals that have arrived.
     pub fn wait(&mut self, timeout: Duration) -> Vec<i32> {
         const POLLIN: c_short = 1;
-        const SIGNAL_RECORD: usize = 128;
+        const SIGINFO_SIZE: usize = 128;
         let watched = [self.signals.as_raw_fd(), self.changes.as_ref().map_or(-1, File::as_raw_fd)];
         let mut fds = watched.map(|fd| PollFd { fd, events: POLLIN, revents: 0 });
         // SAFETY: `fds` holds two entries; poll skips a negative descriptor.
         unsafe { poll(fds.as_mut_ptr(), 2, c_int::try_from(timeout.as_millis()).unwrap_or(c_int::MAX)) };
 
-        let mut buffer = [0; 32 * SIGNAL_RECORD];
+        let mut buffer = [0; 32 * SIGINFO_SIZE];
         if let Some(changes) = &mut self.changes {
             while changes.read(&mut buffer).is_ok_and(|length| length > 0) {}
         }
         let length = self.signals.read(&mut buffer).unwrap_or(0);
-        let records = buffer[..length].chunks_exact(SIGNAL_RECORD);
+        let records = buffer[..length].chunks_exact(SIGINFO_SIZE);
         records.map(|record| i32::from_ne_bytes([record[0], record[1], record[2], record[3]])).collect()
     }
 }

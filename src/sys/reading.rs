@@ -1,21 +1,21 @@
-//! Reads with three answers: present, absent, or unknown.
+//! Reads files with three possible outcomes: present, absent, or unknown because the read failed.
 //!
-//! A network file system can say "no such file" of a file that is there, and a missing mount looks like an empty
-//! folder. So absence needs a second witness: the folder above must be listed without the name. Whatever leads to a
-//! kill, a deletion, a verdict or a launch reads through here. A [`Reading`] has no default, so its caller has to say
-//! what follows from not knowing.
+//! A network file system can answer "no such file" for a file that exists, and a missing mount looks like an empty
+//! folder. So on such a file system, a file counts as absent only if a listing of its folder confirms that.
+//!
+//! Every read that can lead to a kill, a deletion, a launch or a judgement on a checkpoint goes through this module.
+//! [`Reading`] has no default value, so each caller has to decide what to do when the outcome is unknown.
 
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
 use super::{mounts, user};
 
-/// The errors by which a file system says that it has lost its server or its disk.
-const OF_AN_OUTAGE: [Errno; 12] = [
+/// The errors with which a file system reports that it has lost its server or its disk.
+const OUTAGE_ERRNOS: [Errno; 12] = [
     Errno::EIO,
     Errno::ESTALE,
     Errno::ENOTCONN,
@@ -30,27 +30,29 @@ const OF_AN_OUTAGE: [Errno; 12] = [
     Errno::ENXIO,
 ];
 
+/// The outcome of a read.
 #[derive(Debug)]
 #[must_use]
 pub enum Reading<T> {
     Present(T),
-    /// Known not to exist.
+    /// The file is known not to exist.
     Absent,
     Unknown(Unknown),
 }
 
-/// A read that failed. It says nothing of the file.
+/// The error for a read that failed. It is no evidence about whether the file exists or what it holds.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("cannot read {}: {why}", path.display())]
 pub struct Unknown {
     pub path: PathBuf,
     pub why: String,
-    /// The file system may be at fault, so a later read may succeed. Otherwise somebody has to mend the file.
+    /// The file system may be at fault, so a later read may succeed. If this is false, somebody has to repair the file
+    /// or its permissions.
     pub is_transient: bool,
 }
 
 impl<T> Reading<T> {
-    /// `None` for what is absent.
+    /// Converts to a `Result`, in which an absent file is `None` and any failed read is an error.
     pub fn known(self) -> Result<Option<T>, Unknown> {
         match self {
             Self::Present(value) => Ok(Some(value)),
@@ -59,9 +61,12 @@ impl<T> Reading<T> {
         }
     }
 
-    /// For a file that can be done without: `None` also for one that will never be readable, such as another user's.
+    /// Like [`Self::known`], for an optional file: a permanent failure, such as another user's file, is `None` too.
     pub fn unless_transient(self) -> Result<Option<T>, Unknown> {
-        self.known().or_else(|unknown| if unknown.is_transient { Err(unknown) } else { Ok(None) })
+        match self.known() {
+            Err(unknown) if !unknown.is_transient => Ok(None),
+            other => other,
+        }
     }
 
     pub fn exists(self) -> Result<bool, Unknown> {
@@ -69,39 +74,42 @@ impl<T> Reading<T> {
     }
 }
 
-/// Applies `read` to `path`, a second time if its "no such file" is contradicted.
+/// Applies `read` to `path`, and classifies the outcome. If `read` reports "no such file" although the folder lists the
+/// file, `read` is called a second time.
 pub fn of<T>(path: &Path, mut read: impl FnMut(&Path) -> io::Result<T>) -> Reading<T> {
     let mut result = read(path);
     if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-        match is_absent(path) {
+        match confirm_absent(path) {
             Ok(true) => return Reading::Absent,
-            // It may have been created just now.
+            // The file may have been created after the first read.
             Ok(false) => result = read(path),
             Err(unknown) => return Reading::Unknown(unknown),
         }
     }
     match result {
         Ok(value) => Reading::Present(value),
-        // It may have been removed just now.
-        Err(error) if error.kind() == ErrorKind::NotFound && is_absent(path) == Ok(true) => Reading::Absent,
+        // The file may have been removed after it was listed.
+        Err(error) if error.kind() == ErrorKind::NotFound && confirm_absent(path) == Ok(true) => Reading::Absent,
         Err(error) => Reading::Unknown(Unknown::new(path, &error)),
     }
 }
 
+/// Reads a whole file.
 pub fn bytes(path: &Path) -> Reading<Vec<u8>> {
     of(path, |path| fs::read(path))
 }
 
+/// Reads a whole file as text, replacing invalid UTF-8.
 pub fn text(path: &Path) -> Reading<String> {
     of(path, |path| Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
 }
 
-/// Follows no link.
+/// Reads the metadata of `path`, without following a link.
 pub fn entry(path: &Path) -> Reading<Metadata> {
     of(path, |path| fs::symlink_metadata(path))
 }
 
-/// All of a folder's entries, or none: a listing that breaks off is unknown.
+/// Lists a folder. The outcome is unknown if the listing breaks off, or if it is empty because a mount is missing.
 pub fn listing(path: &Path) -> Reading<Vec<fs::DirEntry>> {
     match of(path, |path| fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()) {
         Reading::Present(entries) if entries.is_empty() => match mounts::require(path) {
@@ -112,60 +120,57 @@ pub fn listing(path: &Path) -> Reading<Vec<fs::DirEntry>> {
     }
 }
 
-/// For a path that has just given "no such file".
-fn is_absent(path: &Path) -> Result<bool, Unknown> {
+/// Checks a "no such file" answer for `path` against the listing of the nearest folder above it that exists.
+fn confirm_absent(path: &Path) -> Result<bool, Unknown> {
     let path = &std::path::absolute(path).map_err(|error| Unknown::new(path, &error))?;
     if mounts::is_local(path) {
         return Ok(true);
     }
     mounts::require(path).map_err(|missing| Unknown::new(path, &missing.into()))?;
-    for (below, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
-        let names = fs::read_dir(folder).and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
-        match names {
+    for (child, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
+        let listed = fs::read_dir(folder).and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
+        match listed {
             Ok(entries) => {
-                let entry = entries.iter().find(|entry| Some(&*entry.file_name()) == below.file_name());
-                // A link may lead to nothing.
+                let entry = entries.iter().find(|entry| Some(&*entry.file_name()) == child.file_name());
+                // A dangling link is listed, and still gives "no such file".
                 return Ok(entry.is_none_or(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())));
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            // A folder that may be entered and not listed is no witness.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied && is_closed_by_its_mode(folder) => break,
+            // This user may enter the folder but not list it, so the first answer has to be accepted.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied && mode_denies_reading(folder) => break,
             Err(error) => return Err(Unknown::new(folder, &error)),
         }
     }
     Ok(true)
 }
 
-/// Whether the permission bits of `path`, or of the last folder on the way that can be seen, explain a refusal.
-fn is_closed_by_its_mode(path: &Path) -> bool {
-    let Some(entry) = path.ancestors().find_map(|path| fs::metadata(path).ok()) else { return false };
-    let is_in_its_group = entry.gid() == user::gid() || user::groups().contains(&entry.gid());
-    let bits = match user::uid() {
-        0 => return false,
-        uid if uid == entry.uid() => entry.mode() >> 6,
-        _ if is_in_its_group => entry.mode() >> 3,
-        _ => entry.mode(),
-    };
-    let needed = if entry.is_dir() { 0o5 } else { 0o4 };
-    bits & needed != needed
+/// Whether permission bits explain a "permission denied" for `path`. If `path` itself cannot be examined, the bits of
+/// the nearest folder above it are used.
+fn mode_denies_reading(path: &Path) -> bool {
+    const READ: u32 = 0o4;
+    const SEARCH: u32 = 0o1;
+    let Some(metadata) = path.ancestors().find_map(|path| fs::metadata(path).ok()) else { return false };
+    let needed = if metadata.is_dir() { READ | SEARCH } else { READ };
+    user::permission_bits(&metadata) & needed != needed
 }
 
 impl Unknown {
-    /// For any call on `path` that failed, also on a file that was already open.
+    /// Classifies the error from any call on `path`, including a call on a file that is already open.
     pub fn new(path: &Path, error: &io::Error) -> Self {
         if let Some(inner) = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()) {
             return inner.clone();
         }
-        let is_transient = match error.kind() {
-            _ if is_of_an_outage(error) => true,
-            ErrorKind::NotFound => !mounts::is_local(path),
-            ErrorKind::PermissionDenied => !mounts::is_local(path) && !is_closed_by_its_mode(path),
-            _ => false,
-        };
+        let is_transient = is_outage(error)
+            || match error.kind() {
+                ErrorKind::NotFound => !mounts::is_local(path),
+                ErrorKind::PermissionDenied => !mounts::is_local(path) && !mode_denies_reading(path),
+                _ => false,
+            };
         Self { path: path.to_owned(), why: error.to_string(), is_transient }
     }
 
-    /// For an answer that cannot be right, such as a file of zeros.
+    /// Makes the error for a read whose result cannot be right, such as a file of zeros. It is transient unless the
+    /// file is on a local disk.
     pub fn implausible(path: &Path, why: &str) -> Self {
         Self { path: path.to_owned(), why: why.to_owned(), is_transient: !mounts::is_local(path) }
     }
@@ -177,22 +182,23 @@ impl From<Unknown> for io::Error {
     }
 }
 
-fn is_of_an_outage(error: &io::Error) -> bool {
+fn is_outage(error: &io::Error) -> bool {
     match (error.raw_os_error(), error.get_ref()) {
-        (Some(number), _) => OF_AN_OUTAGE.contains(&Errno::from_raw(number)),
+        (Some(number), _) => OUTAGE_ERRNOS.contains(&Errno::from_raw(number)),
         (None, Some(inner)) => {
-            inner.is::<mounts::NotMounted>() || inner.downcast_ref::<Unknown>().is_some_and(|it| it.is_transient)
+            inner.is::<mounts::NotMounted>()
+                || inner.downcast_ref::<Unknown>().is_some_and(|unknown| unknown.is_transient)
         }
         (None, None) => false,
     }
 }
 
-/// Whether a file system's trouble is among the causes of `error`, so that the work is worth trying again.
+/// Whether any cause of `error` is a transient file system failure, so that the work is worth trying again.
 pub fn is_transient(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| {
         cause.is::<mounts::NotMounted>()
             || cause.downcast_ref::<Unknown>().is_some_and(|unknown| unknown.is_transient)
-            || cause.downcast_ref::<io::Error>().is_some_and(is_of_an_outage)
+            || cause.downcast_ref::<io::Error>().is_some_and(is_outage)
     })
 }
 

@@ -1,4 +1,6 @@
-//! Unix sockets in a folder of any depth. An address holds 107 bytes, so the folder is named by a descriptor.
+//! Opens Unix sockets in a folder whose path may be of any length.
+//!
+//! A socket's address is limited to 107 bytes, so the folder is opened first and then named as `/proc/self/fd/N`.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,12 +10,13 @@ use std::path::Path;
 
 use super::files;
 
-/// Replaces a socket that a dead listener left behind.
+/// Listens on the socket `name` in `folder`. It replaces a socket that an earlier listener has left behind.
 pub fn listen(folder: &Path, name: &str) -> io::Result<UnixListener> {
     files::optional(fs::remove_file(folder.join(name)))?;
     at_short_path(folder, name, UnixListener::bind)
 }
 
+/// Connects to the socket `name` in `folder`.
 pub fn connect(folder: &Path, name: &str) -> io::Result<UnixStream> {
     at_short_path(folder, name, UnixStream::connect)
 }

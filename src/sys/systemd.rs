@@ -1,4 +1,6 @@
-//! Speaking to systemd, and asking it why a unit starts or stops. With no systemd, all of it does nothing.
+//! Sends status notifications to systemd, and finds out why the systemd service is starting or stopping.
+//!
+//! If trainctl is not running under systemd, the notifications do nothing.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,14 +13,32 @@ use sd_notify::NotifyState;
 
 use super::files;
 
-const UNATTENDED: &str = "unattended";
-const SHUTDOWN: &str = "shutdown";
-const BY_HAND: &str = "by-hand";
+/// Why the service is starting or stopping. It is stored as a word in the service's runtime directory.
+#[derive(Clone, Copy)]
+enum Trigger {
+    /// A boot, a change of target, or a restart after a crash.
+    Unattended,
+    Shutdown,
+    /// An operator ran `systemctl`.
+    ByHand,
+}
 
-/// `None` outside the event loop, where preparing or hashing may rightly take hours.
-static LAST_TURN: Mutex<Option<Instant>> = Mutex::new(None);
+impl Trigger {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Unattended => "unattended",
+            Self::Shutdown => "shutdown",
+            Self::ByHand => "by-hand",
+        }
+    }
+}
 
-/// From then on the watchdog is fed, for as long as the event loop turns.
+/// When the event loop last completed an iteration. It is `None` before and after the loop, when preparing data or
+/// hashing a checkpoint may legitimately take hours.
+static LAST_ITERATION: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// Notifies systemd that the service is ready, and starts a thread that pings systemd's watchdog. The pings stop if the
+/// event loop stalls.
 pub fn say_ready() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
@@ -26,7 +46,7 @@ pub fn say_ready() {
         let Some(limit) = sd_notify::watchdog_enabled() else { return };
         std::thread::spawn(move || {
             loop {
-                if LAST_TURN.lock().is_ok_and(|last| last.is_none_or(|last| last.elapsed() < limit / 2)) {
+                if LAST_ITERATION.lock().is_ok_and(|last| last.is_none_or(|last| last.elapsed() < limit / 2)) {
                     let _ = sd_notify::notify(&[NotifyState::Watchdog]);
                 }
                 std::thread::sleep(limit / 4);
@@ -35,68 +55,91 @@ pub fn say_ready() {
     });
 }
 
-pub fn note_a_turn(expects_another: bool) {
-    *LAST_TURN.lock().unwrap_or_else(PoisonError::into_inner) = expects_another.then(Instant::now);
-    if !expects_another {
-        // A `systemctl start` then waits for the last checkpoint to be hashed, where it would have done nothing.
+/// Records that the event loop has completed an iteration. After the last one, systemd is notified that the service is
+/// stopping.
+pub fn note_a_turn(is_continuing: bool) {
+    *LAST_ITERATION.lock().unwrap_or_else(PoisonError::into_inner) = is_continuing.then(Instant::now);
+    if !is_continuing {
+        // The last checkpoint may still have to be hashed. A `systemctl start` during that time waits and then starts
+        // the service again, whereas it would do nothing to a service that seemed to be running.
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
     }
 }
 
+/// Sets the line that `systemctl status` shows.
 pub fn say_status(line: &str) {
     let _ = sd_notify::notify(&[NotifyState::Status(&line.replace(char::is_control, " "))]);
 }
 
-/// Until there is a supervisor to take them, so that one does not call off a preparation.
+/// Ignores SIGHUP until the supervisor installs its handler, so that `systemctl reload` does not cancel a preparation.
 #[allow(unsafe_code)]
 pub fn ignore_reloads() {
     // SAFETY: no handler is installed.
     let _ = unsafe { signal::signal(Signal::SIGHUP, SigHandler::SigIgn) };
 }
 
-fn ask(arguments: &[&str]) -> String {
-    let mut systemctl = Command::new("systemctl");
-    let output = systemctl.args(arguments).env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).output();
+/// Runs `systemctl` and returns its output, which is empty if it cannot be run.
+fn systemctl(arguments: &[&str]) -> String {
+    let output = Command::new("systemctl").args(arguments).env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).output();
     output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned()).unwrap_or_default()
 }
 
-fn occasion_file() -> Option<PathBuf> {
+fn unit_property(unit: &str, property: &str) -> String {
+    systemctl(&["show", "--value", "--property", property, "--", unit])
+}
+
+fn trigger_file() -> Option<PathBuf> {
     env::var_os("RUNTIME_DIRECTORY").map(|dir| Path::new(&dir).join("trainctl-occasion"))
 }
 
-/// Run as root before the unit starts and stops: its own user could ask only through D-Bus.
+/// Finds out why `unit` is starting or stopping, and stores the answer for the service to read.
+///
+/// systemd runs this as root before each start and stop, because the service's own user could ask only through D-Bus.
 pub fn note_the_occasion(unit: &str) -> io::Result<()> {
-    let show = |unit: &str, property| ask(&["show", "--value", "--property", property, "--", unit]);
-    let wanted_by = show(unit, "WantedBy");
-    let occasion = match ask(&["is-system-running"]).as_str() {
-        "stopping" => SHUTDOWN,
-        _ if show(unit, "NRestarts") != "0" => UNATTENDED,
-        // A boot may take long, and an operator may come before it is over.
-        "initializing" | "starting" if wanted_by.is_empty() || show(unit, "InactiveEnterTimestampMonotonic") != "0" => {
-            BY_HAND
-        }
-        "initializing" | "starting" => UNATTENDED,
-        // `systemctl isolate multi-user.target` starts all that is enabled.
-        _ if wanted_by.split_whitespace().any(|target| !["", "0"].contains(&show(target, "Job").as_str())) => {
-            UNATTENDED
-        }
-        _ => BY_HAND,
-    };
-    let file = occasion_file().ok_or_else(|| io::Error::other("the unit sets no RUNTIME_DIRECTORY"))?;
-    file.parent().map_or(Ok(()), fs::create_dir_all)?;
-    files::replace(&file, occasion.as_bytes(), files::READABLE)
+    let trigger = detect_trigger(unit);
+    let file = trigger_file().ok_or_else(|| io::Error::other("the unit sets no RUNTIME_DIRECTORY"))?;
+    if let Some(folder) = file.parent() {
+        fs::create_dir_all(folder)?;
+    }
+    files::replace(&file, trigger.as_str().as_bytes(), files::READABLE)
 }
 
-fn occasion() -> Option<String> {
-    fs::read_to_string(occasion_file()?).ok()
+fn detect_trigger(unit: &str) -> Trigger {
+    let wanted_by = unit_property(unit, "WantedBy");
+    let system_state = systemctl(&["is-system-running"]);
+    if system_state == "stopping" {
+        return Trigger::Shutdown;
+    }
+    if unit_property(unit, "NRestarts") != "0" {
+        return Trigger::Unattended;
+    }
+    if matches!(system_state.as_str(), "initializing" | "starting") {
+        // An operator may start the service before a slow boot is over. The boot is the cause only if the service is
+        // enabled and has not been stopped since the boot began.
+        if wanted_by.is_empty() || unit_property(unit, "InactiveEnterTimestampMonotonic") != "0" {
+            return Trigger::ByHand;
+        }
+        return Trigger::Unattended;
+    }
+    // `systemctl isolate multi-user.target` starts every enabled service, and the target has a job meanwhile.
+    let has_job = |target| !matches!(unit_property(target, "Job").as_str(), "" | "0");
+    if wanted_by.split_whitespace().any(has_job) { Trigger::Unattended } else { Trigger::ByHand }
 }
 
-/// Not by a boot, nor after a crash.
+fn stored_trigger() -> Option<String> {
+    fs::read_to_string(trigger_file()?).ok()
+}
+
+/// Whether an operator started the service, rather than a boot or a restart after a crash. It is also true if no
+/// trigger has been stored.
 pub fn is_started_by_hand() -> bool {
-    occasion().is_none_or(|occasion| occasion == BY_HAND)
+    stored_trigger().is_none_or(|trigger| trigger == Trigger::ByHand.as_str())
 }
 
+/// Whether the host is shutting down or rebooting.
 pub fn host_is_going_down() -> bool {
-    occasion().is_some_and(|occasion| occasion == SHUTDOWN)
-        || sd_notify::booted().unwrap_or(false) && ask(&["is-system-running"]) == "stopping"
+    if stored_trigger().is_some_and(|trigger| trigger == Trigger::Shutdown.as_str()) {
+        return true;
+    }
+    sd_notify::booted().unwrap_or(false) && systemctl(&["is-system-running"]) == "stopping"
 }

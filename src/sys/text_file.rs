@@ -1,59 +1,71 @@
-//! Reads a file that a person wrote, as editors save it.
+//! Reads small text files that people edit, such as configs, in whichever Unicode encoding the editor has saved them.
+//!
+//! The `String` errors in this module are clauses that can follow the file's name in a message.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use encoding_rs::{Encoding, UTF_8};
+
 use super::reading::Unknown;
 
-/// In MiB, for anything that is typed.
-const USUAL_LIMIT: u64 = 4;
+const DEFAULT_LIMIT_MIB: u64 = 4;
 
-/// An error is a clause that can follow the file's name.
+/// Reads a text file of at most 4 MiB.
 pub fn read(path: &Path) -> Result<String, String> {
-    read_up_to(path, USUAL_LIMIT)
+    read_up_to(path, DEFAULT_LIMIT_MIB)
 }
 
-/// The limit keeps a path that was mistyped for a dataset's from filling the memory.
-pub fn read_up_to(path: &Path, mebibytes: u64) -> Result<String, String> {
-    interpret(bytes_up_to(path, mebibytes).map_err(|error| format!("it cannot be read: {error}"))?, mebibytes)
+/// Reads a text file of at most `limit_mib` MiB. The limit keeps a dataset that was named by mistake from filling the
+/// memory.
+pub fn read_up_to(path: &Path, limit_mib: u64) -> Result<String, String> {
+    let bytes = read_bytes(path, limit_mib).map_err(|error| format!("it cannot be read: {error}"))?;
+    to_text(bytes, limit_mib)
 }
 
-/// As [`read`], for a caller that has to tell a failed read from a bad file.
+/// Like [`read`], but keeps a failed read (the outer error) apart from a file with bad content (the inner error).
 pub fn try_read(path: &Path) -> io::Result<Result<String, String>> {
-    let bytes = bytes_up_to(path, USUAL_LIMIT)?;
+    let bytes = read_bytes(path, DEFAULT_LIMIT_MIB)?;
     if bytes.as_ref().is_some_and(|bytes| bytes.starts_with(&[0; 4])) {
         return Err(Unknown::implausible(path, "it reads as zeros").into());
     }
-    Ok(interpret(bytes, USUAL_LIMIT))
+    Ok(to_text(bytes, DEFAULT_LIMIT_MIB))
 }
 
-/// `None` for a file that is over the limit.
-fn bytes_up_to(path: &Path, mebibytes: u64) -> io::Result<Option<Vec<u8>>> {
-    let (file, mut bytes, most) = (File::open(path)?, Vec::new(), mebibytes << 20);
-    // A pipe or a device has no size to go by.
-    let is_over = file.metadata()?.len() > most || file.take(most + 1).read_to_end(&mut bytes)? as u64 > most;
-    Ok((!is_over).then_some(bytes))
+/// Returns the file's bytes, or `None` if it is over the limit.
+fn read_bytes(path: &Path, limit_mib: u64) -> io::Result<Option<Vec<u8>>> {
+    let limit = limit_mib << 20;
+    let file = File::open(path)?;
+    if file.metadata()?.len() > limit {
+        return Ok(None);
+    }
+    // A pipe or a device reports no size, so the read itself is limited too.
+    let mut bytes = Vec::new();
+    file.take(limit + 1).read_to_end(&mut bytes)?;
+    Ok((bytes.len() as u64 <= limit).then_some(bytes))
 }
 
-fn interpret(bytes: Option<Vec<u8>>, mebibytes: u64) -> Result<String, String> {
-    let too_large = || format!("it is over the limit of {mebibytes} MiB; check that it is the file you meant");
-    decode(&bytes.ok_or_else(too_large)?).map(|text| if text.contains('\n') { text } else { text.replace('\r', "\n") })
-}
-
-/// With or without a byte order mark, in UTF-8 or UTF-16.
-pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16(&units).map_err(|_| "it is not valid UTF-16; save it as UTF-8".to_owned())
+fn to_text(bytes: Option<Vec<u8>>, limit_mib: u64) -> Result<String, String> {
+    let Some(bytes) = bytes else {
+        return Err(format!("it is over the limit of {limit_mib} MiB; check that it is the file you meant"));
     };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).map_err(|error| {
-            let line = rest[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
-            format!("line {line} is not UTF-8; save the file as UTF-8")
-        }),
+    let text = decode(&bytes)?;
+    // A file with no newline may end its lines with carriage returns alone.
+    Ok(if text.contains('\n') { text } else { text.replace('\r', "\n") })
+}
+
+/// Decodes UTF-8 with or without a byte order mark, or UTF-16 with one. Invalid text is an error.
+pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    let (encoding, bom_length) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
+    let content = &bytes[bom_length..];
+    match encoding.decode_without_bom_handling_and_without_replacement(content) {
+        Some(text) => Ok(text.into_owned()),
+        None if encoding == UTF_8 => {
+            let line = content[..Encoding::utf8_valid_up_to(content)].split(|byte| *byte == b'\n').count();
+            Err(format!("line {line} is not UTF-8; save the file as UTF-8"))
+        }
+        None => Err("it is not valid UTF-16; save it as UTF-8".to_owned()),
     }
 }
 

@@ -1,36 +1,54 @@
-//! Who is running this, and running as somebody else.
+//! Identifies the user that this process runs as, and lets root switch to another user.
 
 use std::ffi::CString;
+use std::fs::Metadata;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use nix::unistd::{self, Gid, Uid, User};
 
+/// Returns the effective user id.
 pub fn uid() -> u32 {
     Uid::effective().as_raw()
 }
 
+/// Returns the effective group id.
 pub fn gid() -> u32 {
     Gid::effective().as_raw()
 }
 
+/// Returns the supplementary group ids.
 pub fn groups() -> Vec<u32> {
     unistd::getgroups().unwrap_or_default().into_iter().map(Gid::as_raw).collect()
 }
 
+/// Returns the three permission bits (read, write, execute) of a file's mode that apply to this user. Root has all.
+pub fn permission_bits(file: &Metadata) -> u32 {
+    let bits = match uid() {
+        0 => 0o7,
+        uid if uid == file.uid() => file.mode() >> 6,
+        _ if file.gid() == gid() || groups().contains(&file.gid()) => file.mode() >> 3,
+        _ => file.mode(),
+    };
+    bits & 0o7
+}
+
+/// Returns a user's login name, if the system has an entry for the user.
 pub fn login_of(uid: u32) -> Option<String> {
     Some(User::from_uid(Uid::from_raw(uid)).ok()??.name)
 }
 
+/// Returns a name for use in messages: the login name, or `uid 1234`.
 pub fn name_of(uid: u32) -> String {
     login_of(uid).unwrap_or_else(|| format!("uid {uid}"))
 }
 
-/// The person behind this command, for the journal.
+/// Returns the name of the person who ran this command, for the journal. Under sudo, that is the user who called sudo.
 pub fn caller() -> String {
     std::env::var("SUDO_USER").unwrap_or_else(|_| name_of(Uid::current().as_raw()))
 }
 
-/// Gives up root for good. `fallback_gid` serves a user that the system has no entry for.
+/// Permanently switches from root to the user `uid`. `fallback_gid` is used if the system has no entry for that user.
 pub fn become_user(uid: u32, fallback_gid: u32) -> io::Result<()> {
     let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
     let gid = user.as_ref().map_or(Gid::from_raw(fallback_gid), |user| user.gid);
