@@ -1,4 +1,7 @@
-//! `active_training.txt`: a view for people and scripts. Nothing is ever signalled on its word.
+//! Writes `active_training.txt`, a summary of the running job for people and shell scripts.
+//!
+//! The user's own launch script may write a file of the same name. trainctl leaves such an external file alone, and
+//! reads it only as a hint about which job is running. No process is ever signalled just because the file names it.
 
 use std::fs;
 use std::io::{self, Read};
@@ -18,38 +21,46 @@ pub fn path(store: &Store) -> PathBuf {
     store.runtime_dir().join(FILE)
 }
 
+/// Formats the file as `KEY=value` lines, quoted so that a shell can source it.
 pub fn render(fields: &[(&str, String)]) -> String {
-    let line = |(key, value): &(&str, String)| match value.as_str() {
-        "" => format!("{key}=\n"),
-        value => format!("{key}={}\n", text::shell_word(value)),
-    };
-    HEADER.to_owned() + &fields.iter().map(line).collect::<String>()
+    let mut content = HEADER.to_owned();
+    for (key, value) in fields {
+        let quoted = if value.is_empty() { String::new() } else { text::shell_word(value) };
+        content += &format!("{key}={quoted}\n");
+    }
+    content
 }
 
 /// An `active_training.txt` that the user's own launcher wrote, in whatever format.
 pub struct ExternalFile {
     text: String,
-    /// Seconds since the epoch.
-    written: u64,
+    /// The modification time in seconds since the Unix epoch.
+    modified_at: u64,
 }
 
 impl ExternalFile {
+    /// Whether the file mentions a container by its name, or by at least 12 digits of its id.
     pub fn names_container(&self, id: &str, name: &str) -> bool {
         words(&self.text).any(|word| word == name || word.len() >= 12 && id.starts_with(word))
     }
 
-    /// A process that began after the file was written has merely been given the same number.
+    /// Whether the file mentions the process that has `pid` now. A process that started after the file was written does
+    /// not count, because it has merely reused the number.
     pub fn names_pid(&self, pid: u32) -> bool {
-        self.pids().any(|named| named == pid)
-            && Process::read(pid)
-                .and_then(|process| process.started_at())
-                .is_some_and(|began| began <= self.written + 2)
+        const CLOCK_TOLERANCE_SECONDS: u64 = 2;
+        if !self.pids().any(|named| named == pid) {
+            return false;
+        }
+        let started_at = Process::read(pid).and_then(|process| process.started_at());
+        started_at.is_some_and(|started_at| started_at <= self.modified_at + CLOCK_TOLERANCE_SECONDS)
     }
 
+    /// Returns a running process that the file mentions, other than PID 1.
     pub fn live_pid(&self) -> Option<u32> {
         self.pids().find(|pid| *pid != 1 && self.names_pid(*pid))
     }
 
+    /// Lists the numbers that may be pids: those on a line that contains "pid", and those alone on a line.
     fn pids(&self) -> impl Iterator<Item = u32> {
         let about_a_pid = |line: &&str| line.to_lowercase().contains("pid") || line.trim().parse::<u32>().is_ok();
         self.text.lines().filter(about_a_pid).flat_map(words).filter_map(|word| word.parse().ok())
@@ -60,35 +71,43 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|character: char| !character.is_alphanumeric() && !"_.-".contains(character))
 }
 
-/// `None` also where it cannot be told, so this serves only as a clue.
+/// Reads the file if something other than trainctl wrote it. A failed read gives `None` too, so this is only a hint.
 pub fn external(store: &Store) -> Option<ExternalFile> {
     read_external(store).ok().flatten()
 }
 
 fn read_external(store: &Store) -> Result<Option<ExternalFile>, Unknown> {
     let path = path(store);
-    let Some(entry) = reading::of(&path, |path| fs::metadata(path)).known()? else { return Ok(None) };
+    let Some(metadata) = reading::of(&path, |path| fs::metadata(path)).known()? else { return Ok(None) };
     let mut bytes = Vec::new();
     match reading::of(&path, |path| fs::File::open(path)?.take(1 << 20).read_to_end(&mut bytes)).known() {
         Ok(None) => return Ok(None),
         Err(unknown) if unknown.is_transient => return Err(unknown),
-        // One that this user may not read is certainly not trainctl's.
-        _ => {}
+        // A file that this user may not read is not trainctl's, so it counts as an external file with no content.
+        Ok(Some(_)) | Err(_) => {}
     }
-    let (text, written) = (String::from_utf8_lossy(&bytes).into_owned(), entry.mtime().try_into().unwrap_or(0));
-    Ok((!text.starts_with(HEADER)).then_some(ExternalFile { text, written }))
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    if text.starts_with(HEADER) {
+        return Ok(None);
+    }
+    Ok(Some(ExternalFile { text, modified_at: metadata.mtime().try_into().unwrap_or(0) }))
 }
 
-/// Keeps a foreign file whose job has ended under another name.
+/// Renames an external file to `active_training.txt.previous`. Call this only if its job has ended.
 pub fn retire_external(store: &Store) -> io::Result<()> {
     fs::rename(path(store), path(store).with_extension("txt.previous"))
 }
 
-/// Writes it, or with `None` removes it. A foreign file is left alone.
+/// Writes the file, or removes it if `text` is `None`. An external file is left alone.
 pub fn publish(store: &Store, text: Option<&str>) -> io::Result<()> {
+    if read_external(store)?.is_some() {
+        return Ok(());
+    }
     match text {
-        _ if read_external(store)?.is_some() => Ok(()),
         Some(text) => files::replace(&path(store), text.as_bytes(), files::READABLE),
-        None => Ok(reading::of(&path(store), |path| fs::remove_file(path)).known().map(drop)?),
+        None => {
+            reading::of(&path(store), |path| fs::remove_file(path)).known()?;
+            Ok(())
+        }
     }
 }

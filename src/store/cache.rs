@@ -1,4 +1,6 @@
-//! How far the supervisor has read, so that `status` reads only the rest. It can be deleted at any time.
+//! Caches what the supervisor has derived from the journal and the logs, so that `status` reads only what is newer.
+//!
+//! The file can be deleted at any time.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -15,30 +17,36 @@ use crate::domain::run::{Rank, Run};
 use crate::sys::files;
 
 const FILE: &str = "cache.json";
-/// Any other build folds the journal anew, since it may fold it differently under the same version number.
-static WRITTEN_BY: LazyLock<String> = LazyLock::new(|| {
+/// Identifies this executable. Another build replays the journal from the start, because it may derive a different
+/// state from it, even if it has the same version number.
+static THIS_BUILD: LazyLock<String> = LazyLock::new(|| {
     let build = fs::metadata("/proc/self/exe").map(|program| format!("{} {}", program.len(), program.mtime()));
     format!("{} {}", env!("CARGO_PKG_VERSION"), build.unwrap_or_default())
 });
 
+/// The state of a run as its supervisor last saw it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cache {
+    /// The build that wrote the cache.
     written_by: String,
+    /// How many bytes of the journal have been applied to `run`.
     pub journal_length: u64,
     pub run: Run,
     #[serde(rename = "bookmark")]
     pub cursor: LogCursor,
-    /// Of the save that a stop is waiting for.
+    /// How many bytes have been written of the checkpoint that a stop is waiting for.
     pub bytes_arrived: u64,
+    /// Whether the job has a handler for the stop signal that leads to a save.
     pub armed: bool,
+    /// The latest forecast of the disk space that checkpoints will need.
     pub forecast: Option<Forecast>,
 }
 
-/// What one attempt's logs had shown, up to these offsets.
+/// How far one attempt's logs have been read, and what was found in them up to that point.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LogCursor {
     pub attempt_id: String,
-    /// One for each node.
+    /// The byte offset in each node's log.
     pub offsets: Vec<u64>,
     pub progress: Progress,
     pub losses: LossWatch,
@@ -47,35 +55,39 @@ pub struct LogCursor {
 
 impl Cache {
     pub fn new(run: Run, cursor: LogCursor) -> Self {
-        Self { written_by: WRITTEN_BY.clone(), run, cursor, ..Self::default() }
+        Self { written_by: THIS_BUILD.clone(), run, cursor, ..Self::default() }
     }
 
-    /// With `run` brought up to date, by the journal and by the records that are waiting to be written to it.
+    /// Loads the cache, and brings `run` up to date from the journal and its backlog. A cache that is missing or
+    /// unusable is rebuilt.
     pub fn load(store: &Store) -> Result<Self> {
-        let (bytes, length) = (fs::read(store.file(FILE)).unwrap_or_default(), journal::length(store)?);
-        let usable = |cache: &Self| cache.written_by == *WRITTEN_BY && cache.journal_length <= length;
-        let own = serde_json::from_slice(&bytes).ok().filter(usable);
-        let mut cache = own.or_else(|| Self::of_another_build(&bytes)).unwrap_or_default();
+        let bytes = fs::read(store.file(FILE)).unwrap_or_default();
+        let journal_length = journal::length(store)?;
+        let mut cache = match serde_json::from_slice::<Self>(&bytes) {
+            Ok(cache) if cache.written_by == *THIS_BUILD && cache.journal_length <= journal_length => cache,
+            _ => Self::from_another_build(&bytes).unwrap_or_default(),
+        };
         cache.journal_length = journal::read_journal(store, cache.journal_length, |entry| cache.run.apply(&entry))?;
         Ok(cache)
     }
 
-    /// What its supervisor has seen of the processes still holds. What it has made of the journal and the logs may not.
-    fn of_another_build(bytes: &[u8]) -> Option<Self> {
+    /// Keeps only what the other build's supervisor observed about the job's processes. What it derived from the
+    /// journal and the logs is dropped, and will be derived again.
+    fn from_another_build(bytes: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]
-        struct Seen {
+        struct Observed {
             armed: bool,
             bytes_arrived: u64,
             #[serde(rename = "bookmark")]
-            cursor: SeenRanks,
+            cursor: ObservedRanks,
         }
         #[derive(Deserialize)]
-        struct SeenRanks {
+        struct ObservedRanks {
             attempt_id: String,
             offsets: Vec<u64>,
             ranks: Vec<Rank>,
         }
-        let Seen { armed, bytes_arrived, cursor: SeenRanks { attempt_id, offsets, ranks } } =
+        let Observed { armed, bytes_arrived, cursor: ObservedRanks { attempt_id, offsets, ranks } } =
             serde_json::from_slice(bytes).ok()?;
         let cursor = LogCursor { attempt_id, offsets: vec![0; offsets.len()], ranks, ..LogCursor::default() };
         Some(Self { armed, bytes_arrived, cursor, ..Self::default() })

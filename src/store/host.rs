@@ -1,7 +1,8 @@
-//! What this host keeps of a run on its own disk, so that the run can be controlled while its mounts are away.
+//! Keeps a run's essentials on this host's own disk, so that the run can be controlled while its mounts are
+//! unavailable.
 //!
-//! The supervisor's lock and socket are here, with a copy of what it last knew. All of it can be lost without harm,
-//! except journal records that are still waiting for the mount.
+//! The folder holds the supervisor's lock and socket, and a copy of the state that the supervisor last knew. All of it
+//! can be lost without harm, except for the backlog of journal records.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Cache;
+use super::{Backlog, Cache};
 use crate::sys::{files, host_folder, lock, mounts};
 
 const RUNS: &str = "runs";
@@ -27,25 +28,18 @@ pub struct HostRun {
     folder: PathBuf,
 }
 
-/// Where a run is to be found, for a command that cannot read its config.
+/// Where a run's files and container are, for a command that cannot read the run's config.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub runtime_dir: PathBuf,
     pub config: PathBuf,
-    /// All that the run needs mounted.
+    /// The folders that the run needs, whose file systems must be mounted.
     pub folders: Vec<PathBuf>,
     pub container: Option<String>,
     pub log: Option<PathBuf>,
 }
 
-/// Journal lines that could not be written yet.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Backlog {
-    /// Where in the journal they belong.
-    pub offset: u64,
-    pub lines: String,
-}
-
+/// The content of a file, together with its format number.
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     format: u32,
@@ -54,6 +48,7 @@ struct Versioned<T> {
 }
 
 impl Summary {
+    /// Whether any folder that the run needs is on a network file system.
     pub fn is_on_a_network(&self) -> bool {
         self.folders.iter().any(|folder| !mounts::is_local(folder))
     }
@@ -64,27 +59,35 @@ impl HostRun {
         Self { folder: host_folder.join(RUNS).join(host_folder::name_for(runtime_dir)) }
     }
 
-    /// Every run that this user may look at.
+    /// Lists the runs on this host that this user may read.
     pub fn all() -> Vec<(Self, Summary)> {
-        let folders = host_folder::readable().into_iter().flat_map(|folder| fs::read_dir(folder.join(RUNS)));
-        let runs = folders.flatten().flatten().map(|entry| Self { folder: entry.path() });
-        runs.filter_map(|run| run.summary().map(|summary| (run, summary))).collect()
+        let mut runs = Vec::new();
+        for host_folder in host_folder::readable() {
+            let Ok(entries) = fs::read_dir(host_folder.join(RUNS)) else { continue };
+            for entry in entries.flatten() {
+                let run = Self { folder: entry.path() };
+                if let Some(summary) = run.summary() {
+                    runs.push((run, summary));
+                }
+            }
+        }
+        runs
     }
 
     pub fn path(&self) -> &Path {
         &self.folder
     }
 
-    /// Makes the folder and locks it, which also keeps systemd's cleaning of old files away from it.
+    /// Creates the folder and locks it. Returns `None` if another process still holds the lock at `deadline`.
     ///
-    /// `None` if another process still holds it at `deadline`.
+    /// The lock also keeps systemd-tmpfiles from deleting the folder's files as old.
     pub(super) fn lock(&self, deadline: Instant) -> io::Result<Option<File>> {
         loop {
             files::create_private_dir(&self.folder)?;
             let Some(folder) = files::optional(File::open(&self.folder))? else { continue };
             let inode = folder.metadata()?.ino();
             match folder.try_lock() {
-                // Its last holder may have removed it meanwhile.
+                // The previous holder may have removed the folder after it was opened here, so compare the inodes.
                 Ok(()) if fs::metadata(&self.folder).is_ok_and(|now| now.ino() == inode) => return Ok(Some(folder)),
                 Err(TryLockError::Error(error)) => return Err(error),
                 _ if Instant::now() >= deadline => return Ok(None),
@@ -93,11 +96,13 @@ impl HostRun {
         }
     }
 
+    /// Whether a supervisor on this host holds the run's lock.
     pub fn is_locked(&self) -> io::Result<bool> {
         lock::is_held(&self.folder)
     }
 
-    /// For the holder of the lock. A run that is all on this host's disks needs nothing remembered.
+    /// Removes the folder, unless it has a backlog or the run uses a network file system. The caller must hold the
+    /// lock.
     pub(super) fn remove_unless_needed(&self) {
         if self.backlog().is_none() && !self.summary().is_some_and(|summary| summary.is_on_a_network()) {
             let _ = fs::remove_dir_all(&self.folder);
@@ -124,7 +129,7 @@ impl HostRun {
         self.load(BACKLOG)
     }
 
-    /// An empty backlog is removed.
+    /// Stores the backlog durably, or removes its file if the backlog is empty.
     pub fn save_backlog(&self, backlog: &Backlog) -> io::Result<()> {
         let path = self.folder.join(BACKLOG);
         if backlog.lines.is_empty() {
@@ -133,6 +138,7 @@ impl HostRun {
         files::replace_durably(&path, &encode(backlog)?, files::PRIVATE)
     }
 
+    /// Reads a file of this folder. Returns `None` if it is missing, is damaged or has another format.
     fn load<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
         let stored: Versioned<T> = serde_json::from_slice(&fs::read(self.folder.join(name)).ok()?).ok()?;
         (stored.format == FORMAT).then_some(stored.content)

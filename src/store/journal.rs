@@ -1,7 +1,8 @@
-//! The journal: a header, then one JSON record per line, only ever appended to.
+//! Reads and writes the journal, which is the history of a run: a header line, and then one JSON record on each line.
 //!
-//! It is never truncated, since a read that says where to cut may be wrong. Records that a mount will not take wait in
-//! a [`Backlog`] on this host's own disk, and readers on this host get them as if they had been written.
+//! The file is only ever appended to. It is never truncated, because a network file system could give a wrong answer
+//! about where to cut. Records that cannot be written wait in a [`Backlog`] on this host's own disk, and readers on
+//! this host see them as if they had been written.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -19,123 +20,158 @@ use crate::sys::{files, format, mounts};
 const FILE: &str = "journal.jsonl";
 const FORMAT: u32 = 1;
 const HEADER: &str = "{\"format\":1}\n";
-/// Ends a line that a crash has cut short.
+/// Appended to a line that a crash has cut short, so that readers skip it and the next record starts a new line.
 const TORN: &str = " (torn)\n";
-/// A crash can leave zeros in a file for good. A mount can show them for a while.
-const ZEROS_ARE_REAL_AFTER: Duration = Duration::from_secs(30);
+/// How long to reread a journal that contains zeros. A network mount can show zeros for a while, but a crash can also
+/// leave them in the file permanently.
+const ZEROS_RETRY_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Returns the size of the journal in bytes, which is zero if there is no journal yet.
 pub(super) fn length(store: &Store) -> Result<u64, Unknown> {
     Ok(reading::entry(&store.file(FILE)).known()?.map_or(0, |file| file.len()))
 }
 
-/// How far a reading of the journal came.
+/// What a reader found at the end of the journal.
 #[derive(Default)]
-struct End {
-    /// Where the last whole line of the file ends.
+struct ReadEnd {
+    /// Where the last whole line ends. It is zero if the file is missing or has no header yet.
     offset: u64,
-    /// The bytes after that.
+    /// The unfinished line that follows `offset`, if there is one.
     torn: Vec<u8>,
+    /// Whether any line that was read contains a zero byte.
     has_zeros: bool,
-    /// What follows `offset`, and is not in the file yet.
-    waiting: String,
+    /// The lines of the backlog that belong at `offset`, and are not in the file yet.
+    unwritten: String,
 }
 
-/// Calls `each` for the entries from `offset` on, and returns where the last whole line ends.
+/// Calls `each` for every entry from byte `offset` on, including the entries in the backlog. Returns the offset from
+/// which to continue next time.
 pub fn read_journal(store: &Store, offset: u64, each: impl FnMut(JournalEntry)) -> Result<u64> {
     let end = read(store, offset, each)?;
-    Ok(offset.max(end.offset + end.waiting.len() as u64))
+    Ok(offset.max(end.offset + end.unwritten.len() as u64))
 }
 
-fn read(store: &Store, offset: u64, mut each: impl FnMut(JournalEntry)) -> Result<End> {
-    let (path, backlog) = (store.file(FILE), store.host().and_then(|host| host.backlog()));
+fn read(store: &Store, offset: u64, mut each: impl FnMut(JournalEntry)) -> Result<ReadEnd> {
+    let path = store.file(FILE);
+    let backlog = store.host().and_then(|host| host.backlog());
     let unreadable = |error: io::Error| Unknown::new(&path, &error);
-    let Some(file) = reading::of(&path, |path| File::open(path)).known()? else { return Ok(End::default()) };
+    let Some(file) = reading::of(&path, |path| File::open(path)).known()? else { return Ok(ReadEnd::default()) };
     let length = file.metadata().map_err(unreadable)?.len();
+
     let mut reader = BufReader::new(&file);
     let mut line = Vec::new();
-    let mut end = End { offset: reader.read_until(b'\n', &mut line).map_err(unreadable)? as u64, ..End::default() };
+    let header_length = reader.read_until(b'\n', &mut line).map_err(unreadable)? as u64;
     if !line.ends_with(b"\n") {
-        return check_that_it_is_new(store, &line, length).map(|()| End::default());
+        confirm_journal_is_new(store, &line, length)?;
+        return Ok(ReadEnd::default());
     }
-    format::refuse_newer(&path, &line, FORMAT)?;
-    if !serde_json::from_slice(&line).is_ok_and(|header: serde_json::Value| header["format"].is_u64()) {
-        bail!(Unknown::implausible(&path, "it is not a trainctl journal; if no job is running, move it away"));
-    }
-    let mut take_in = |line: &[u8], at: u64| match serde_json::from_slice(line) {
-        Ok(entry) => each(entry),
-        Err(_) if line.ends_with(TORN.as_bytes()) => {}
-        // One bad line must not make a run impossible to stop.
-        Err(error) => tracing::warn!("skipping a record at byte {at} of {}: {error}", path.display()),
-    };
-    end.offset = reader.seek(SeekFrom::Start(end.offset.max(offset))).map_err(unreadable)?;
+    check_header(&path, &line)?;
+
+    let start = reader.seek(SeekFrom::Start(header_length.max(offset))).map_err(unreadable)?;
+    let mut end = ReadEnd { offset: start, ..ReadEnd::default() };
     loop {
         line.clear();
         reader.read_until(b'\n', &mut line).map_err(unreadable)?;
         end.has_zeros |= line.contains(&0);
-        // A crash can tear the last line. Nothing was done on its strength.
+        // A crash can cut the last line short. It is safe to ignore, because nothing was done on the basis of it.
         if !line.ends_with(b"\n") {
             break;
         }
-        take_in(&line, end.offset);
+        if let Some(entry) = parse_line(&path, end.offset, &line) {
+            each(entry);
+        }
         end.offset += line.len() as u64;
     }
     if end.offset + (line.len() as u64) < length {
         bail!(Unknown::implausible(&path, "it ends before its size"));
     }
     end.torn = line;
-    if let Some(backlog) = backlog.filter(|backlog| continues(&file, backlog)) {
-        let rest =
-            usize::try_from(end.offset.saturating_sub(backlog.offset)).ok().and_then(|at| backlog.lines.get(at..));
-        end.waiting = rest.filter(|_| end.offset >= backlog.offset).unwrap_or_default().to_owned();
-        end.waiting.split_inclusive('\n').for_each(|line| take_in(line.as_bytes(), end.offset));
+
+    if let Some(backlog) = backlog
+        && backlog_continues_file(&backlog, &file)
+    {
+        end.unwritten = lines_from(&backlog, end.offset).unwrap_or_default().to_owned();
+        for line in end.unwritten.split_inclusive('\n') {
+            if let Some(entry) = parse_line(&path, end.offset, line.as_bytes()) {
+                each(entry);
+            }
+        }
     }
     Ok(end)
 }
 
-/// For a file that has no whole line. Only a crash during its very first write leaves one.
-fn check_that_it_is_new(store: &Store, start: &[u8], length: u64) -> Result<()> {
+fn check_header(path: &Path, header: &[u8]) -> Result<()> {
+    format::refuse_newer(path, header, FORMAT)?;
+    if !serde_json::from_slice(header).is_ok_and(|header: serde_json::Value| header["format"].is_u64()) {
+        bail!(Unknown::implausible(path, "it is not a trainctl journal; if no job is running, move it away"));
+    }
+    Ok(())
+}
+
+/// Parses one record. A damaged line is skipped with a warning, because it must not make the run impossible to stop.
+fn parse_line(path: &Path, offset: u64, line: &[u8]) -> Option<JournalEntry> {
+    match serde_json::from_slice(line) {
+        Ok(entry) => Some(entry),
+        Err(_) if line.ends_with(TORN.as_bytes()) => None,
+        Err(error) => {
+            tracing::warn!("skipping a record at byte {offset} of {}: {error}", path.display());
+            None
+        }
+    }
+}
+
+/// Returns the part of the backlog that belongs at the journal's byte `offset` and after it.
+fn lines_from(backlog: &Backlog, offset: u64) -> Option<&str> {
+    let already_read = usize::try_from(offset.checked_sub(backlog.offset)?).ok()?;
+    backlog.lines.get(already_read..)
+}
+
+/// Checks a journal that has no whole line. Only a crash during the very first write leaves such a file, so on a
+/// network file system it is taken for a bad read unless the run has had no attempt.
+fn confirm_journal_is_new(store: &Store, start: &[u8], length: u64) -> Result<()> {
     let path = store.file(FILE);
     let is_a_torn_header = HEADER.as_bytes().starts_with(start) && length <= HEADER.len() as u64;
-    if mounts::is_local(&path) || is_a_torn_header && !reading::entry(&store.file("attempts")).exists()? {
+    if mounts::is_local(&path) || (is_a_torn_header && !reading::entry(&store.file("attempts")).exists()?) {
         return Ok(());
     }
     bail!(Unknown::implausible(&path, "it has no header; if its mount works and no job is running, move it away"))
 }
 
-/// Whether the file ends within the backlog. Otherwise another host has written to it since.
-fn continues(mut file: &File, backlog: &Backlog) -> bool {
+/// Whether all that the file holds from the backlog's offset on is the start of the backlog. If it holds anything else,
+/// another host has written to the journal since, and the backlog is obsolete.
+fn backlog_continues_file(backlog: &Backlog, mut file: &File) -> bool {
     let mut written = Vec::new();
-    let most = backlog.lines.len() as u64 + 1;
-    let read = file.seek(SeekFrom::Start(backlog.offset)).and_then(|_| file.take(most).read_to_end(&mut written));
+    let limit = backlog.lines.len() as u64 + 1;
+    let read = file.seek(SeekFrom::Start(backlog.offset)).and_then(|_| file.take(limit).read_to_end(&mut written));
     read.is_ok() && backlog.lines.as_bytes().starts_with(&written)
 }
 
-/// The writing end. Only the holder of the supervisor's lock opens it.
+/// The handle for appending to the journal. Only the holder of the supervisor's lock may open it.
 pub struct Journal {
     path: PathBuf,
 }
 
 impl Journal {
-    /// Also returns the run so far, and what has to be written first.
+    /// Opens the journal, and creates it if needed. Also returns the run's state so far, and the lines that have to be
+    /// written before any new record: the header, an earlier backlog, or the end of a torn line.
     pub fn open(store: &Store) -> Result<(Self, Run, Backlog)> {
-        let (path, began) = (store.file(FILE), Instant::now());
+        let path = store.file(FILE);
+        let started = Instant::now();
         let (run, end) = loop {
             let mut run = Run::default();
             let end = read(store, 0, |entry| run.apply(&entry))?;
-            if !end.has_zeros || mounts::is_local(&path) || began.elapsed() > ZEROS_ARE_REAL_AFTER {
+            if !end.has_zeros || mounts::is_local(&path) || started.elapsed() > ZEROS_RETRY_TIMEOUT {
                 break (run, end);
             }
             std::thread::sleep(Duration::from_millis(500));
         };
-        let backlog = match end {
-            End { offset: 0, .. } => {
-                create(&path)?;
-                Backlog { offset: 0, lines: HEADER.to_owned() }
-            }
-            End { offset, waiting, torn, .. } if !waiting.is_empty() || torn.is_empty() => {
-                Backlog { offset, lines: waiting }
-            }
-            End { offset, torn, .. } => Backlog { offset: offset + torn.len() as u64, lines: TORN.to_owned() },
+        let backlog = if end.offset == 0 {
+            create(&path)?;
+            Backlog { offset: 0, lines: HEADER.to_owned() }
+        } else if end.unwritten.is_empty() && !end.torn.is_empty() {
+            Backlog { offset: end.offset + end.torn.len() as u64, lines: TORN.to_owned() }
+        } else {
+            Backlog { offset: end.offset, lines: end.unwritten }
         };
         Ok((Self { path }, run, backlog))
     }
@@ -144,24 +180,27 @@ impl Journal {
         &self.path
     }
 
-    /// Writes the lines durably, and returns where they end. After a failure it is safe to call again with more lines.
+    /// Writes the backlog durably, and returns the offset at which it ends. After a failure it is safe to call this
+    /// again, with the same lines or with more.
     ///
-    /// The file is opened anew each time, since a handle can go stale and a mount can be replaced.
+    /// The file is opened on every call, because a handle can go stale and a mount can be replaced.
     pub fn append(&self, backlog: &Backlog) -> Result<u64, Unknown> {
         let failed = |error: io::Error| Unknown::new(&self.path, &error);
         let file = OpenOptions::new().write(true).open(&self.path).map_err(failed)?;
-        let (length, added) = (file.metadata().map_err(failed)?.len(), backlog.lines.len() as u64);
+        let length = file.metadata().map_err(failed)?.len();
+        let added = backlog.lines.len() as u64;
         if length < backlog.offset {
             return Err(Unknown::implausible(&self.path, "it is shorter than what was written to it"));
         }
-        // Whatever else has been added is kept.
-        let offset = if backlog.offset > 0 && length > backlog.offset + added { length } else { backlog.offset };
+        // If the file is longer than an earlier try could have made it, the extra lines are kept.
+        let has_other_lines = backlog.offset > 0 && length > backlog.offset + added;
+        let offset = if has_other_lines { length } else { backlog.offset };
         file.write_all_at(backlog.lines.as_bytes(), offset).and_then(|()| file.sync_data()).map_err(failed)?;
         Ok(offset + added)
     }
 }
 
-/// For a journal that is known to be absent, or to have no whole line.
+/// Creates the file for a journal that is known to be absent, or checks that one with no whole line is writable.
 fn create(path: &Path) -> Result<()> {
     let is_absent = !reading::entry(path).exists()?;
     let mut options = OpenOptions::new();
@@ -169,13 +208,6 @@ fn create(path: &Path) -> Result<()> {
     created.map_err(|error| anyhow::Error::from(error).context(format!("cannot write to {}", path.display())))?;
     files::sync_folder_of(path);
     Ok(())
-}
-
-impl Backlog {
-    pub fn push(&mut self, entry: &JournalEntry) -> serde_json::Result<()> {
-        self.lines += &(serde_json::to_string(entry)? + "\n");
-        Ok(())
-    }
 }
 
 #[cfg(test)]
@@ -217,7 +249,8 @@ mod tests {
             let (dir, store) = store_with(&format!("{HEADER}{}", &waiting.lines[..written]));
             let host = crate::store::HostRun::in_folder(dir.path(), store.runtime_dir());
             files::create_private_dir(host.path()).and_then(|()| host.save_backlog(&waiting)).unwrap();
-            let (store, mut count) = (Store::remembered(store.runtime_dir().to_owned(), host), 0);
+            let store = Store::remembered(store.runtime_dir().to_owned(), host);
+            let mut count = 0;
             read_journal(&store, 0, |_| count += 1).unwrap();
             let (journal, _, backlog) = Journal::open(&store).unwrap();
             journal.append(&backlog).unwrap();

@@ -1,6 +1,18 @@
-//! `.runtime/`: where a run's state lives, and who may touch it.
+//! Stores a run's state on disk, and controls who may write to it.
+//!
+//! The state is kept in three places:
+//!
+//! - The runtime folder, which is `.runtime/` by default and is represented by [`Store`]. Its [`Journal`] is the
+//!   authoritative history of the run. It also holds a [`Snapshot`] of the config for each launch, a [`Cache`] that
+//!   speeds up `status`, each attempt's [`timeline`], the [`preparing`] marker and the [`active_file`]. Only the holder
+//!   of the [`SupervisorLock`] writes to the journal.
+//! - A folder on this host's own disk, [`HostRun`], which keeps the run controllable while its mounts are unavailable.
+//!   Journal records wait there in a [`Backlog`] until they can be written.
+//! - The state folder next to the checkpoints ([`state_dir`]). Its [`owner`] record keeps two runs from writing to the
+//!   same checkpoint folder.
 
 pub mod active_file;
+mod backlog;
 mod cache;
 mod host;
 mod journal;
@@ -17,8 +29,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+pub use backlog::Backlog;
 pub use cache::{Cache, LogCursor};
-pub use host::{Backlog, HostRun, Summary};
+pub use host::{HostRun, Summary};
 pub use journal::{Journal, read_journal};
 pub use snapshot::{AttachedContainer, AttachedJob, Snapshot};
 pub use supervisor_lock::SupervisorLock;
@@ -27,10 +40,11 @@ use crate::domain::run::Attempt;
 use crate::shim::{NodeFolder, protocol};
 use crate::sys::{files, host_folder, reading, user};
 
+/// The location of one run's runtime folder. Creating a `Store` reads and writes nothing.
 #[derive(Clone, Debug)]
 pub struct Store {
     runtime_dir: PathBuf,
-    /// Where it is known without a look at the run's folder.
+    /// The run's folder on this host, if it is known without reading the runtime folder.
     host: Option<HostRun>,
 }
 
@@ -39,20 +53,27 @@ impl Store {
         Self { runtime_dir, host: None }
     }
 
-    /// For a run whose folder may not answer.
+    /// Makes a store from what this host remembers of a run, for when the runtime folder may be unavailable.
     pub fn remembered(runtime_dir: PathBuf, host: HostRun) -> Self {
         Self { runtime_dir, host: Some(host) }
     }
 
-    /// What this host keeps of the run. It is in the folder of the run's owner, so no other user can stand in.
+    /// Returns the run's folder on this host's own disk. It is inside the host folder of the run's owner, so that no
+    /// other user can supply a false one.
     pub fn host(&self) -> Option<HostRun> {
-        self.host.clone().or_else(|| {
-            let owner = (user::uid() == 0).then(|| self.owner().ok().flatten()).flatten();
-            let folder = host_folder::of_user(owner.map_or_else(user::uid, |(uid, _)| uid))?;
-            Some(HostRun::in_folder(&folder, &self.runtime_dir))
-        })
+        if let Some(host) = &self.host {
+            return Some(host.clone());
+        }
+        let mut uid = user::uid();
+        if uid == 0
+            && let Ok(Some((owner_uid, _))) = self.owner()
+        {
+            uid = owner_uid;
+        }
+        Some(HostRun::in_folder(&host_folder::of_user(uid)?, &self.runtime_dir))
     }
 
+    /// Returns the store of this run's scratch run, which is in a subfolder.
     pub fn scratch(&self) -> Self {
         Self::new(self.runtime_dir.join("scratch"))
     }
@@ -61,41 +82,52 @@ impl Store {
         &self.runtime_dir
     }
 
-    /// Closed to other users, whatever the mode of the folder above, which the user's own scripts may share.
+    /// Returns the subfolder that holds trainctl's own files. It is closed to other users, whatever the mode of the
+    /// runtime folder, which the user's own scripts may share.
     pub fn private_dir(&self) -> PathBuf {
         self.runtime_dir.join("trainctl")
     }
 
+    /// Returns the path of `name` in the private folder.
     pub fn file(&self, name: &str) -> PathBuf {
         self.private_dir().join(name)
     }
 
+    /// Returns the folder through which the supervisor communicates with one node of an attempt.
     pub fn node_folder(&self, attempt_id: &str, node: usize) -> NodeFolder {
         NodeFolder::new(self.file("attempts").join(attempt_id).join(protocol::node_folder_name(node)))
     }
 
-    /// One log for each node.
+    /// Returns the path of each node's log. For an attached job that writes to a file, it is that file.
     pub fn log_paths(&self, snapshot: &Snapshot, attempt: &Attempt) -> Vec<PathBuf> {
-        let attached_job = snapshot.attached_job.as_ref().and_then(|job| job.log.clone());
-        let own = |node| self.node_folder(&attempt.id(), node).file(protocol::LOG);
-        (0..attempt.spec.nodes.len()).map(|node| attached_job.clone().unwrap_or_else(|| own(node))).collect()
-    }
-
-    pub fn check_access(&self) -> Result<()> {
-        match self.owner()? {
-            Some((uid, _)) if ![uid, 0].contains(&user::uid()) => {
-                bail!(
-                    "the run in {} belongs to {}; run this as that user or as root",
-                    self.runtime_dir.display(),
-                    user::name_of(uid)
-                )
-            }
-            _ => Ok(()),
+        let nodes = attempt.spec.nodes.len();
+        if let Some(job) = &snapshot.attached_job
+            && let Some(log) = &job.log
+        {
+            return vec![log.clone(); nodes];
         }
+        (0..nodes).map(|node| self.node_folder(&attempt.id(), node).file(protocol::LOG)).collect()
     }
 
-    /// Call before anything is written. Root becomes the run's owner: it must not leave files that the owner cannot
-    /// open, nor launch as root what the owner can edit.
+    /// Fails if the run belongs to another user, unless this process is root.
+    pub fn check_access(&self) -> Result<()> {
+        if let Some((owner_uid, _)) = self.owner()?
+            && user::uid() != owner_uid
+            && user::uid() != 0
+        {
+            bail!(
+                "the run in {} belongs to {}; run this as that user or as root",
+                self.runtime_dir.display(),
+                user::name_of(owner_uid)
+            );
+        }
+        Ok(())
+    }
+
+    /// Creates the store's folders if needed, and checks access. Call this before writing anything.
+    ///
+    /// If this process is root, it permanently becomes the run's owner. Root must not leave files that the owner cannot
+    /// open, nor launch as root a job whose config the owner can edit.
     pub fn open_for_writing(&self) -> Result<()> {
         let create =
             || files::create_dir_all(&self.runtime_dir).and_then(|()| files::create_private_dir(&self.private_dir()));
@@ -105,20 +137,22 @@ impl Store {
             })?;
         }
         self.check_access()?;
-        if let Some((uid, gid)) = self.owner()?.filter(|(uid, _)| *uid != user::uid()) {
+        if let Some((uid, gid)) = self.owner()?
+            && uid != user::uid()
+        {
             user::become_user(uid, gid)
                 .with_context(|| format!("cannot act as {}, who owns the run", user::name_of(uid)))?;
         }
         Ok(())
     }
 
+    /// Returns the uid and gid that own the private folder, or `None` if the folder does not exist yet.
     fn owner(&self) -> Result<Option<(u32, u32)>> {
         let path = self.private_dir();
-        match reading::entry(&path).known()? {
-            Some(entry) if !entry.is_dir() => {
-                bail!("{} is not a folder; move it away, or set runtime_dir", path.display())
-            }
-            entry => Ok(entry.map(|entry| (entry.uid(), entry.gid()))),
+        let Some(metadata) = reading::entry(&path).known()? else { return Ok(None) };
+        if !metadata.is_dir() {
+            bail!("{} is not a folder; move it away, or set runtime_dir", path.display());
         }
+        Ok(Some((metadata.uid(), metadata.gid())))
     }
 }

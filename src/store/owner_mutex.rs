@@ -1,8 +1,10 @@
-//! Taking turns at the owner record, on a file system that may have no locks, no links and no exclusive rename.
+//! A mutex for the owner record that works on a file system with no locks, no links and no exclusive rename.
 //!
-//! The turn is a folder with one file in it, which is named for the process that has the turn. It is taken by renaming
-//! such a folder into place, which every file system refuses while a folder with a file is there. A dead process's turn
-//! is ended by removing the file with its name, so two that do so at once cannot end a third's.
+//! The mutex is a folder with one file in it, whose name identifies the process that holds it. A process takes the
+//! mutex by renaming such a folder into place, which every file system refuses while a folder with a file is there.
+//!
+//! If the holder has died, a waiter removes the holder's file by its name. So two waiters that do this at the same time
+//! cannot release a third process's mutex.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -18,83 +20,94 @@ use crate::sys::reading::Unknown;
 use crate::sys::{self, mounts, network_fs};
 
 const FOLDER: &str = "owner.turn";
-const PATIENCE: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_millis(20);
+const TIMEOUT: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// With this held, a turn in this process's name is one that it failed to end.
+/// Excludes this process's other threads. While it is held, a file with this process's name must be a leftover.
 static WITHIN_THIS_PROCESS: Mutex<()> = Mutex::new(());
 
-/// It ends when it is dropped.
-pub struct Turn {
+/// Proof that the mutex is held. Dropping it releases the mutex.
+pub struct Guard {
     file: PathBuf,
     _within_this_process: MutexGuard<'static, ()>,
 }
 
-/// A process, as a file name can hold it.
+/// The identity of a process that holds the mutex, as it is written in the file's name.
 #[derive(PartialEq)]
-struct Taker {
+struct Holder {
     host: String,
     boot_id: String,
     process: ProcessId,
 }
 
-pub fn take(state_dir: &Path) -> Result<Turn> {
-    let guard = WITHIN_THIS_PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
-    let (me, place, began) = (Taker::this_process()?, state_dir.join(FOLDER), Instant::now());
-    // The token tells this turn from the process's next one.
+/// Takes the mutex of `state_dir`, waiting up to 60 seconds for it.
+pub fn lock(state_dir: &Path) -> Result<Guard> {
+    let within_this_process = WITHIN_THIS_PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
+    let me = Holder::this_process()?;
+    let folder = state_dir.join(FOLDER);
+    let started = Instant::now();
+    let unwritable = |error| state_dir::write_error(state_dir, error);
+
+    // The token distinguishes this file from the one that this process uses the next time.
     let token = sys::unique_token();
-    let (staged, name) = (state_dir.join(format!(".{FOLDER}-{token}")), format!("{token},{}", me.name()));
-    let unwritable =
-        |error| anyhow::Error::new(network_fs::of_a_write(state_dir, error)).context(state_dir::unwritable(state_dir));
-    let _staged = Staged(&staged);
-    state_dir::create_for_the_owner(&staged).and_then(|()| fs::File::create(staged.join(&name))).map_err(unwritable)?;
+    let file_name = format!("{token},{}", me.name());
+    let staged = state_dir.join(format!(".{FOLDER}-{token}"));
+    let _cleanup = StagedFolder(&staged);
+    state_dir::create_for_the_owner(&staged).map_err(unwritable)?;
+    fs::File::create(staged.join(&file_name)).map_err(unwritable)?;
+
     loop {
-        match fs::rename(&staged, &place) {
-            Ok(()) => return Ok(Turn { file: place.join(name), _within_this_process: guard }),
+        match fs::rename(&staged, &folder) {
+            Ok(()) => return Ok(Guard { file: folder.join(file_name), _within_this_process: within_this_process }),
             Err(error) if is_taken(&error) => {}
             Err(error) => return Err(unwritable(error)),
         }
-        let names = state_dir::names_in(&place)?;
-        let is_over = |name: &&String| Taker::named(name).is_some_and(|taker| taker == me || taker.has_died(&me));
-        for name in names.iter().filter(is_over) {
-            network_fs::remove_file(&place.join(name)).map_err(unwritable)?;
+        let names = state_dir::names_in(&folder)?;
+        for name in &names {
+            let is_leftover = Holder::parse(name).is_some_and(|holder| holder == me || holder.has_died(&me));
+            if is_leftover {
+                network_fs::remove_file(&folder.join(name)).map_err(unwritable)?;
+            }
         }
-        // Some file systems rename nothing over an empty folder either. This removes no other.
-        let _ = fs::remove_dir(&place);
-        if began.elapsed() > PATIENCE {
-            if names.is_empty() && !mounts::is_local(&place) {
-                return Err(Unknown::implausible(&place, "it lists nothing, and yet is not empty").into());
+        // Some file systems refuse to rename even over an empty folder. This call removes only an empty folder.
+        let _ = fs::remove_dir(&folder);
+        if started.elapsed() > TIMEOUT {
+            if names.is_empty() && !mounts::is_local(&folder) {
+                return Err(Unknown::implausible(&folder, "it lists nothing, and yet is not empty").into());
             }
             bail!(
                 "another launch is stuck claiming the checkpoint folder. If you are sure that it is gone, delete {}",
-                place.display()
+                folder.display()
             );
         }
-        thread::sleep(POLL);
+        thread::sleep(POLL_INTERVAL);
     }
 }
 
+/// Whether a failed rename means that another process holds the mutex.
 fn is_taken(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists | ErrorKind::ResourceBusy)
 }
 
-impl Drop for Turn {
+impl Drop for Guard {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.file);
-        let _ = self.file.parent().map(fs::remove_dir);
+        if let Some(folder) = self.file.parent() {
+            let _ = fs::remove_dir(folder);
+        }
     }
 }
 
-/// Removes the folder if it never got into place.
-struct Staged<'a>(&'a Path);
+/// Removes the staged folder when it is dropped, in case the folder was never renamed into place.
+struct StagedFolder<'a>(&'a Path);
 
-impl Drop for Staged<'_> {
+impl Drop for StagedFolder<'_> {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(self.0);
     }
 }
 
-impl Taker {
+impl Holder {
     fn this_process() -> Result<Self> {
         let process = ProcessId::of(std::process::id()).context("cannot read /proc; mount it")?;
         Ok(Self { host: sys::host_name().replace('/', "_"), boot_id: procfs::boot_id(), process })
@@ -104,14 +117,14 @@ impl Taker {
         format!("{},{},{},{}", self.process.pid, self.process.start, self.boot_id, self.host)
     }
 
-    fn named(file_name: &str) -> Option<Self> {
+    fn parse(file_name: &str) -> Option<Self> {
         let [_token, pid, start, boot_id, host] = file_name.splitn(5, ',').collect::<Vec<_>>()[..] else { return None };
         let process = ProcessId { pid: pid.parse().ok()?, start: start.parse().ok()? };
         Some(Self { host: host.to_owned(), boot_id: boot_id.to_owned(), process })
     }
 
-    /// One on another host cannot be checked.
-    fn has_died(&self, asking: &Self) -> bool {
-        self.host == asking.host && (self.boot_id != asking.boot_id || !self.process.is_alive())
+    /// Whether this holder is known to have died. A holder on another host than `me` cannot be checked.
+    fn has_died(&self, me: &Self) -> bool {
+        self.host == me.host && (self.boot_id != me.boot_id || !self.process.is_alive())
     }
 }

@@ -1,4 +1,6 @@
-//! Shows that a `start` is preparing the run, before there is a supervisor or a journal to say so.
+//! Marks a run as being prepared by `trainctl start`, during the time before there is a supervisor or a journal.
+//!
+//! `status` shows the marker, a stop uses it to find the preparing process, and a second `start` is refused.
 
 use std::fs;
 use std::time::Duration;
@@ -15,30 +17,35 @@ use crate::sys::{files, lock};
 const LOCK: &str = "preparing.lock";
 const FILE: &str = "preparing.json";
 
-/// It lapses with its process, so it needs no format of its own.
+/// The content of the marker file. It is void once its process has exited, so it needs no format number.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Preparing {
     boot_id: String,
     pid: u32,
+    /// The start time of the process, as in [`ProcessId`].
     start: u64,
-    /// The run's latest attempt. With another, the preparing is over.
+    /// The id of the run's latest attempt when the preparation began. A newer attempt means that the preparation is
+    /// over.
     after: Option<String>,
+    /// What the process is doing now, for `status` to show.
     pub activity: String,
 }
 
+/// This process's hold on the marker. Dropping it removes the marker.
 pub struct Claim {
     store: Store,
     state: Preparing,
 }
 
 impl Preparing {
+    /// Returns the marker if a process is preparing the run now.
     pub fn of(store: &Store, run: &Run) -> Option<Self> {
         let state: Self = serde_json::from_slice(&fs::read(store.file(FILE)).ok()?).ok()?;
         let is_current = state.after == run.attempt.as_ref().map(Attempt::id) && state.boot_id == procfs::boot_id();
         (is_current && state.process().is_alive()).then_some(state)
     }
 
-    /// A quick look, for a stop that has no time to lose.
+    /// Whether a marker file exists, even a stale one. This is a quick test for a stop, which has no time to lose.
     pub fn may_be(store: &Store) -> bool {
         store.file(FILE).exists()
     }
@@ -47,9 +54,10 @@ impl Preparing {
         ProcessId { pid: self.pid, start: self.start }
     }
 
+    /// Marks this process as the one that prepares the run. Fails if another process is already preparing it.
     pub fn claim(store: &Store, run: &Run) -> Result<Claim> {
         let _lock = match lock::acquire(&store.file(LOCK), files::PRIVATE, Duration::from_secs(10)) {
-            // Two at the same instant would both prepare, and the supervisor would launch for the first alone.
+            // Without locks, two simultaneous `start`s may both prepare, but the supervisor launches only the first.
             Err(error) if lock::is_unsupported(&error) => None,
             locked => Some(locked?.context("another `start` is stuck; see `trainctl status`")?),
         };
@@ -71,7 +79,7 @@ impl Preparing {
 }
 
 impl Claim {
-    /// Takes the state folder with it, if nothing else is there.
+    /// Removes the marker, and then the runtime folder too if nothing else is in it.
     pub fn leave_no_trace(self) {
         let store = self.store.clone();
         drop(self);
@@ -80,6 +88,7 @@ impl Claim {
             .and_then(|()| fs::remove_dir(store.runtime_dir()));
     }
 
+    /// Updates the activity that `status` shows. A failed write is ignored.
     pub fn tell(&self, activity: &str) {
         let state = Preparing { activity: activity.to_owned(), ..self.state.clone() };
         let _ = files::replace(&self.store.file(FILE), &serde_json::to_vec(&state).unwrap_or_default(), files::PRIVATE);

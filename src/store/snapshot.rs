@@ -1,4 +1,6 @@
-//! A config as it was when `start` read it. It holds the values of `job.env`, so only the owner can read it.
+//! Stores the config as it was when `start` read it, so that restarts do not depend on later edits to the file.
+//!
+//! A snapshot contains the values of `job.env`, which may be secrets, so only the run's owner can read it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -17,59 +19,68 @@ use crate::sys::{self, files, format};
 
 const FORMAT: u32 = 1;
 
+/// A resolved config, together with the facts about the environment that later commands must not look up again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
     format: u32,
-    /// The config file.
+    /// The path of the config file.
     pub source: PathBuf,
+    /// The config keys that were overridden on the command line.
     pub overrides: Vec<Override>,
-    /// What followed `--`. They are in `config` already.
+    /// The arguments that followed `--`. They have already been added to `config`.
     pub extra_args: Vec<String>,
-    /// With every path absolute.
+    /// The config, with every path made absolute.
     pub config: Config,
-    /// Resolved once, so that a later shell with another context talks to the same engine.
+    /// The Docker engine's address. It is resolved once, so that a later shell with another Docker context talks to the
+    /// same engine.
     pub docker_host: Option<String>,
-    /// For a job on other hosts: the one that supervises it.
+    /// For a job that runs on other hosts, the name of the host that supervises it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub launched_from: Option<String>,
-    /// From `RAY_AUTH_TOKEN`, which a later shell may not have.
+    /// The value of `RAY_AUTH_TOKEN`, which a later shell may not have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ray_token: Option<String>,
-    /// For a scratch run: the real checkpoints, which a container gets read-only.
+    /// For a scratch run, the real run's checkpoint folder, which a container gets read-only.
     pub protected: Option<PathBuf>,
+    /// Set if trainctl attached to a running job rather than launching it.
     #[serde(rename = "foreign")]
     pub attached_job: Option<AttachedJob>,
-    /// Where `config.blend` is kept on the disk.
+    /// The stored copy of `config.blend`, which is not serialized as part of the config.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     blend: Option<Blend>,
 }
 
-/// A job that something else launched.
+/// A job that was launched without trainctl, and that trainctl has attached to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AttachedJob {
     pub boot_id: String,
-    /// Its launcher, as the host sees it.
+    /// The pid of the job's launcher, as the host sees it.
     pub pid: u32,
+    /// The pid of the launcher, as the job sees it in its container.
     pub inner_pid: u32,
+    /// The launcher's start time in clock ticks since boot.
     pub start: u64,
     pub container: Option<AttachedContainer>,
-    /// As the job sees it.
+    /// The job's working folder, as the job sees it.
     pub workdir: PathBuf,
-    /// A file on the host. With none, a container's own log is followed.
+    /// The job's log file on the host. If there is none, the container's own log is followed.
     pub log: Option<PathBuf>,
 }
 
+/// The container in which an attached job runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AttachedContainer {
     pub id: String,
     pub name: String,
-    /// `uid:gid` of the job: not even root in a container can read another user's environment.
+    /// The job's `uid:gid`. Commands in the container run as this user, because not even root in a container can read
+    /// another user's environment.
     pub user: String,
-    /// Host path and container path.
+    /// Each bind mount, as a path on the host and a path in the container.
     pub mounts: Vec<(PathBuf, PathBuf)>,
 }
 
 impl AttachedJob {
+    /// Translates a path as the job sees it into a path on the host. Returns `None` if it exists only in the container.
     pub fn host_path(&self, path: &std::path::Path) -> Option<PathBuf> {
         let path = self.workdir.join(path);
         let Some(container) = &self.container else { return Some(path) };
@@ -91,7 +102,7 @@ impl Snapshot {
             extra_args,
             docker_host: None,
             launched_from: config.is_remote().then(sys::host_name),
-            ray_token: config.ray.as_ref().and_then(|_| std::env::var("RAY_AUTH_TOKEN").ok()),
+            ray_token: if config.ray.is_some() { std::env::var("RAY_AUTH_TOKEN").ok() } else { None },
             protected: None,
             attached_job: None,
             blend: None,
@@ -99,6 +110,7 @@ impl Snapshot {
         }
     }
 
+    /// Reads the snapshot with the name that [`Snapshot::save`] put in the [`RunSpec`].
     pub fn load(store: &Store, name: &str) -> Result<Self> {
         let path = path(store, name);
         let unreadable = "the run's config cannot be read";
@@ -111,7 +123,8 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// Stores it, and returns what the machine needs of it. `previous` is the plan of the latest attempt.
+    /// Stores the snapshot under a new name, and returns the settings that the run's state machine needs. `previous` is
+    /// the spec of the run's latest attempt.
     pub fn save(&self, store: &Store, previous: Option<&RunSpec>) -> Result<RunSpec> {
         let deadline = self.deadline()?;
         let name = sys::unique_token();
@@ -122,12 +135,12 @@ impl Snapshot {
             .and_then(|()| files::create_durably(&path, &bytes, files::PRIVATE))
             .with_context(|| format!("cannot write {}", path.display()))?;
 
-        // Another line would launch a run again that has finished.
-        let is_the_same_line = match previous.map(|spec| Self::load(store, &spec.snapshot)) {
-            Some(Err(error)) if reading::is_transient(&error) => return Err(error),
-            before => before.is_some_and(|before| before.is_ok_and(|before| before.launches_as(self))),
+        // The command line keeps its id while it is unchanged, because a new id lets a finished run be launched again.
+        let command_line_id = match previous {
+            Some(previous) if self.has_command_line_of(store, previous)? => previous.line.clone(),
+            _ => name.clone(),
         };
-        // A smoke run is watched, and should fail at once.
+        // Somebody is watching a scratch run, so it fails at once, with no restarts, alerts or heartbeats.
         let is_real = self.protected.is_none();
         let restart = &self.config.restart;
         Ok(RunSpec {
@@ -138,9 +151,9 @@ impl Snapshot {
             watchdog: self.config.watchdog.clone(),
             deadline,
             has_alerts: is_real && !self.config.alert.is_empty(),
-            heartbeat: self.config.heartbeat.as_ref().filter(|_| is_real).map(|heartbeat| heartbeat.every),
+            heartbeat: if is_real { self.config.heartbeat.as_ref().map(|heartbeat| heartbeat.every) } else { None },
             name: self.config.name.clone(),
-            line: previous.filter(|_| is_the_same_line).map_or_else(|| name.clone(), |spec| spec.line.clone()),
+            line: command_line_id,
             snapshot: name,
             nodes: self.config.node_names().unwrap_or_else(|| vec![sys::host_name()]),
             stop: self.config.stop.clone(),
@@ -151,38 +164,67 @@ impl Snapshot {
         })
     }
 
-    /// The folders on this host without which the run cannot go on.
+    /// Whether this snapshot launches the same command line as an earlier attempt. An earlier snapshot that is
+    /// permanently unreadable counts as different.
+    fn has_command_line_of(&self, store: &Store, earlier: &RunSpec) -> Result<bool> {
+        match Self::load(store, &earlier.snapshot) {
+            Ok(earlier) => Ok(earlier.launches_as(self)),
+            Err(error) if reading::is_transient(&error) => Err(error),
+            Err(_) => Ok(false),
+        }
+    }
+
+    /// Lists the folders on this host without which the run cannot continue.
     pub fn folders(&self) -> Vec<PathBuf> {
         let config = &self.config;
         let mut folders = vec![config.runtime_dir.clone(), config.workdir.clone()];
-        folders.extend(config.checkpoints.dir.clone().into_iter().chain(config.checkpoints.state_dir()));
-        folders.extend(config.blend.iter().flat_map(|blend| blend.folders.clone()));
-        folders.extend(config.data.iter().filter(|_| config.blend.is_some()).map(|data| data.output.clone()));
-        let mounts = config.docker.iter().filter(|_| !config.is_remote()).flat_map(|docker| &docker.mounts);
-        folders.extend(mounts.map(|mount| mount.source.clone()));
+        if let Some(dir) = &config.checkpoints.dir {
+            folders.push(dir.clone());
+        }
+        if let Some(state_dir) = config.checkpoints.state_dir() {
+            folders.push(state_dir);
+        }
+        if let Some(blend) = &config.blend {
+            folders.extend(blend.folders.iter().cloned());
+            if let Some(data) = &config.data {
+                folders.push(data.output.clone());
+            }
+        }
+        if let Some(docker) = &config.docker
+            && !config.is_remote()
+        {
+            folders.extend(docker.mounts.iter().map(|mount| mount.source.clone()));
+        }
         folders
     }
 
-    /// When a run that is launched now is to have stopped.
+    /// Returns the time by which a run that is launched now must have stopped: the earlier of `stop.at` and
+    /// `stop.after`. Fails if `stop.at` has passed. An attached job ignores `stop.at`.
     pub fn deadline(&self) -> Result<Option<Timestamp>> {
-        let (stop, now) = (&self.config.stop, Timestamp::now());
-        let at = stop.at.filter(|_| self.attached_job.is_none()).and_then(|at| at.resolve(now, &TimeZone::system()));
+        let stop = &self.config.stop;
+        let now = Timestamp::now();
+        let at = match stop.at {
+            Some(at) if self.attached_job.is_none() => at.resolve(now, &TimeZone::system()),
+            _ => None,
+        };
         if at.is_some_and(|at| at <= now) {
             bail!(Refusal::Usage("the time in stop.at has passed; change it, or remove it".to_owned()));
         }
-        Ok(at.into_iter().chain(stop.after.and_then(|after| now.checked_add(after.0).ok())).min())
+        let after = stop.after.and_then(|after| now.checked_add(after.0).ok());
+        Ok([at, after].into_iter().flatten().min())
     }
 
-    /// For one that was saved and then not used.
+    /// Removes a snapshot that was saved and then not used.
     pub fn discard(store: &Store, spec: &RunSpec) {
         let _ = fs::remove_file(path(store, &spec.snapshot));
     }
 
+    /// Whether both snapshots launch the same command line in the same image. It is never true of an attached job.
     pub fn launches_as(&self, other: &Self) -> bool {
-        let line = |snapshot: &Self| {
+        let launch = |snapshot: &Self| {
             (CommandLine::of(&snapshot.config), snapshot.config.docker.as_ref().map(|docker| docker.image.clone()))
         };
-        self.attached_job.is_none() && other.attached_job.is_none() && line(self) == line(other)
+        self.attached_job.is_none() && other.attached_job.is_none() && launch(self) == launch(other)
     }
 }
 

@@ -1,8 +1,12 @@
-//! One supervisor for each run, whatever the locks of its file system are worth.
+//! Ensures that a run has only one supervisor, even if the run's file system has no working locks.
 //!
-//! A lock on this host's own disk keeps out this host's other supervisors. A record in the run's folder, created
-//! exclusively, keeps out those of other hosts. The lock in the run's folder is taken too where there are locks, since
-//! version 0.1.0 knows no other.
+//! Three guards work together:
+//!
+//! - A lock on this host's own disk keeps out other supervisors on this host.
+//! - On a network file system, an exclusively created record in the runtime folder keeps out supervisors on other
+//!   hosts.
+//! - A lock file in the runtime folder is also taken where locks work, because it is the only guard that version 0.1.0
+//!   uses.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -17,23 +21,24 @@ use crate::error::Refusal;
 use crate::sys::procfs::{self, Process, ProcessId};
 use crate::sys::{self, files, format, host_folder, lock, mounts, parallel, reading};
 
-const LOCK: &str = "supervisor.lock";
-const PROCESS: &str = "supervisor.id";
-const HOST: &str = "supervisor.host";
+const LOCK_FILE: &str = "supervisor.lock";
+const PID_FILE: &str = "supervisor.id";
+const HOST_FILE: &str = "supervisor.host";
 const FORMAT: u32 = 1;
-/// For another host to finish writing its record.
-const RECORD_IS_WHOLE_AFTER: Duration = Duration::from_secs(2);
-const RELEASED_WITHIN: Duration = Duration::from_secs(2);
+/// How long to wait for another host to finish writing its record.
+const RECORD_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The right to write the journal, and to act on the job.
+/// The exclusive right to write to the run's journal and to act on its job.
 pub struct SupervisorLock {
     store: Store,
-    /// `None` where this host's own disk is full or read-only.
-    on_the_host: Option<(HostRun, File)>,
-    /// `None` on a file system with no locks.
-    in_the_run: Option<File>,
+    /// The lock on this host's own disk. It is `None` if that disk is full or read-only.
+    host_lock: Option<(HostRun, File)>,
+    /// The lock in the runtime folder. It is `None` on a file system with no locks.
+    run_lock: Option<File>,
 }
 
+/// The record of which host supervises the run.
 #[derive(Serialize, Deserialize)]
 struct HostRecord {
     format: u32,
@@ -42,20 +47,20 @@ struct HostRecord {
 }
 
 impl Store {
-    /// `None` if another supervisor still has it after `patience`.
-    pub fn lock_supervisor(&self, patience: Duration) -> Result<Option<SupervisorLock>> {
-        let deadline = Instant::now() + patience;
-        let on_the_host = host_folder::create().and_then(|folder| {
+    /// Takes the supervisor's lock. Returns `None` if another supervisor still holds it after `timeout`.
+    pub fn lock_supervisor(&self, timeout: Duration) -> Result<Option<SupervisorLock>> {
+        let deadline = Instant::now() + timeout;
+        let host_lock = host_folder::create().and_then(|folder| {
             let host = HostRun::in_folder(&folder, &self.runtime_dir);
             Ok(host.lock(deadline)?.map(|lock| (host, lock)))
         });
-        if matches!(on_the_host, Ok(None)) {
+        if matches!(host_lock, Ok(None)) {
             return Ok(None);
         }
-        let path = self.file(LOCK);
-        let in_the_run = match lock::acquire(&path, files::PRIVATE, patience) {
+        let path = self.file(LOCK_FILE);
+        let run_lock = match lock::acquire(&path, files::PRIVATE, timeout) {
             Ok(None) => return Ok(None),
-            Err(error) if lock::is_unsupported(&error) && on_the_host.is_ok() => None,
+            Err(error) if lock::is_unsupported(&error) && host_lock.is_ok() => None,
             Err(error) => {
                 let cause = reading::Unknown::new(&path, &error);
                 return Err(cause)
@@ -64,62 +69,78 @@ impl Store {
             Ok(lock) => lock,
         };
         if !mounts::is_local(&path) {
-            if self.has_a_supervisor_that_holds_no_lock()? {
+            if self.has_legacy_supervisor()? {
                 return Ok(None);
             }
-            claim_for_this_host(&self.file(HOST))?;
+            claim_for_this_host(&self.file(HOST_FILE))?;
         }
-        let on_the_host = on_the_host.ok().flatten();
-        let folders = on_the_host.iter().map(|(host, _)| host.path().to_owned()).chain([self.private_dir()]);
+        let host_lock = host_lock.ok().flatten();
         if let Some(me) = ProcessId::of(std::process::id()) {
-            // A full disk must not keep a stop from happening.
-            folders.for_each(|it| drop(files::replace(&it.join(PROCESS), me.to_string().as_bytes(), files::PRIVATE)));
+            if let Some((host, _)) = &host_lock {
+                write_pid_file(host.path(), me);
+            }
+            write_pid_file(&self.private_dir(), me);
         }
-        Ok(Some(SupervisorLock { store: self.clone(), on_the_host, in_the_run }))
+        Ok(Some(SupervisorLock { store: self.clone(), host_lock, run_lock }))
     }
 
-    /// On this host, or on another where locks reach that far.
+    /// Whether a supervisor is running. One on another host is detected only if the file system's locks span hosts.
     pub fn is_supervised(&self) -> Result<bool> {
         if self.host().is_some_and(|host| host.is_locked().is_ok_and(|is_locked| is_locked)) {
             return Ok(true);
         }
-        let path = self.file(LOCK);
+        let path = self.file(LOCK_FILE);
         let is_locked = lock::is_held(&path).map_err(|error| reading::Unknown::new(&path, &error))?;
-        Ok(is_locked || !mounts::is_local(&path) && self.has_a_supervisor_that_holds_no_lock()?)
+        Ok(is_locked || !mounts::is_local(&path) && self.has_legacy_supervisor()?)
     }
 
-    /// One of version 0.1.0, whose lock stayed behind on a mount that has been replaced.
-    fn has_a_supervisor_that_holds_no_lock(&self) -> Result<bool> {
-        let process = reading::text(&self.file(PROCESS)).known()?.and_then(|text| ProcessId::parse(&text));
-        let other = process.filter(|id| id.is_alive() && id.pid != std::process::id());
-        let files = other.and_then(|id| Process::read(id.pid)).map(|process| process.open_files());
-        // It has the lock open for as long as it supervises, and later versions have the host's lock by then.
-        Ok(files.is_some_and(|files| files.iter().any(|(file, _)| file.ends_with(LOCK))))
+    /// Whether a supervisor of version 0.1.0 is running whose lock was lost when the mount was replaced.
+    fn has_legacy_supervisor(&self) -> Result<bool> {
+        let Some(text) = reading::text(&self.file(PID_FILE)).known()? else { return Ok(false) };
+        let Some(id) = ProcessId::parse(&text) else { return Ok(false) };
+        if !id.is_alive() || id.pid == std::process::id() {
+            return Ok(false);
+        }
+        // Such a supervisor keeps the lock file open for as long as it supervises. A later version would have been
+        // detected already, by its lock on this host's disk.
+        let Some(process) = Process::read(id.pid) else { return Ok(false) };
+        Ok(process.open_files().iter().any(|(file, _)| file.ends_with(LOCK_FILE)))
     }
 
+    /// Returns the pid of the supervisor, if it is running on this host.
     pub fn supervisor_pid(&self) -> Option<u32> {
-        self.host().and_then(|host| host.supervisor_pid()).or_else(|| pid_in(&self.private_dir()))
+        self.host().and_then(|host| host.supervisor_pid()).or_else(|| read_pid_file(&self.private_dir()))
     }
 }
 
 impl HostRun {
+    /// Returns the pid of the running supervisor, without reading the runtime folder.
     pub fn supervisor_pid(&self) -> Option<u32> {
-        pid_in(self.path())
+        read_pid_file(self.path())
     }
 }
 
-fn pid_in(folder: &Path) -> Option<u32> {
-    ProcessId::parse(&fs::read_to_string(folder.join(PROCESS)).ok()?).filter(|id| id.is_alive()).map(|id| id.pid)
+/// A failure is ignored, because a full disk must not prevent a stop.
+fn write_pid_file(folder: &Path, process: ProcessId) {
+    let _ = files::replace(&folder.join(PID_FILE), process.to_string().as_bytes(), files::PRIVATE);
 }
 
-/// The caller holds this host's lock, so a record of this host's is one that a dead supervisor has left.
+/// Returns the pid in the folder's pid file, if that process is still running.
+fn read_pid_file(folder: &Path) -> Option<u32> {
+    ProcessId::parse(&fs::read_to_string(folder.join(PID_FILE)).ok()?).filter(|id| id.is_alive()).map(|id| id.pid)
+}
+
+/// Records that this host supervises the run, or fails if another host's record is there.
+///
+/// The caller holds this host's lock, so an existing record of this host can only have been left by a dead supervisor.
 fn claim_for_this_host(path: &Path) -> Result<()> {
     let me = HostRecord { format: FORMAT, host: sys::host_name(), boot_id: procfs::boot_id() };
-    let (bytes, began) = (serde_json::to_vec(&me)?, Instant::now());
+    let bytes = serde_json::to_vec(&me)?;
+    let started = Instant::now();
     loop {
         match File::create_new(path).and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_data())) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            // A full disk must not keep a stop from happening.
+            // A full disk must not prevent a stop.
             Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => return Ok(()),
             created => return Ok(created.map_err(|error| reading::Unknown::new(path, &error))?),
         }
@@ -132,7 +153,7 @@ fn claim_for_this_host(path: &Path) -> Result<()> {
                  delete {}",
                 path.display()
             ))),
-            Err(_) if began.elapsed() < RECORD_IS_WHOLE_AFTER => std::thread::sleep(Duration::from_millis(100)),
+            Err(_) if started.elapsed() < RECORD_WRITE_TIMEOUT => std::thread::sleep(Duration::from_millis(100)),
             Err(_) if stored.is_empty() => return Ok(files::replace_durably(path, &bytes, files::PRIVATE)?),
             Err(_) => {
                 let cause = reading::Unknown::implausible(path, "it names no host");
@@ -143,23 +164,26 @@ fn claim_for_this_host(path: &Path) -> Result<()> {
 }
 
 impl SupervisorLock {
+    /// Returns the run's folder on this host's own disk, unless it could not be locked.
     pub fn host(&self) -> Option<&HostRun> {
-        self.on_the_host.as_ref().map(|(host, _)| host)
+        self.host_lock.as_ref().map(|(host, _)| host)
     }
 
-    /// Frees the run for its next supervisor, and removes the `socket` of this one. A hung mount does not hold it up.
+    /// Releases the run for its next supervisor, and removes this supervisor's `socket`. A hung mount delays this by at
+    /// most 2 seconds.
     pub fn release(self, socket: &'static str) {
-        let Self { store, on_the_host, in_the_run } = self;
-        if let Some((host, _)) = &on_the_host {
+        let Self { store, host_lock, run_lock } = self;
+        if let Some((host, _)) = &host_lock {
             let _ = fs::remove_file(host.path().join(socket));
         }
-        parallel::within(RELEASED_WITHIN, move || {
-            let _ = [socket, HOST].map(|name| fs::remove_file(store.file(name)));
-            drop(in_the_run);
+        parallel::within(RELEASE_TIMEOUT, move || {
+            let _ = fs::remove_file(store.file(socket));
+            let _ = fs::remove_file(store.file(HOST_FILE));
+            drop(run_lock);
         });
-        if let Some((host, lock)) = on_the_host {
+        if let Some((host, lock)) = host_lock {
             host.remove_unless_needed();
-            // By hand, since a child that is being started may have a copy of the descriptor.
+            // Unlock explicitly, because a child that is being started may have a copy of the descriptor.
             let _ = lock.unlock();
         }
     }

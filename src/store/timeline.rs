@@ -1,6 +1,7 @@
-//! When an attempt came to each step, save and evaluation, as far as the supervisor's looks could tell.
+//! Records when an attempt reached each step, save and evaluation, as precisely as the supervisor's polling allows.
 //!
-//! It only feeds figures, so it is never synced, and a failed write is dropped.
+//! Each line is `MILLISECONDS STEP ACTIVITY`. The timeline feeds only statistics, such as the step time and the time
+//! breakdown, so it is never synced and a failed write is ignored.
 
 use std::fs::{File, OpenOptions};
 use std::io::Write;
@@ -13,9 +14,9 @@ use super::Store;
 use crate::shim::log;
 use crate::sys::files;
 
-/// A later format gets another name.
+/// The file's name includes its format number, so a later format will use another file.
 const FILE: &str = "timeline.1";
-const WORDS: [(Doing, &str); 6] = [
+const STORED_NAMES: [(Doing, &str); 6] = [
     (Doing::Queued, "queued"),
     (Doing::StartUp, "start-up"),
     (Doing::Step, "step"),
@@ -24,24 +25,29 @@ const WORDS: [(Doing, &str); 6] = [
     (Doing::Over, "over"),
 ];
 
+/// What an attempt is spending its time on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Doing {
+    /// Waiting for a scheduler to start the job.
     Queued,
     StartUp,
     Step,
     Save,
     Evaluation,
+    /// The job has exited.
     Over,
 }
 
-/// From `at` on, with `step` trained.
+/// One entry of a timeline, which applies from the time `at` until the next entry.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mark {
     pub at: Timestamp,
+    /// The last training step that had been completed, if it is known.
     pub step: Option<u64>,
     pub doing: Doing,
 }
 
+/// The timeline file of one attempt.
 pub struct Timeline {
     path: PathBuf,
 }
@@ -52,21 +58,28 @@ impl Timeline {
     }
 
     pub fn add(&self, Mark { at, step, doing }: Mark) {
-        let word = WORDS.iter().find(|(known, _)| *known == doing).map_or("", |(_, word)| word);
+        let word = STORED_NAMES.iter().find(|(known, _)| *known == doing).map_or("", |(_, word)| word);
         let line = format!("{} {} {word}\n", at.as_millisecond(), step.map_or("-".to_owned(), |step| step.to_string()));
         let file = OpenOptions::new().append(true).create(true).mode(files::PRIVATE).open(&self.path);
         let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
     }
 
-    /// Returns where to go on.
+    /// Appends the marks from byte `offset` on to `marks`, and returns the offset from which to continue next time.
     pub fn read(&self, offset: u64, marks: &mut Vec<Mark>) -> u64 {
-        log::read_lines(&self.path, offset, false, |line| marks.extend(parse(line))).unwrap_or(offset)
+        let end = log::read_lines(&self.path, offset, false, |line| {
+            if let Some(mark) = parse(line) {
+                marks.push(mark);
+            }
+        });
+        end.unwrap_or(offset)
     }
 
+    /// Returns the last `count` marks, oldest first.
     pub fn last(&self, count: usize) -> Vec<Mark> {
         let mut marks = Vec::new();
-        let from = File::open(&self.path).and_then(|file| log::start_of_last_lines(&file, count));
-        from.into_iter().for_each(|from| _ = self.read(from, &mut marks));
+        if let Ok(offset) = File::open(&self.path).and_then(|file| log::start_of_last_lines(&file, count)) {
+            self.read(offset, &mut marks);
+        }
         marks
     }
 }
@@ -74,6 +87,6 @@ impl Timeline {
 fn parse(line: &str) -> Option<Mark> {
     let (at, rest) = line.split_once(' ')?;
     let (step, word) = rest.split_once(' ')?;
-    let (doing, _) = WORDS.into_iter().find(|(_, known)| *known == word)?;
+    let (doing, _) = STORED_NAMES.into_iter().find(|(_, known)| *known == word)?;
     Some(Mark { at: Timestamp::from_millisecond(at.parse().ok()?).ok()?, step: step.parse().ok(), doing })
 }
