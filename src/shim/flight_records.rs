@@ -1,4 +1,7 @@
-//! Gathers the dumps of PyTorch's flight recorder, which lie beside each node's log.
+//! Collects the dumps of PyTorch's flight recorder, and reports which rank did not join a collective.
+//!
+//! The flight recorder keeps each rank's most recent collectives, and writes them to a file in the node's folder on
+//! request or on a timeout. [`dump`] parses one such file, and [`verdict`] compares the files of all ranks.
 
 mod dump;
 mod verdict;
@@ -11,13 +14,14 @@ use std::time::{Duration, Instant, SystemTime};
 use super::{NodeFolder, protocol};
 use dump::Dump;
 
-/// A shim looks for requests each second. One that an earlier version launched never takes this one.
-const SHIM_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
-/// PyTorch looks at its pipe each second, and then has to turn every entry's stack into text.
-const RANKS_ANSWER_WITHIN: Duration = Duration::from_secs(15);
-/// A dump that is older than the newest by more than this is of an earlier stall.
-const ONE_INCIDENT: Duration = Duration::from_secs(120);
-const LARGEST_DUMP: u64 = 256 << 20;
+/// How long to wait for the shims to take the request. A shim polls every second, but a shim of an earlier release
+/// never takes this request.
+const SHIM_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long to wait for the dumps. PyTorch polls its pipe every second, and then has to format every entry's stack.
+const DUMP_TIMEOUT: Duration = Duration::from_secs(15);
+/// A dump that is older than the newest one by more than this belongs to an earlier stall, and is ignored.
+const INCIDENT_WINDOW: Duration = Duration::from_secs(120);
+const MAX_DUMP_SIZE: u64 = 256 << 20;
 
 /// A rank's dump on disk.
 #[derive(Clone, PartialEq)]
@@ -27,48 +31,66 @@ struct DumpFile {
     size: u64,
 }
 
-/// Asks every rank for a dump, and returns when they have written them or the time is up.
+/// Asks every rank for a dump, and waits up to 15 seconds for the dumps to be written.
 pub fn collect(folders: &[NodeFolder]) {
-    let (before, began) = (list(folders), Instant::now());
-    let asked = folders.iter().filter(|folder| folder.request(protocol::REQUEST_FLIGHT_RECORDS).is_ok());
-    let (asked, mut last) = (Vec::from_iter(asked), before.clone());
-    while began.elapsed() < RANKS_ANSWER_WITHIN {
+    let before = list(folders);
+    let started = Instant::now();
+    let mut asked = Vec::new();
+    for folder in folders {
+        if folder.request(protocol::REQUEST_FLIGHT_RECORDS).is_ok() {
+            asked.push(folder);
+        }
+    }
+
+    let mut previous = before.clone();
+    while started.elapsed() < DUMP_TIMEOUT {
         std::thread::sleep(Duration::from_millis(100));
         let is_unanswered = |folder: &&NodeFolder| folder.has(protocol::REQUEST_FLIGHT_RECORDS) != Ok(false);
-        if began.elapsed() < SHIM_ANSWERS_WITHIN && asked.iter().any(is_unanswered) {
+        if started.elapsed() < SHIM_TIMEOUT && asked.iter().any(is_unanswered) {
             continue;
         }
-        let expected = asked.iter().filter_map(|folder| folder.report().ok()).map(|it| it.asked_for_dumps).sum();
-        let now = list(folders);
-        let new = now.iter().filter(|(rank, file)| file.size > 0 && before.get(rank) != Some(file)).count();
-        if new >= expected && now == last {
+        let expected = asked.iter().filter_map(|folder| folder.report().ok()).map(|shim| shim.asked_for_dumps).sum();
+        let current = list(folders);
+        let new = current.iter().filter(|(rank, file)| file.size > 0 && before.get(rank) != Some(file)).count();
+        // A file that has changed since the previous poll may still be growing.
+        if new >= expected && current == previous {
             return;
         }
-        last = now;
+        previous = current;
     }
 }
 
-/// What the dumps show, as lines of evidence. `ranks` are those that the job is known to have had.
+/// Describes what the dumps show, as lines for a failure report. `ranks` lists the ranks that the job is known to have
+/// had. The result is empty if there are no dumps.
 pub fn findings(folders: &[NodeFolder], ranks: &[u32]) -> Vec<String> {
     let mut files = list(folders);
     let Some(newest) = files.values().max_by_key(|file| file.written).cloned() else { return Vec::new() };
-    files.retain(|_, file| newest.written.duration_since(file.written).is_ok_and(|age| age <= ONE_INCIDENT));
-    let read = |file: &DumpFile| Dump::parse(&(file.size <= LARGEST_DUMP).then(|| fs::read(&file.path))?.ok()?);
+    files.retain(|_, file| newest.written.duration_since(file.written).is_ok_and(|age| age <= INCIDENT_WINDOW));
     let dumps: BTreeMap<u32, Dump> = files.iter().filter_map(|(rank, file)| Some((*rank, read(file)?))).collect();
-    let verdict = verdict::of(&dumps, ranks).unwrap_or_else(|| "its dumps cannot be read".to_owned());
-    let place = newest.path.with_file_name(protocol::FLIGHT_RECORD);
-    vec![format!("flight recorder: {verdict}"), format!("its dumps are {}RANK", place.display())]
+    let verdict = verdict::diagnose(&dumps, ranks).unwrap_or_else(|| "its dumps cannot be read".to_owned());
+    let prefix = newest.path.with_file_name(protocol::FLIGHT_RECORD);
+    vec![format!("flight recorder: {verdict}"), format!("its dumps are {}RANK", prefix.display())]
 }
 
-/// The same for the attempt that a job's log belongs to, if the log is still in its node's folder.
+/// Like [`findings`], for the attempt that a job's log belongs to. The log must still be in its node's folder.
 pub fn findings_beside(log: &Path) -> Vec<String> {
-    let attempt = log.canonicalize().ok().filter(|log| log.ends_with(protocol::LOG));
-    let Some(attempt) = attempt.as_ref().and_then(|log| log.parent()?.parent()) else { return Vec::new() };
+    let Ok(log) = log.canonicalize() else { return Vec::new() };
+    if !log.ends_with(protocol::LOG) {
+        return Vec::new();
+    }
+    let Some(attempt) = log.parent().and_then(Path::parent) else { return Vec::new() };
     let nodes = (0..).map(|index| attempt.join(protocol::node_folder_name(index))).take_while(|node| node.is_dir());
     findings(&nodes.map(NodeFolder::new).collect::<Vec<_>>(), &[])
 }
 
-/// By rank. A file that cannot be looked at is left out, and its rank is then said to have no dump.
+fn read(file: &DumpFile) -> Option<Dump> {
+    if file.size > MAX_DUMP_SIZE {
+        return None;
+    }
+    Dump::parse(&fs::read(&file.path).ok()?)
+}
+
+/// Lists the dump files by rank. A file that cannot be examined is left out, so its rank is reported to have no dump.
 fn list(folders: &[NodeFolder]) -> BTreeMap<u32, DumpFile> {
     let describe = |entry: fs::DirEntry| {
         let rank = entry.file_name().to_str()?.strip_prefix(protocol::FLIGHT_RECORD)?.parse().ok()?;

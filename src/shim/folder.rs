@@ -1,4 +1,7 @@
-//! One node's folder for one attempt: everything that passes between the supervisor and the job.
+//! The supervisor's access to the folder of one node for one attempt.
+//!
+//! Everything that passes between the supervisor and the job is a file in this folder, as [`protocol`] defines. Reads
+//! return [`Unknown`] when they fail, so that an unavailable mount is never mistaken for a dead job.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
@@ -11,54 +14,106 @@ use crate::sys::procfs::{self, ProcessId};
 use crate::sys::reading::{self, Reading, Unknown};
 use crate::sys::{files, lock};
 
-/// The boot to which the pids in this folder belong.
+/// Holds the id of the boot to which the pids in this folder belong.
 const BOOT: &str = "boot";
-/// One line for each thing that the launch had to do without.
+/// Holds one warning on each line, for features that the launch had to do without.
 const WARNINGS: &str = "warnings";
-/// Who has said that the node is dead.
+/// Holds the name of whoever declared the node dead.
 const ASSUMED_DEAD: &str = "assumed-dead";
 
+/// The folder of one node for one attempt. It need not exist yet.
 #[derive(Clone, Debug)]
 pub struct NodeFolder(PathBuf);
 
-/// Who may write inside. The private folder above keeps the host's other users out either way.
+/// Who may write to a node's folder. In both cases, the private folder above it keeps out the host's other users.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Owner,
-    /// For a container that runs as a third user, and reaches the folder by a mount.
+    /// Any user. This is for a container that runs as neither the owner nor root, and reaches the folder by a mount.
     Anyone,
 }
 
-/// The shim's events, folded.
+/// A summary of all the events that a shim has recorded.
 #[derive(Debug, Default)]
 pub struct ShimReport {
+    /// The process of the job's command, once the shim has started it.
     pub started: Option<ProcessId>,
+    /// The launcher and the ranks, as the shim last found them.
     pub survey: Survey,
-    /// Some survey found a rank below a launcher.
+    /// Whether the shim has ever found both a launcher and a rank.
     pub had_ranks: bool,
+    /// The largest number of ranks that the shim has found at one time.
     pub most_ranks: usize,
+    /// Whether the shim itself was asked to stop, for example by `docker stop`.
     pub terminated: bool,
+    /// Whether the shim killed the job because the scheduler's task for it was killed.
     pub cut_off: bool,
+    /// Whether the stop signal has been sent.
     pub signalled: bool,
-    /// How many ranks it last asked to dump their flight recorders.
+    /// How many ranks the shim last asked to dump their flight recorders.
     pub asked_for_dumps: usize,
-    /// What the operator should hear of.
+    /// A warning to show to the operator.
     pub trouble: Option<String>,
+    /// How the job ended. It is set only when no process of the job is left.
     pub exit: Option<Exit>,
+    /// Whether the shim uses a newer protocol than this trainctl understands.
     pub newer_format: bool,
 }
 
 impl ShimReport {
+    /// Lists the processes that the shim has reported: the ranks, the launcher and the job's command.
     pub fn processes(&self) -> Vec<ProcessId> {
         self.survey.ranks.iter().map(|(_, rank)| *rank).chain(self.survey.launcher).chain(self.started).collect()
     }
 
-    /// For a job whose shim was killed, which is no reason to end it. `members` may be mere leftovers.
+    /// Whether a job whose shim was killed is still running, given the processes that remain of it in `members`.
+    ///
+    /// The shim's death is no reason to end the job, but `members` may be mere leftovers. The job counts as running if
+    /// its command or its launcher is among them, or a rank that may be saving after the stop signal. If the shim had
+    /// reported neither a command nor a launcher, any process counts.
     pub fn lives_among(&self, members: &[ProcessId]) -> bool {
         let leaders: Vec<ProcessId> = self.started.into_iter().chain(self.survey.launcher).collect();
-        let saving = self.survey.ranks.iter().map(|(_, rank)| rank).filter(|_| self.signalled);
-        leaders.iter().chain(saving).any(|process| members.contains(process))
-            || leaders.is_empty() && !members.is_empty()
+        if leaders.is_empty() {
+            return !members.is_empty();
+        }
+        let has_leader = leaders.iter().any(|leader| members.contains(leader));
+        let has_saving_rank = self.signalled && self.survey.ranks.iter().any(|(_, rank)| members.contains(rank));
+        has_leader || has_saving_rank
+    }
+
+    fn apply(&mut self, event: ShimEvent) {
+        match event {
+            ShimEvent::Format(format) => self.newer_format = format > protocol::FORMAT,
+            ShimEvent::Started(process) => self.started = Some(process),
+            ShimEvent::NotStarted(why) => self.exit = Some(Exit { not_started: Some(why), ..Exit::default() }),
+            ShimEvent::Surveyed(survey) => {
+                self.had_ranks |= survey.launcher.is_some() && !survey.ranks.is_empty();
+                self.most_ranks = self.most_ranks.max(survey.ranks.len());
+                self.survey = survey;
+            }
+            ShimEvent::Terminated | ShimEvent::EndedInSetup => self.terminated = true,
+            ShimEvent::ProxyKilled => self.cut_off = true,
+            ShimEvent::Signalled => {
+                self.signalled = true;
+                self.trouble = None;
+            }
+            ShimEvent::NotSignalled(why) => self.trouble = Some(format!("could not signal the job: {why}")),
+            ShimEvent::KilledLeftovers(names) => {
+                self.trouble =
+                    Some(format!("the job's command ended and left processes behind, which were killed: {names}"));
+            }
+            ShimEvent::AskedForDumps(count) => self.asked_for_dumps = count,
+            ShimEvent::RemovedSegments(count, first) => {
+                let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+                let removed = format!("removed the shared memory that the job had left: {first}{others}");
+                self.trouble = Some(match self.trouble.take() {
+                    Some(earlier) => format!("{earlier}; {removed}"),
+                    None => removed,
+                });
+            }
+            ShimEvent::ExitCode(code) => self.exit = Some(Exit { code: Some(code), ..Exit::default() }),
+            ShimEvent::ExitSignal(signal) => self.exit = Some(Exit { signal: Some(signal), ..Exit::default() }),
+        }
     }
 }
 
@@ -75,31 +130,40 @@ impl NodeFolder {
         self.0.join(name)
     }
 
-    /// Makes each file that the shim appends to, so that it stays the owner's even when the shim is root.
+    /// Writes everything that the shim needs to start: its executable, its spec and the probe.
+    ///
+    /// The files that the shim appends to are created here too, so that they belong to the run's owner even if the shim
+    /// runs as root.
     pub fn prepare(&self, spec: &Spec, access: Access) -> io::Result<()> {
-        self.write_the_files(spec, access).map_err(|error| match Unknown::new(&self.0, &error) {
+        self.write_files(spec, access).map_err(|error| match Unknown::new(&self.0, &error) {
             unknown if unknown.is_transient => unknown.into(),
             _ => error,
         })
     }
 
-    /// Makes the folder and its first file, which shows whether the mount takes writes.
+    /// Creates the folder and its first file, which shows whether the mount accepts writes.
     pub fn create(&self) -> Result<(), Unknown> {
         self.note(BOOT, &procfs::boot_id()).map_err(|error| Unknown::new(&self.0, &error))
     }
 
-    fn write_the_files(&self, spec: &Spec, access: Access) -> io::Result<()> {
-        let shared = if access == Access::Anyone { 0o077 } else { 0 };
+    fn write_files(&self, spec: &Spec, access: Access) -> io::Result<()> {
+        let (dir_mode, file_mode) = match access {
+            Access::Owner => (0o700, 0o600),
+            Access::Anyone => (0o777, 0o666),
+        };
         let cache = format!("{}/__pycache__", protocol::PROBE_DIR);
         for dir in ["", protocol::REQUESTS_DIR, protocol::STACKS_DIR, protocol::PROBE_DIR, &cache] {
             files::create_private_dir(&self.file(dir))?;
-            fs::set_permissions(self.file(dir), Permissions::from_mode(0o700 | shared))?;
+            fs::set_permissions(self.file(dir), Permissions::from_mode(dir_mode))?;
         }
-        let names =
-            [protocol::LOG, protocol::LOCK, protocol::SHIM_EVENTS, protocol::PROBE_EVENTS, protocol::STEP_COUNTER];
-        for name in names.into_iter().chain(spec.is_remote.then_some(protocol::BEAT)) {
+        let mut names =
+            vec![protocol::LOG, protocol::LOCK, protocol::SHIM_EVENTS, protocol::PROBE_EVENTS, protocol::STEP_COUNTER];
+        if spec.is_remote {
+            names.push(protocol::BEAT);
+        }
+        for name in names {
             let file = OpenOptions::new().create(true).append(true).open(self.file(name))?;
-            file.set_permissions(Permissions::from_mode(0o600 | shared & 0o066))?;
+            file.set_permissions(Permissions::from_mode(file_mode))?;
         }
         files::replace(&self.file(BOOT), procfs::boot_id().as_bytes(), files::READABLE)?;
         files::replace(&self.file(protocol::SPEC), spec.encode().as_bytes(), files::READABLE)?;
@@ -109,136 +173,129 @@ impl NodeFolder {
         files::replace(&self.file(protocol::PROGRAM), super::PROGRAM, 0o755)
     }
 
-    /// Drops what only a live job needs. The log and the records stay.
+    /// Removes the shim's executable and the probe, which only a running job needs. The log and the events are kept.
     pub fn tidy(&self) {
         let _ = fs::remove_file(self.file(protocol::PROGRAM));
         let _ = fs::remove_dir_all(self.file(protocol::PROBE_DIR));
     }
 
+    /// Whether the folder was created during this host's current boot, so that the pids in it are meaningful.
     pub fn is_of_this_boot(&self) -> Result<bool, Unknown> {
         Ok(self.read(BOOT)? == Some(procfs::boot_id()))
     }
 
-    /// Unlike `!is_of_this_boot()`, this is proof that no process of the job is left on this host.
+    /// Whether the folder records a different boot. Unlike `!is_of_this_boot()`, which is also true if no boot is
+    /// recorded, this proves that no process of the job is left on this host.
     pub fn is_of_another_boot(&self) -> Result<bool, Unknown> {
         Ok(self.read(BOOT)?.is_some_and(|boot| !boot.is_empty() && boot != procfs::boot_id()))
     }
 
-    /// Whether the shim's lock is held. A free lock is no proof of its death: locks may be missing, or hold per mount.
+    /// Whether the shim's lock is held. A free lock does not prove that the shim is dead, because the file system may
+    /// have no locks, or locks that apply to only one mount.
     pub fn shim_holds_its_lock(&self) -> Result<bool, Unknown> {
         let path = self.file(protocol::LOCK);
         lock::is_held(&path).map_err(|error| Unknown::new(&path, &error))
     }
 
+    /// Whether a shim has claimed this node's launch, so that the job may have started.
     pub fn is_claimed(&self) -> Result<bool, Unknown> {
-        // NFS remembers that a name was missing until its folder is opened again.
+        // NFS caches the absence of a file until its folder is opened again.
         drop(File::open(&self.0));
         Ok(reading::entry(&self.file(protocol::CLAIM)).known()?.is_some_and(|claim| claim.is_file()))
     }
 
+    /// Whether the launch was revoked before any shim claimed it, so that the job can never start.
     pub fn is_revoked(&self) -> Result<bool, Unknown> {
         Ok(reading::entry(&self.file(protocol::CLAIM)).known()?.is_some_and(|claim| claim.is_dir()))
     }
 
+    /// Whether the file `name` exists in the folder.
     pub fn has(&self, name: &str) -> Result<bool, Unknown> {
         reading::entry(&self.file(name)).exists()
     }
 
+    /// Returns the name of the node's host, if it has been recorded.
     pub fn host(&self) -> Result<Option<String>, Unknown> {
         Ok(self.read(protocol::HOST)?.filter(|name| !name.is_empty()))
     }
 
+    /// Writes a small file durably, and creates the folder if needed.
     pub fn note(&self, name: &str, text: &str) -> io::Result<()> {
         files::create_private_dir(&self.0)?;
         files::replace_durably(&self.file(name), text.as_bytes(), files::READABLE)
     }
 
-    /// Should the node come back, its shim kills the job at once.
+    /// Records that `by` has declared this unreachable node dead. If the node comes back, its shim kills the job at
+    /// once.
     pub fn assume_dead(&self, by: &str) -> io::Result<()> {
         self.revoke()?;
         files::optional(self.request(protocol::REQUEST_KILL))?;
         self.note(ASSUMED_DEAD, by)
     }
 
+    /// Returns who declared the node dead, if anyone has.
     pub fn assumed_dead_by(&self) -> Result<Option<String>, Unknown> {
         self.read(ASSUMED_DEAD)
     }
 
-    /// Forbids the job to start, unless a shim has claimed it already.
+    /// Permanently forbids the job to start, unless a shim has already claimed the launch.
     pub fn revoke(&self) -> io::Result<()> {
         match files::create_private_dir(&self.file(protocol::CLAIM)) {
             Err(_) if self.is_claimed() == Ok(true) => Ok(()),
-            // With no folder to read its spec from, on a full disk say, no shim can start either.
+            // If there is no spec, for example because the disk is full, no shim can start the job anyway.
             Err(_) if self.has(protocol::SPEC) == Ok(false) => Ok(()),
             other => other,
         }
     }
 
+    /// Reads the shim's events, and summarizes them.
     pub fn report(&self) -> Result<ShimReport, Unknown> {
         let mut report = ShimReport::default();
         for event in ShimEvent::parse_all(&self.read(protocol::SHIM_EVENTS)?.unwrap_or_default()) {
-            match event {
-                ShimEvent::Format(format) => report.newer_format = format > protocol::FORMAT,
-                ShimEvent::Started(process) => report.started = Some(process),
-                ShimEvent::NotStarted(why) => report.exit = Some(Exit { not_started: Some(why), ..Exit::default() }),
-                ShimEvent::Surveyed(survey) => {
-                    report.had_ranks |= survey.launcher.is_some() && !survey.ranks.is_empty();
-                    report.most_ranks = report.most_ranks.max(survey.ranks.len());
-                    report.survey = survey;
-                }
-                ShimEvent::Terminated | ShimEvent::EndedInSetup => report.terminated = true,
-                ShimEvent::CutOff => report.cut_off = true,
-                ShimEvent::Signalled => (report.signalled, report.trouble) = (true, None),
-                ShimEvent::NotSignalled(why) => report.trouble = Some(format!("could not signal the job: {why}")),
-                ShimEvent::KilledLeftovers(names) => {
-                    report.trouble =
-                        Some(format!("the job's command ended and left processes behind, which were killed: {names}"));
-                }
-                ShimEvent::AskedForDumps(count) => report.asked_for_dumps = count,
-                ShimEvent::RemovedSegments(count, first) => {
-                    let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-                    let removed = format!("removed the shared memory that the job had left: {first}{others}");
-                    report.trouble = Some(report.trouble.map_or(removed.clone(), |it| format!("{it}; {removed}")));
-                }
-                ShimEvent::ExitCode(code) => report.exit = Some(Exit { code: Some(code), ..Exit::default() }),
-                ShimEvent::ExitSignal(signal) => report.exit = Some(Exit { signal: Some(signal), ..Exit::default() }),
-            }
+            report.apply(event);
         }
         Ok(report)
     }
 
+    /// Reads the probe's events, and summarizes them.
     pub fn probe(&self) -> Result<ProbeReport, Unknown> {
         Ok(ProbeReport::parse(&self.read(protocol::PROBE_EVENTS)?.unwrap_or_default()))
     }
 
+    /// Reads the counter that the probe increases as training progresses. It is `None` until the probe first writes it.
     pub fn step_counter(&self) -> Result<Option<StepCounter>, Unknown> {
         let parse = |text: String| {
-            let (count, doing) = text.trim().split_once(' ')?;
-            Some(StepCounter { count: count.parse().ok()?, evaluating: doing == "eval" })
+            let (count, activity) = text.trim().split_once(' ')?;
+            Some(StepCounter { count: count.parse().ok()?, evaluating: activity == "eval" })
         };
         Ok(self.read(protocol::STEP_COUNTER)?.and_then(parse))
     }
 
-    /// Speaks for a shim that is not there.
+    /// Records an event on behalf of a shim that is not running.
     pub fn append(&self, event: &ShimEvent) -> io::Result<()> {
-        appending().open(self.file(protocol::SHIM_EVENTS))?.write_all(format!("{event}\n").as_bytes())
+        append_options().open(self.file(protocol::SHIM_EVENTS))?.write_all(format!("{event}\n").as_bytes())
     }
 
-    /// For a job that has died without a word: fails if its log takes no writes, which would explain that.
+    /// Writes a notice to the log of a job that died without any output. If this write fails, the failure explains why
+    /// the log is empty.
     pub fn note_an_empty_log(&self) -> Reading<()> {
-        let write = |log: &Path| appending().open(log)?.write_all(b"trainctl: the job left no output\n");
+        let write = |log: &Path| append_options().open(log)?.write_all(b"trainctl: the job left no output\n");
         reading::of(&self.file(protocol::LOG), write)
     }
 
+    /// Records a warning about the launch, which [`Self::warnings`] returns.
     pub fn warn(&self, message: &str) -> io::Result<()> {
-        writeln!(appending().create(true).open(self.file(WARNINGS))?, "{message}")
+        writeln!(append_options().create(true).open(self.file(WARNINGS))?, "{message}")
     }
 
     pub fn warnings(&self) -> Result<Vec<String>, Unknown> {
         Ok(self.read(WARNINGS)?.iter().flat_map(|text| text.lines()).map(str::to_owned).collect())
     }
 
-    /// The request is the target of a link: that is atomic, and needs no free block on a full disk.
+    /// Asks the shim to send the stop signal.
+    ///
+    /// The request is stored as the target of a symbolic link. Creating a link is atomic, and needs no free block on a
+    /// full disk.
     pub fn request_signal(&self, request: &SignalRequest) -> io::Result<()> {
         let (path, text) = (self.file(protocol::REQUEST_SIGNAL), request.to_string());
         match std::os::unix::fs::symlink(&text, &path) {
@@ -249,25 +306,29 @@ impl NodeFolder {
         }
     }
 
-    /// For the requests that are only a name.
+    /// Makes a request that has no arguments, such as [`protocol::REQUEST_KILL`], by creating its empty file.
     pub fn request(&self, name: &str) -> io::Result<()> {
-        appending().create(true).open(self.file(name)).map(drop)
+        append_options().create(true).open(self.file(name)).map(drop)
     }
 
-    /// `None` for a file that is known to be absent. None of these files begins with a zero byte.
+    /// Reads a text file of the folder. Returns `None` if the file is known to be absent.
     pub fn read(&self, name: &str) -> Result<Option<String>, Unknown> {
         let path = self.file(name);
         let text = reading::text(&path).known()?;
-        let zeros = text.as_ref().filter(|text| text.starts_with('\0'));
-        match zeros.map(|_| Unknown::implausible(&path, "it reads as zeros")) {
-            Some(unknown) if unknown.is_transient => Err(unknown),
-            _ => Ok(text),
+        // None of these files begins with a zero byte, so on a network file system such a read has gone wrong.
+        if text.as_ref().is_some_and(|text| text.starts_with('\0')) {
+            let unknown = Unknown::implausible(&path, "it reads as zeros");
+            if unknown.is_transient {
+                return Err(unknown);
+            }
         }
+        Ok(text)
     }
 }
 
-/// The job may write to this folder, and so could leave a link in a file's place.
-fn appending() -> OpenOptions {
+/// Returns options that append without following a link. The job can write to this folder, so it could have replaced a
+/// file with a link.
+fn append_options() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.append(true).custom_flags(nix::libc::O_NOFOLLOW);
     options

@@ -5,34 +5,34 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-const BUFFER: usize = 64 * 1024;
-/// Of a longer line only the end is read: another rank's step line may be stuck to it.
-const KEPT_OF_A_LONG_LINE: usize = 4 * 1024;
+const BUFFER_SIZE: usize = 64 * 1024;
+/// How much is kept of a line that does not fit in the buffer. The end is kept because another rank's logged step may
+/// have been appended to it.
+const LONG_LINE_TAIL: usize = 4 * 1024;
 
-/// Calls `each` for the lines from `offset` to the present end, and returns where to go on.
+/// Calls `each` for every line from byte `offset` to the current end of the file, and returns the offset from which to
+/// continue next time.
 ///
-/// A carriage return ends a line too, for progress bars. An unfinished last line is read only if `is_whole`.
-pub fn read_lines(path: &Path, offset: u64, is_whole: bool, mut each: impl FnMut(&str)) -> io::Result<u64> {
+/// A carriage return ends a line too, because progress bars use it. A last line with no line ending is read only if
+/// `is_complete` says that the log will not grow any more.
+pub fn read_lines(path: &Path, offset: u64, is_complete: bool, mut each: impl FnMut(&str)) -> io::Result<u64> {
     let file = File::open(path)?;
     let length = file.metadata()?.len();
-    // Shorter than before: somebody truncated it.
+    // If the file is shorter than before, it has been truncated, so start again from the beginning.
     let mut offset = if offset > length { 0 } else { offset };
-    let mut buffer = vec![0; usize::try_from(length - offset).map_or(BUFFER, |rest| rest.min(BUFFER))];
+    let mut buffer = vec![0; usize::try_from(length - offset).map_or(BUFFER_SIZE, |rest| rest.min(BUFFER_SIZE))];
     while offset < length {
         let filled = file.read_at(&mut buffer, offset)?;
         let chunk = &buffer[..filled];
         let mut consumed = 0;
         for end in memchr::memchr2_iter(b'\n', b'\r', chunk) {
-            match simdutf8::basic::from_utf8(&chunk[consumed..end]) {
-                Ok(line) => each(line),
-                Err(_) => each(&String::from_utf8_lossy(&chunk[consumed..end])),
-            }
+            each(&String::from_utf8_lossy(&chunk[consumed..end]));
             consumed = end + 1;
         }
-        if consumed == 0 && filled == BUFFER {
-            consumed = BUFFER - KEPT_OF_A_LONG_LINE;
+        if consumed == 0 && filled == BUFFER_SIZE {
+            consumed = BUFFER_SIZE - LONG_LINE_TAIL;
         } else if consumed == 0 {
-            if is_whole {
+            if is_complete {
                 each(&String::from_utf8_lossy(chunk));
                 offset += filled as u64;
             }
@@ -43,32 +43,34 @@ pub fn read_lines(path: &Path, offset: u64, is_whole: bool, mut each: impl FnMut
     Ok(offset)
 }
 
-/// Whether the log ends before `offset`, or goes on there in zeros. False if that cannot be read.
+/// Whether the log ends before `offset` or has only zeros there, as when a network file system has lost data. It is
+/// false if the log cannot be read.
 pub fn is_blank_at(path: &Path, offset: u64) -> bool {
-    let look = || {
-        let (file, mut start) = (File::open(path)?, [0; 64]);
-        let filled = file.read_at(&mut start, offset)?;
-        io::Result::Ok(file.metadata()?.len() < offset || filled > 0 && start[..filled].iter().all(|byte| *byte == 0))
-    };
-    look().is_ok_and(|is_blank| is_blank)
+    let Ok(file) = File::open(path) else { return false };
+    let mut sample = [0; 64];
+    let Ok(filled) = file.read_at(&mut sample, offset) else { return false };
+    let Ok(metadata) = file.metadata() else { return false };
+    let has_only_zeros = filled > 0 && sample[..filled].iter().all(|byte| *byte == 0);
+    metadata.len() < offset || has_only_zeros
 }
 
-/// Where the last `count` lines begin.
+/// Returns the byte offset at which the last `count` lines begin.
 pub fn start_of_last_lines(file: &File, count: usize) -> io::Result<u64> {
     let length = file.metadata()?.len();
     if count == 0 {
         return Ok(length);
     }
-    // The newline that ends the last line begins none.
-    let (mut end, mut left) = (length.saturating_sub(1), count);
-    let mut buffer = vec![0; BUFFER];
+    // Skip the last byte, because a newline there does not begin another line.
+    let mut end = length.saturating_sub(1);
+    let mut remaining = count;
+    let mut buffer = vec![0; BUFFER_SIZE];
     while end > 0 {
-        let size = usize::try_from(end).map_or(BUFFER, |end| end.min(BUFFER));
+        let size = usize::try_from(end).map_or(BUFFER_SIZE, |end| end.min(BUFFER_SIZE));
         end -= size as u64;
         file.read_exact_at(&mut buffer[..size], end)?;
         for newline in memchr::memrchr_iter(b'\n', &buffer[..size]) {
-            left -= 1;
-            if left == 0 {
+            remaining -= 1;
+            if remaining == 0 {
                 return Ok(end + newline as u64 + 1);
             }
         }
@@ -82,15 +84,16 @@ mod tests {
 
     use super::*;
 
-    fn lines(file: &tempfile::NamedTempFile, offset: &mut u64, is_whole: bool) -> Vec<String> {
+    fn lines(file: &tempfile::NamedTempFile, offset: &mut u64, is_complete: bool) -> Vec<String> {
         let mut lines = Vec::new();
-        *offset = read_lines(file.path(), *offset, is_whole, |line| lines.push(line.to_owned())).unwrap();
+        *offset = read_lines(file.path(), *offset, is_complete, |line| lines.push(line.to_owned())).unwrap();
         lines
     }
 
     #[test]
     fn a_line_is_read_once_and_only_when_it_is_finished() {
-        let (mut file, mut offset) = (tempfile::NamedTempFile::new().unwrap(), 0);
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        let mut offset = 0;
         file.write_all(b"a\xff\rstep 1").unwrap();
         assert_eq!(lines(&file, &mut offset, false), ["a\u{fffd}"]);
         file.write_all(b"23\nlast").unwrap();
@@ -101,19 +104,19 @@ mod tests {
 
     #[test]
     fn the_end_of_a_huge_line_is_kept() {
-        for length in [BUFFER - 7, BUFFER - 3, BUFFER, 10 * BUFFER + 1] {
+        for length in [BUFFER_SIZE - 7, BUFFER_SIZE - 3, BUFFER_SIZE, 10 * BUFFER_SIZE + 1] {
             let mut file = tempfile::NamedTempFile::new().unwrap();
             write!(file, "{}step 7\nnext\n", "x".repeat(length)).unwrap();
             let lines = lines(&file, &mut 0, false);
-            assert!(lines.len() == 2 && lines[0].ends_with("xstep 7") && lines[0].len() <= BUFFER, "{length}");
+            assert!(lines.len() == 2 && lines[0].ends_with("xstep 7") && lines[0].len() <= BUFFER_SIZE, "{length}");
         }
     }
 
     #[test]
     fn the_last_lines_are_found_from_the_end() {
         let mut file = tempfile::NamedTempFile::new().unwrap();
-        write!(file, "a\n{}\nb\n", "x".repeat(2 * BUFFER)).unwrap();
+        write!(file, "a\n{}\nb\n", "x".repeat(2 * BUFFER_SIZE)).unwrap();
         let start = |count| start_of_last_lines(file.as_file(), count).unwrap();
-        assert_eq!([start(1), start(2), start(9)], [2 * BUFFER as u64 + 3, 2, 0]);
+        assert_eq!([start(1), start(2), start(9)], [2 * BUFFER_SIZE as u64 + 3, 2, 0]);
     }
 }

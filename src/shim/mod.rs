@@ -1,4 +1,15 @@
-//! The supervisor's side of the shim. The shim itself is in `program/`, and the probe is `sitecustomize.py`.
+//! The shim and the probe, and the supervisor's means of talking to them.
+//!
+//! The shim is a small static program that is the parent of the job on each node. It outlives the supervisor, delivers
+//! signals and records how the job exited. The probe is a Python module that is loaded into the job, and reports which
+//! signal handlers are installed and how far training has come.
+//!
+//! - `program/` is the shim's source, which `build.rs` compiles. `sitecustomize.py` is the probe, and
+//!   `trainctl_torchtitan.py` is its hook for torchtitan.
+//! - [`protocol`] defines the files through which they all communicate, and [`roles`] finds the ranks among a job's
+//!   processes. Both are compiled into the shim and into trainctl.
+//! - [`NodeFolder`] is the supervisor's access to those files, and [`log`] reads the job's output.
+//! - [`stacks`] and [`flight_records`] gather evidence about which rank caused a hang.
 
 pub mod flight_records;
 mod folder;
@@ -11,7 +22,9 @@ pub mod stacks;
 
 pub use folder::{Access, NodeFolder};
 
+/// The shim's executable, which is written into each node's folder at launch.
 pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/trainctl-shim"));
+/// The name and the source of each of the probe's files.
 const PROBE: [(&str, &str); 2] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
     ("trainctl_torchtitan.py", include_str!("trainctl_torchtitan.py")),

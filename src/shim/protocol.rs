@@ -1,67 +1,91 @@
-//! What the shim, the probe and the supervisor tell each other: a few files in one folder per node and attempt.
+//! Defines the files through which the shim, the probe and the supervisor communicate.
 //!
-//! A live shim outlasts upgrades of trainctl, so this only ever grows, and readers skip lines that they do not know.
-//! The shim compiles this file too, so it uses the standard library alone.
+//! Each node of an attempt has its own folder. The supervisor writes a [`Spec`] there, and later creates request files.
+//! The shim appends [`ShimEvent`]s to one file, and the probe appends its own events to another.
+//!
+//! A running shim outlasts upgrades of trainctl, so this protocol may only be extended, and readers skip lines that
+//! they do not understand. The shim compiles this file too, so it uses only the standard library.
 
 use std::collections::HashMap;
 use std::fmt;
 
 use crate::sys::procfs::ProcessId;
 
+/// The protocol's version, which the shim records as its first event.
 pub const FORMAT: u32 = 1;
 
+/// The shim's executable.
 pub const PROGRAM: &str = "trainctl-shim";
+/// Holds the encoded [`Spec`].
 pub const SPEC: &str = "spec";
+/// Receives the job's stdout and stderr.
 pub const LOG: &str = "job.log";
-/// Locked for as long as the shim lives, where the file system has locks.
+/// The shim holds a lock on this file while it is running, if the file system has locks.
 pub const LOCK: &str = "shim.lock";
-/// Created exclusively: as a file by the one shim that may start the job, or as a folder to forbid that for good.
+/// Decides whether the job may start. It is created exclusively, either as a file by the one shim that starts the job,
+/// or as a folder by a supervisor that revokes the launch.
 pub const CLAIM: &str = "claim";
+/// The shim's error message if [`CLAIM`] already exists.
 pub const CLAIMED_BEFORE: &str = "this attempt was started before, or called off; use `trainctl start`";
+/// The advice that ends the shim's error message if the job's program cannot be run.
 pub const CHECK_THE_PROGRAM: &str = "check job.command or job.python";
+/// Holds one [`ShimEvent`] on each line.
 pub const SHIM_EVENTS: &str = "shim.events";
-/// Ends a line of [`SHIM_EVENTS`] whose write may have been cut short.
+/// Ends a line of [`SHIM_EVENTS`] whose write may have been cut short, so that readers skip the line.
 pub const TORN: &str = "\x18\n";
+/// Holds the probe's events, which [`ProbeReport`] parses.
 pub const PROBE_EVENTS: &str = "probe.events";
+/// The folder with the probe's source, which the shim puts first on `PYTHONPATH`.
 pub const PROBE_DIR: &str = "probe";
-/// Rewritten in place by a node's first rank: a count that grows with each step, and `eval` or `step`.
+/// Holds a count that grows as training progresses, followed by `step` or `eval`. The probe in the node's first rank
+/// rewrites it in place.
 pub const STEP_COUNTER: &str = "pulse";
-/// A count that the shim raises each second, for a supervisor on another host, where its lock may not show.
+/// Holds a count that the shim increases every second. It is for a supervisor on another host, which may not see the
+/// shim's lock.
 pub const BEAT: &str = "beat";
-/// The name of the machine, where that is not settled before the launch.
+/// Holds the name of the node's host, for when that is not fixed by the config.
 pub const HOST: &str = "host";
-/// One file per rank, named by its pid.
+/// The folder for stack dumps. It has one file for each rank, named after the rank's pid.
 pub const STACKS_DIR: &str = "stacks";
-/// Followed by a rank: that rank's dump of PyTorch's flight recorder.
+/// The start of the file name of a flight recorder dump. The rank's number follows it.
 pub const FLIGHT_RECORD: &str = "flight-recorder.";
-/// Created exclusively before the stop signal is sent, so that it is sent once whoever asks.
+/// Created exclusively before the stop signal is sent, so that the signal is sent only once.
 pub const SIGNALLED: &str = "signalled";
 
+/// The folder in which the supervisor creates its requests to the shim.
 pub const REQUESTS_DIR: &str = "requests";
-/// A symbolic link whose target is a [`SignalRequest`], or a file that holds one where there are no links.
+/// Asks for the stop signal. It is a symbolic link whose target is a [`SignalRequest`], or a file with that content if
+/// the file system has no links.
 pub const REQUEST_SIGNAL: &str = "requests/signal";
+/// Asks the shim to kill every process of the job.
 pub const REQUEST_KILL: &str = "requests/kill";
+/// Asks for a stack dump from each rank.
 pub const REQUEST_STACKS: &str = "requests/stacks";
+/// Asks for a flight recorder dump from each rank.
 pub const REQUEST_FLIGHT_RECORDS: &str = "requests/flight-records";
-/// The supervisor's word that the handler is armed, for a shim that gets SIGTERM and has no probe to ask.
+/// Created by the supervisor once it knows that the job is armed. A shim that receives SIGTERM relies on this if there
+/// is no probe.
 pub const ARMED: &str = "requests/armed";
 
-/// Marks every process of an attempt, so that they can be found if the shim is killed.
+/// The environment variable that marks every process of an attempt, so that they can be found if the shim is killed.
 pub const ATTEMPT_VARIABLE: &str = "TRAINCTL_ATTEMPT_ID";
 /// The real-time signal on which the probe dumps stacks.
 pub const STACKS_SIGNAL: i32 = 45;
 
-/// What the shim runs. Stored as NUL-separated `key=value` fields.
+/// What the shim is to run, and how it is to stop it. It is stored as NUL-separated `key=value` fields.
 #[derive(Debug, Default, PartialEq)]
 pub struct Spec {
     pub argv: Vec<String>,
     pub workdir: String,
-    /// A file without which the job cannot start. Only the shim sees the image's files.
+    /// A file that must exist for the job to start. The shim checks it, because only the shim sees the image's files.
     pub script: Option<String>,
+    /// The signal that makes the job save and exit.
     pub signal: i32,
+    /// Whether the signal goes to every rank, rather than only to the node's lowest rank.
     pub signal_all_ranks: bool,
+    /// Whether to load the probe into the job.
     pub probe: bool,
-    /// The supervisor is on another host.
+    /// Whether the supervisor is on another host.
     pub is_remote: bool,
 }
 
@@ -69,7 +93,8 @@ pub fn node_folder_name(node: impl fmt::Display) -> String {
     format!("node{node}")
 }
 
-/// One of a node's variables, by the name that launch scripts use and by torchrun's.
+/// Returns a rendezvous variable, such as `NODE_RANK`, under both of its names: the plain one that launch scripts read,
+/// and the `PET_` one that torchrun reads.
 pub fn rendezvous(name: &str, value: String) -> [(String, String); 2] {
     [(name.to_owned(), value.clone()), (format!("PET_{name}"), value)]
 }
@@ -83,7 +108,9 @@ impl Spec {
             format!("probe={}", self.probe),
             format!("remote={}", self.is_remote),
         ];
-        fields.extend(self.script.iter().map(|script| format!("script={script}")));
+        if let Some(script) = &self.script {
+            fields.push(format!("script={script}"));
+        }
         fields.extend(self.argv.iter().map(|argument| format!("arg={argument}")));
         fields.join("\0")
     }
@@ -106,6 +133,7 @@ impl Spec {
     }
 }
 
+/// A request to send a signal to some processes. Its text form is `SIGNAL PID:START PID:START ...`.
 #[derive(Debug, PartialEq)]
 pub struct SignalRequest {
     pub signal: i32,
@@ -126,39 +154,48 @@ impl fmt::Display for SignalRequest {
     }
 }
 
-/// The job's processes that matter, with pids as the job sees them.
+/// The roles of a job's processes on one node, with pids as the job sees them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Survey {
+    /// The process that starts the ranks, such as torchrun.
     pub launcher: Option<ProcessId>,
-    /// With no launcher and no rank: a program such as `docker`, through which the job runs out of sight.
+    /// The name of a program such as `docker` or `ssh`, through which the job runs where the shim cannot see it. It is
+    /// set only if there is no launcher and no rank.
     pub client: Option<String>,
-    /// Global rank and process, lowest rank first.
+    /// Each rank's global number and process, lowest rank first.
     pub ranks: Vec<(u32, ProcessId)>,
 }
 
 /// One line of [`SHIM_EVENTS`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum ShimEvent {
+    /// The version of the protocol that the shim uses.
     Format(u32),
+    /// The job's command was started as this process.
     Started(ProcessId),
+    /// The job's command could not be started, for this reason.
     NotStarted(String),
+    /// The launcher or the ranks have changed.
     Surveyed(Survey),
-    /// The shim itself was told to stop, by `docker stop` for instance.
+    /// The shim itself was asked to stop, for example by `docker stop`.
     Terminated,
-    /// What a scheduler knows as the job was killed, so the shim kills the rest.
-    CutOff,
+    /// The scheduler's task for the job was killed, so the shim is killing the job.
+    ProxyKilled,
+    /// The stop signal was sent.
     Signalled,
+    /// The stop signal could not be sent to any target, for this reason.
     NotSignalled(String),
-    /// It ended the job after [`ShimEvent::Terminated`], because the training loop had not begun.
+    /// After [`ShimEvent::Terminated`], the shim killed the job without a save, because training had not begun.
     EndedInSetup,
-    /// The names of processes that outlived the job's command.
+    /// The shim killed the processes with these names, which had outlived the job's command.
     KilledLeftovers(String),
-    /// How many ranks it asked to dump their flight recorders.
+    /// The shim asked this many ranks to dump their flight recorders.
     AskedForDumps(usize),
-    /// How many segments of shared memory the job had left, and the path of the first.
+    /// The shim removed shared memory segments that the job had left behind: their number, and the path of the first.
     RemovedSegments(usize, String),
-    /// The exit record: written once no process of the job is left.
+    /// The job exited with this code. This event is written only when no process of the job is left.
     ExitCode(i32),
+    /// Like [`ShimEvent::ExitCode`], for a job that was killed by this signal.
     ExitSignal(i32),
 }
 
@@ -170,12 +207,16 @@ impl fmt::Display for ShimEvent {
             Self::NotStarted(why) => write!(f, "not-started {}", why.replace('\n', " ")),
             Self::Surveyed(survey) => {
                 write!(f, "survey")?;
-                survey.launcher.iter().try_for_each(|launcher| write!(f, " launcher={launcher}"))?;
-                survey.client.iter().try_for_each(|client| write!(f, " client={client}"))?;
+                if let Some(launcher) = &survey.launcher {
+                    write!(f, " launcher={launcher}")?;
+                }
+                if let Some(client) = &survey.client {
+                    write!(f, " client={client}")?;
+                }
                 survey.ranks.iter().try_for_each(|(rank, process)| write!(f, " {rank}={process}"))
             }
             Self::Terminated => write!(f, "terminated"),
-            Self::CutOff => write!(f, "cut-off"),
+            Self::ProxyKilled => write!(f, "cut-off"),
             Self::Signalled => write!(f, "signalled"),
             Self::NotSignalled(why) => write!(f, "not-signalled {}", why.replace('\n', " ")),
             Self::EndedInSetup => write!(f, "ended-in-setup"),
@@ -189,6 +230,7 @@ impl fmt::Display for ShimEvent {
 }
 
 impl ShimEvent {
+    /// Parses the content of [`SHIM_EVENTS`], skipping lines that are unfinished, torn or unknown.
     pub fn parse_all(text: &str) -> impl Iterator<Item = Self> {
         whole_lines(text).filter(|line| !line.ends_with(TORN.trim_end())).filter_map(Self::parse)
     }
@@ -212,7 +254,7 @@ impl ShimEvent {
                 Self::Surveyed(survey)
             }
             "terminated" => Self::Terminated,
-            "cut-off" => Self::CutOff,
+            "cut-off" => Self::ProxyKilled,
             "signalled" => Self::Signalled,
             "not-signalled" => Self::NotSignalled(rest.to_owned()),
             "ended-in-setup" => Self::EndedInSetup,
@@ -229,38 +271,51 @@ impl ShimEvent {
     }
 }
 
-/// Where the probe saw a process be, inside a framework that it knows.
+/// How far a process has come, as seen by the probe's hooks in a framework that it knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Phase {
     #[default]
     Unknown,
-    /// Inside `pretrain()`, before the training loop.
+    /// Inside `pretrain()`, before the training loop. The job has nothing to save yet.
     Setup,
-    /// In set-up, writing an index cache that later launches would trust even if it were cut short.
+    /// In setup, writing an index cache. A kill now would leave a partial file that later launches would try to use.
     Caching,
+    /// In the training loop.
     Loop,
 }
 
-/// What the probe has said about one process.
+/// What the probe has reported about one process.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Probed {
+    /// The global rank, if the process is a rank.
     pub rank: Option<u32>,
+    /// Whether the process has a handler for [`STACKS_SIGNAL`].
     pub dumps_stacks: bool,
-    /// Signals that now have a handler which leads to a save.
+    /// The signals whose current handler leads to a save.
     pub armed: Vec<i32>,
-    /// Signals whose handler does something else, and its name.
+    /// The signals whose handler does something else, each with the handler's name.
     pub other_handlers: Vec<(i32, String)>,
-    /// A handler was armed and has been taken away, as at the end of training.
+    /// Whether an armed handler has been removed, as happens at the end of training.
     pub released: bool,
     pub phase: Phase,
+    /// Whether the framework is configured not to save checkpoints.
     pub saves_nothing: bool,
 }
 
-/// All of [`PROBE_EVENTS`], whose lines are `PID WORD ARGUMENTS`.
+impl Probed {
+    /// Drops what was known about the handler of `signal`, which has just been replaced.
+    fn forget_handler(&mut self, signal: i32) {
+        self.armed.retain(|armed| *armed != signal);
+        self.other_handlers.retain(|(other, _)| *other != signal);
+    }
+}
+
+/// What the probe has reported about each process of a node, by pid.
 #[derive(Debug, Default)]
 pub struct ProbeReport(HashMap<u32, Probed>);
 
 impl ProbeReport {
+    /// Parses the content of [`PROBE_EVENTS`], whose lines have the form `PID EVENT ARGUMENTS`.
     pub fn parse(text: &str) -> Self {
         let mut report = Self::default();
         for line in whole_lines(text) {
@@ -269,20 +324,22 @@ impl ProbeReport {
             let number = words.next().and_then(|number| number.parse::<i32>().ok());
             let probed = report.0.entry(pid).or_default();
             match (word, number) {
-                // A new interpreter under this pid: nothing said before holds.
+                // A new interpreter has started under this pid, so the earlier events no longer apply.
                 ("loaded", rank) => {
-                    *probed = Probed { rank: rank.and_then(|n| n.try_into().ok()), ..Probed::default() }
+                    *probed = Probed { rank: rank.and_then(|rank| rank.try_into().ok()), ..Probed::default() }
                 }
                 ("dumps-stacks", _) => probed.dumps_stacks = true,
-                ("armed" | "other-handler" | "no-handler", Some(signal)) => {
-                    probed.released |= word == "no-handler" && probed.armed.contains(&signal);
-                    probed.armed.retain(|armed| *armed != signal);
-                    probed.other_handlers.retain(|(other, _)| *other != signal);
-                    match word {
-                        "armed" => probed.armed.push(signal),
-                        "other-handler" => probed.other_handlers.push((signal, words.collect())),
-                        _ => {}
-                    }
+                ("armed", Some(signal)) => {
+                    probed.forget_handler(signal);
+                    probed.armed.push(signal);
+                }
+                ("other-handler", Some(signal)) => {
+                    probed.forget_handler(signal);
+                    probed.other_handlers.push((signal, words.collect()));
+                }
+                ("no-handler", Some(signal)) => {
+                    probed.released |= probed.armed.contains(&signal);
+                    probed.forget_handler(signal);
                 }
                 ("setup", _) => probed.phase = Phase::Setup,
                 ("caching", _) => probed.phase = Phase::Caching,
@@ -294,22 +351,24 @@ impl ProbeReport {
         report
     }
 
+    /// Returns what was reported about the process with `pid`, as the job sees its pid.
     pub fn of(&self, pid: u32) -> Option<&Probed> {
         self.0.get(&pid)
     }
 
+    /// Whether the probe has been loaded into any rank.
     pub fn saw_a_rank(&self) -> bool {
         self.0.values().any(|probed| probed.rank.is_some())
     }
 
-    /// The furthest that any process of the attempt has come.
+    /// Returns the furthest phase that any process on the node has reached.
     pub fn phase(&self) -> Phase {
         let reached = |phase: &Phase| self.0.values().any(|probed| probed.phase == *phase);
         [Phase::Loop, Phase::Caching, Phase::Setup].into_iter().find(reached).unwrap_or_default()
     }
 }
 
-/// A last line without its newline is still being written.
+/// Iterates over the lines that end in a newline. A last line without one is still being written.
 fn whole_lines(text: &str) -> impl Iterator<Item = &str> {
     text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'))
 }
@@ -336,7 +395,7 @@ mod tests {
     }
 
     #[test]
-    fn the_last_word_on_a_handler_counts() {
+    fn the_latest_event_for_a_handler_counts() {
         let report = ProbeReport::parse("5 loaded 0\n5 armed 2\n5 other-handler 2 lib.on int\n6 armed 2\n6 loaded 1\n");
         assert_eq!(report.of(5).unwrap().other_handlers, [(2, "lib.on int".to_owned())]);
         assert!(report.of(5).unwrap().armed.is_empty());

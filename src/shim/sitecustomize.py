@@ -1,8 +1,11 @@
 """trainctl's probe. Python loads it into every process of the job, through PYTHONPATH.
 
-It reports which signals lead to a save and whether the training loop has begun and moves, and dumps stacks on request.
-Nothing in it may break the job: each hook swallows its own errors, and only its own.
-The lines that it writes are read by `ProbeReport` in protocol.rs.
+The probe reports which signals have a handler that leads to a save, whether the training loop has begun, and whether
+steps are being completed. It also dumps the Python stacks on request. It learns these things by wrapping
+`signal.signal`, and by wrapping a few functions of each known framework when the job imports them.
+
+The probe must never break the job, so each hook swallows its own errors and lets the job's errors through. It must run
+on Python 3.7. `ProbeReport` in protocol.rs parses the events that it writes.
 """
 
 from __future__ import annotations
@@ -21,28 +24,31 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable
 
-_HERE = os.path.dirname(os.path.abspath(__file__))
-_FOLDER = os.path.dirname(_HERE)
+_PROBE_DIR = os.path.dirname(os.path.abspath(__file__))
+_NODE_FOLDER = os.path.dirname(_PROBE_DIR)
 _PID = os.getpid()
+# A rank stores its pid in this variable, so that its child processes know that they are not the rank.
 _RANK_PID_VARIABLE = "TRAINCTL_RANK_PID"
-_STACKS_SIGNAL = 45
+_STACKS_SIGNAL = 45  # the same as STACKS_SIGNAL in protocol.rs
 _TITAN_HOOK = "trainctl_torchtitan"
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch", b"ft_launcher")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT)
-# Their handlers end the process without a save.
-_NOT_THE_JOB = ("asyncio", "torch.distributed.elastic", "subprocess", "multiprocessing", "click", "wandb", "ray")
+# The signal handlers of these packages end the process without a save.
+_IGNORED_PACKAGES = ("asyncio", "torch.distributed.elastic", "subprocess", "multiprocessing", "click", "wandb", "ray")
 
-_handlers: dict[int, Any] = {}
-_said: dict[int, str] = {}
-_unsaid: list[str] = []
+_handlers: dict[int, Any] = {}  # the current handler of each stop signal
+_reported_handlers: dict[int, str] = {}  # the last event that was reported for each stop signal
+_unwritten_events: list[str] = []
 _in_a_known_framework = False
 _phase = ""
-_numpy_save: Any = None
-_pulses = 0
-_next_pulse = 0.0
+_numpy_save: Any = None  # the original numpy.save, once it has been wrapped
+_step_count = 0
+_next_step_count_at = 0.0
 
 
-def _harmless(function: Callable[..., None]) -> Callable[..., None]:
+def _ignore_errors(function: Callable[..., None]) -> Callable[..., None]:
+    """Returns a version of `function` that swallows its exceptions."""
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> None:
         try:
@@ -53,60 +59,64 @@ def _harmless(function: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-@_harmless
-def _say(line: str) -> None:
-    if os.getpid() != _PID:  # a forked worker speaks for nobody
+@_ignore_errors
+def _report(line: str) -> None:
+    """Appends an event to the events file. If the write fails, a background thread keeps trying."""
+    if os.getpid() != _PID:  # a forked worker must not report in its parent's name
         return
-    _unsaid.append(f"{_PID} {line}\n")
-    # With more than this line, a thread is at work already.
-    if len(_unsaid) == 1 and not _catch_up():
-        _thread.start_new_thread(_keep_trying, ())
+    _unwritten_events.append(f"{_PID} {line}\n")
+    # If earlier events are waiting, another thread is already writing them, and will write this one too.
+    if len(_unwritten_events) == 1 and not _write_events():
+        _thread.start_new_thread(_retry_until_written, ())
 
 
-def _catch_up() -> bool:
-    """Writes the lines that are waiting, in order. Returns whether the mount took them all."""
+def _write_events() -> bool:
+    """Writes the waiting events in order, and returns whether all of them were written."""
     try:
-        while _unsaid:
-            events = os.open(os.path.join(_FOLDER, "probe.events"), os.O_WRONLY | os.O_APPEND)
+        while _unwritten_events:
+            events = os.open(os.path.join(_NODE_FOLDER, "probe.events"), os.O_WRONLY | os.O_APPEND)
             try:
-                os.write(events, _unsaid[0].encode(errors="replace"))
+                os.write(events, _unwritten_events[0].encode(errors="replace"))
             finally:
                 os.close(events)
-            del _unsaid[0]
+            del _unwritten_events[0]
     except OSError:
         return False
     return True
 
 
-def _keep_trying() -> None:
-    """A lost line would leave a stop unsure of the handler for as long as the job runs."""
-    while not _catch_up():
+def _retry_until_written() -> None:
+    """Retries every second, because a lost event could leave the job looking unarmed for as long as it runs."""
+    while not _write_events():
         time.sleep(1)
 
 
-def _describe(number: int, handler: Any) -> str:
+def _handler_event(number: int, handler: Any) -> str:
+    """Returns the event that says whether `handler` leads to a save. In an unknown framework, it is assumed to."""
     if not callable(handler) or handler is signal.default_int_handler:
         return f"no-handler {number}"
     function = getattr(handler, "func", handler)  # functools.partial
     name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
     if "DistributedSignalHandler" in name or name.startswith(f"{_TITAN_HOOK}."):
         return f"armed {number}"
-    # Its loop looks at that handler alone.
-    if _in_a_known_framework or any(name.startswith(f"{package}.") for package in _NOT_THE_JOB):
+    # The training loop of a known framework checks only the handlers above, so no other handler can lead to a save.
+    if _in_a_known_framework or any(name.startswith(f"{package}.") for package in _IGNORED_PACKAGES):
         return f"other-handler {number} {name}"
     return f"armed {number}"
 
 
-@_harmless
+@_ignore_errors
 def _report_handlers() -> None:
+    """Reports each stop signal whose event has changed since it was last reported."""
     for number, handler in _handlers.items():
-        line = _describe(number, handler)
-        if _said.get(number, f"no-handler {number}") != line:
-            _said[number] = line
-            _say(line)
+        line = _handler_event(number, handler)
+        if _reported_handlers.get(number, f"no-handler {number}") != line:
+            _reported_handlers[number] = line
+            _report(line)
 
 
 def _watch_handlers() -> None:
+    """Wraps `signal.signal`, so that every change to the handler of a stop signal is reported."""
     install = signal.signal
 
     @functools.wraps(install)
@@ -120,23 +130,27 @@ def _watch_handlers() -> None:
     signal.signal = install_and_report
 
 
-def _enter(phase: str) -> None:
+def _enter_phase(phase: str) -> None:
     global _phase
     if _phase != "loop":  # a second pretrain() does not undo what the first one trained
         _phase = phase
-        _say(phase)
+        _report(phase)
 
 
-def _around(owner: Any, name: str, before: Callable[..., None] | None, after: Callable[..., None] | None) -> None:
+def _wrap(owner: Any, name: str, before: Callable[..., None] | None, after: Callable[..., None] | None) -> None:
+    """Replaces `owner.name` with a function that calls `before`, the original, and then `after`.
+
+    Both hooks get the original's arguments. `after` is skipped if the original raises.
+    """
     original = getattr(owner, name)
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         if before:
-            _harmless(before)(*args, **kwargs)
+            _ignore_errors(before)(*args, **kwargs)
         result = original(*args, **kwargs)
         if after:
-            _harmless(after)(*args, **kwargs)
+            _ignore_errors(after)(*args, **kwargs)
         return result
 
     setattr(owner, name, call)
@@ -144,48 +158,55 @@ def _around(owner: Any, name: str, before: Callable[..., None] | None, after: Ca
 
 def _begin_setup(*_: Any, **__: Any) -> None:
     global _numpy_save
-    _enter("setup")
+    _enter_phase("setup")
     # Megatron writes its index cache in place, and a later launch fails on a file that was cut short.
     numpy = sys.modules.get("numpy")
     if numpy and _phase == "setup" and not _numpy_save:
         _numpy_save = numpy.save
-        _around(numpy, "save", lambda *_, **__: _enter("caching"), lambda *_, **__: _enter("setup"))
+        _wrap(numpy, "save", lambda *_, **__: _enter_phase("caching"), lambda *_, **__: _enter_phase("setup"))
 
 
 def _begin_loop(*_: Any, **__: Any) -> None:
-    _enter("loop")
+    _enter_phase("loop")
 
 
-def _pulse(doing: str) -> None:
-    global _pulses
+def _write_step_counter(activity: str) -> None:
+    """Increases the count in the step counter file. Only the first rank of each node writes it."""
+    global _step_count
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return
-    _pulses += 1
-    pulse = os.open(os.path.join(_FOLDER, "pulse"), os.O_WRONLY)
+    _step_count += 1
+    counter = os.open(os.path.join(_NODE_FOLDER, "pulse"), os.O_WRONLY)
     try:
-        os.write(pulse, f"{_pulses:20} {doing}\n".encode())
+        os.write(counter, f"{_step_count:20} {activity}\n".encode())
     finally:
-        os.close(pulse)
+        os.close(counter)
 
 
-def _after_a_step(*_: Any, **__: Any) -> None:
-    global _next_pulse
-    if time.monotonic() >= _next_pulse:
-        _next_pulse = time.monotonic() + 0.5
-        _pulse("step")
+def _after_step(*_: Any, **__: Any) -> None:
+    """Updates the step counter, at most twice a second."""
+    global _next_step_count_at
+    if time.monotonic() >= _next_step_count_at:
+        _next_step_count_at = time.monotonic() + 0.5
+        _write_step_counter("step")
 
 
 def _patch_loop(module: ModuleType) -> None:
-    """Steps then show however seldom they are logged, and however late the log is."""
-    # Evaluation is hooked first: a pulse that left it out would have it taken for a hang.
-    _around(module, "evaluate_and_print_results", lambda *_, **__: _pulse("eval"), lambda *_, **__: _pulse("step"))
-    _around(module, "train_step", None, _after_a_step)
+    """Hooks the training loop, so that progress is visible even if steps are logged rarely or the log is delayed."""
+    # Hook evaluation first. If steps were counted and evaluations were not, a long evaluation would look like a hang.
+    _wrap(
+        module,
+        "evaluate_and_print_results",
+        lambda *_, **__: _write_step_counter("eval"),
+        lambda *_, **__: _write_step_counter("step"),
+    )
+    _wrap(module, "train_step", None, _after_step)
 
 
 def _arm_bridge(state: Any) -> None:
-    """Bridge up to 0.5.1 builds the handler that the recipe asks for, but never installs it."""
+    """Installs the signal handler that the recipe asks for. Bridge up to 0.5.1 builds it, but never installs it."""
     if not state.cfg.checkpoint.save:
-        _say("saves-nothing")
+        _report("saves-nothing")
     handler = state._signal_handler
     if state.cfg.train.exit_signal_handler and handler is not None and handler.original_handler is None:
         if isinstance(handler.sig, str):  # from a Hydra override
@@ -194,32 +215,33 @@ def _arm_bridge(state: Any) -> None:
 
 
 def _patch_bridge_state(module: ModuleType) -> None:
-    _around(module.GlobalState, "_set_signal_handler", None, _arm_bridge)
+    _wrap(module.GlobalState, "_set_signal_handler", None, _arm_bridge)
 
 
 def _patch_bridge_pretrain(module: ModuleType) -> None:
-    # The end of set-up is hooked first: if that fails, set-up must never be reported.
-    _around(module, "setup", None, _begin_loop)
-    _around(module, "pretrain", _begin_setup, None)
+    # Hook the end of setup first. If only its start were reported, a stop would kill a training job without a save.
+    _wrap(module, "setup", None, _begin_loop)
+    _wrap(module, "pretrain", _begin_setup, None)
 
 
 def _patch_megatron_lm(module: ModuleType) -> None:
     def begin_loop(*_: Any, **__: Any) -> None:
         _begin_loop()
         if not module.get_args().save:
-            _say("saves-nothing")
+            _report("saves-nothing")
 
-    _around(module, "train", begin_loop, None)
+    _wrap(module, "train", begin_loop, None)
     hooked_train = module.train
-    # A fork that swaps in its own loop would seem to be in set-up for ever.
-    _around(module, "pretrain", lambda *_, **__: _begin_setup() if module.train is hooked_train else None, None)
+    # Do not report setup if a fork of Megatron has replaced `train`, because the job would seem to stay in setup.
+    _wrap(module, "pretrain", lambda *_, **__: _begin_setup() if module.train is hooked_train else None, None)
     _patch_loop(module)
 
 
 def _hook_torchtitan(manager: Any) -> None:
+    """Loads the torchtitan hook by its path, because the probe's folder is no longer on `sys.path`."""
     import importlib.util
 
-    spec = importlib.util.spec_from_file_location(_TITAN_HOOK, os.path.join(_HERE, f"{_TITAN_HOOK}.py"))
+    spec = importlib.util.spec_from_file_location(_TITAN_HOOK, os.path.join(_PROBE_DIR, f"{_TITAN_HOOK}.py"))
     if spec and spec.loader:
         hook = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(hook)
@@ -230,16 +252,17 @@ def _patch_torchtitan(module: ModuleType) -> None:
     def begin_loop(manager: Any, *_: Any, **__: Any) -> None:
         _begin_loop()
         if not getattr(manager, "enable", True) or getattr(manager, "load_only", False):
-            _say("saves-nothing")
+            _report("saves-nothing")
         elif "TRAINCTL_SAVE_ON_SIGNAL" in os.environ:
             _hook_torchtitan(manager)
 
     if module.CheckpointManager.__module__ != module.__name__:
         return  # some versions keep the old module, which only imports the class from the new one
-    _around(module.CheckpointManager, "load", lambda *_, **__: _enter("setup"), begin_loop)
-    _around(module.CheckpointManager, "__init__", lambda *_, **__: _enter("setup"), None)
+    _wrap(module.CheckpointManager, "load", lambda *_, **__: _enter_phase("setup"), begin_loop)
+    _wrap(module.CheckpointManager, "__init__", lambda *_, **__: _enter_phase("setup"), None)
 
 
+# The function that patches each framework module, right after the module has been imported.
 _PATCHES = {
     "torchtitan.components.checkpoint": _patch_torchtitan,
     "torchtitan.components.checkpointer.dcp": _patch_torchtitan,
@@ -250,8 +273,12 @@ _PATCHES = {
 }
 
 
+def _patch_module(module: ModuleType) -> None:
+    _PATCHES[module.__name__](module)
+
+
 class _PatchOnImport:
-    """Finds nothing itself: it only arranges a call after the real loader has run."""
+    """An import hook that lets the other finders find a module in `_PATCHES`, and patches it once it has loaded."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         global _in_a_known_framework
@@ -262,24 +289,24 @@ class _PatchOnImport:
         for finder in sys.meta_path:
             spec = finder.find_spec(name, path, target) if finder is not self and hasattr(finder, "find_spec") else None
             if spec is not None:
-                _harmless(_around)(spec.loader, "exec_module", None, lambda module: _PATCHES[module.__name__](module))
+                _ignore_errors(_wrap)(spec.loader, "exec_module", None, _patch_module)
                 return spec
         return None
 
 
-@_harmless
+@_ignore_errors
 def _dump_stacks_on_request() -> None:
     import faulthandler
 
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    stacks = os.open(os.path.join(_FOLDER, "stacks", str(_PID)), flags, 0o644)
+    stacks = os.open(os.path.join(_NODE_FOLDER, "stacks", str(_PID)), flags, 0o644)
     os.fchmod(stacks, 0o644)  # the run's owner may not be the job's user
     faulthandler.register(_STACKS_SIGNAL, file=stacks, all_threads=True)
-    _say("dumps-stacks")
+    _report("dumps-stacks")
 
 
-def _names_a_launcher(arguments: list[bytes]) -> bool:
-    """Only the program itself counts, as in roles.rs."""
+def _runs_a_launcher(arguments: list[bytes]) -> bool:
+    """Whether a Python command line runs a launcher such as torchrun. This mirrors `runs_a_launcher` in roles.rs."""
     rest = iter(arguments[1:])
     for argument in rest:
         if argument == b"-c":
@@ -293,8 +320,9 @@ def _names_a_launcher(arguments: list[bytes]) -> bool:
     return False
 
 
-@_harmless
+@_ignore_errors
 def _start() -> None:
+    """Installs the hooks, and reports this process unless it is a worker or a helper of a rank."""
     with open("/proc/self/cmdline", "rb") as cmdline:
         arguments = cmdline.read().split(b"\0")
     if b"--multiprocessing-fork" in arguments:
@@ -302,22 +330,22 @@ def _start() -> None:
     _watch_handlers()
     sys.meta_path.insert(0, _PatchOnImport())
     # enroot's PyTorch hook gives a rank's variables to the whole task, and so to torchrun and to whatever starts it.
-    is_launcher = _names_a_launcher(arguments)
+    is_launcher = _runs_a_launcher(arguments)
     if is_launcher:
         os.environ.pop(_RANK_PID_VARIABLE, None)
     if os.environ.get(_RANK_PID_VARIABLE, str(_PID)) != str(_PID):
-        return  # a rank's helper, of which there may be thousands, stays quiet unless it trains
+        return  # a rank may start thousands of helpers, so a helper reports only what its hooks see
     rank = "-"
     if "LOCAL_RANK" in os.environ and not is_launcher:
         rank = os.environ.get("RANK", os.environ["LOCAL_RANK"])
         os.environ[_RANK_PID_VARIABLE] = str(_PID)
-    _say(f"loaded {rank}")
+    _report(f"loaded {rank}")
     _dump_stacks_on_request()
 
 
-def _load_the_images_own() -> None:
-    """Loads the `sitecustomize` that this one hides, exactly as Python would have."""
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+def _load_shadowed_sitecustomize() -> None:
+    """Loads the environment's own `sitecustomize`, which the probe shadows, exactly as Python would have."""
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _PROBE_DIR]
     probe = sys.modules.pop(__name__)
     sys.modules["trainctl_probe"] = probe
     try:
@@ -330,4 +358,4 @@ def _load_the_images_own() -> None:
 
 
 _start()
-_load_the_images_own()
+_load_shadowed_sitecustomize()

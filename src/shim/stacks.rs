@@ -1,7 +1,9 @@
-//! Has the probe say where each rank is, and tells which rank is somewhere else than the others.
+//! Collects the Python stack of each rank, and finds the rank that is most likely to be the cause of a hang.
+//!
+//! The shim signals each rank, and the probe in the rank appends its stacks to a file in the node's folder.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -9,47 +11,69 @@ use super::{NodeFolder, protocol};
 use crate::domain::run::Rank;
 use crate::sys::procfs::Process;
 
-const ANSWERS_WITHIN: Duration = Duration::from_secs(5);
+const DUMP_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// One rank's answer to a request for its stack.
 pub struct Stack {
     pub rank: u32,
+    /// The rank's pid on its host, if it is known.
     pub pid: Option<u32>,
-    /// As `ps` shows it.
+    /// The process's state as `ps` shows it. It is known only for a rank on this host.
     pub state: Option<char>,
+    /// Whether the probe is loaded in the rank. Without the probe, a rank cannot answer.
     pub has_the_probe: bool,
-    /// `None` for a rank that did not answer.
+    /// The stacks of all threads, as Python's `faulthandler` prints them. It is `None` if the rank did not answer.
     pub text: Option<String>,
 }
 
+/// Asks every rank for its stacks, and waits up to 5 seconds for the answers. `folders` has one folder for each node.
 pub fn dump(folders: &[NodeFolder], ranks: &[Rank]) -> io::Result<Vec<Stack>> {
-    let file_of =
-        |rank: &Rank| Some(folders.get(rank.node)?.file(protocol::STACKS_DIR).join(rank.inner_pid.to_string()));
-    let files: Vec<PathBuf> = ranks.iter().map(|rank| file_of(rank).unwrap_or_default()).collect();
-    let stack = |(rank, file): (&Rank, &PathBuf)| Stack {
-        rank: rank.rank,
-        pid: rank.host_pid,
-        state: rank.local_pid().and_then(Process::read).map(|process| process.state),
-        has_the_probe: file.exists(),
-        text: None,
-    };
-    let mut stacks: Vec<Stack> = ranks.iter().zip(&files).map(stack).collect();
-    // Each dump is appended to the ones before.
-    let read = || files.iter().map(|file| fs::read(file).unwrap_or_default()).collect::<Vec<_>>();
-    let (before, began) = (read(), Instant::now());
-    folders.iter().try_for_each(|folder| folder.request(protocol::REQUEST_STACKS))?;
+    let mut files = Vec::new();
+    let mut stacks = Vec::new();
+    for rank in ranks {
+        let file = dump_file(folders, rank).unwrap_or_default();
+        stacks.push(Stack {
+            rank: rank.rank,
+            pid: rank.host_pid,
+            state: rank.local_pid().and_then(Process::read).map(|process| process.state),
+            has_the_probe: file.exists(),
+            text: None,
+        });
+        files.push(file);
+    }
+
+    // The probe appends to its file, so the new dump is whatever follows the present content.
+    let old_lengths: Vec<usize> = files.iter().map(|file| fs::read(file).unwrap_or_default().len()).collect();
+    let started = Instant::now();
+    for folder in folders {
+        folder.request(protocol::REQUEST_STACKS)?;
+    }
     loop {
         std::thread::sleep(Duration::from_millis(100));
         let mut is_settled = true;
-        for ((stack, before), after) in stacks.iter_mut().zip(&before).zip(read()) {
-            let new = after.get(before.len()..).filter(|new| !new.is_empty());
-            let text = new.map(|new| String::from_utf8_lossy(new).into_owned());
-            is_settled &= text == stack.text && (text.is_some() || !stack.has_the_probe || stack.is_stopped());
+        for (index, stack) in stacks.iter_mut().enumerate() {
+            let text = text_after(&files[index], old_lengths[index]);
+            let is_still_writing = text != stack.text;
+            let is_yet_to_answer = text.is_none() && stack.has_the_probe && !stack.is_stopped();
+            if is_still_writing || is_yet_to_answer {
+                is_settled = false;
+            }
             stack.text = text;
         }
-        if is_settled || began.elapsed() > ANSWERS_WITHIN {
+        if is_settled || started.elapsed() > DUMP_TIMEOUT {
             return Ok(stacks);
         }
     }
+}
+
+fn dump_file(folders: &[NodeFolder], rank: &Rank) -> Option<PathBuf> {
+    Some(folders.get(rank.node)?.file(protocol::STACKS_DIR).join(rank.inner_pid.to_string()))
+}
+
+/// Returns what `file` holds after its first `offset` bytes, or `None` if there is nothing.
+fn text_after(file: &Path, offset: usize) -> Option<String> {
+    let bytes = fs::read(file).ok()?;
+    (bytes.len() > offset).then(|| String::from_utf8_lossy(&bytes[offset..]).into_owned())
 }
 
 impl Stack {
@@ -57,15 +81,18 @@ impl Stack {
         matches!(self.state, Some('T' | 't'))
     }
 
-    /// Of the main thread, which comes last. Innermost first.
+    /// Returns the frames of the main thread, innermost first. `faulthandler` prints that thread last.
     fn frames(&self) -> Vec<&str> {
         let main = self.text.as_deref().and_then(|text| text.rsplit("most recent call first):").next());
         main.into_iter().flat_map(str::lines).filter_map(|line| line.trim().strip_prefix("File ")).collect()
     }
 
-    fn place(&self) -> String {
+    /// Describes where the rank is, in words that can follow "rank 3 is".
+    fn location(&self) -> String {
+        if self.is_stopped() {
+            return "stopped by a signal".to_owned();
+        }
         match self.frames().first() {
-            _ if self.is_stopped() => "stopped by a signal".to_owned(),
             Some(frame) => format!("at {frame}"),
             None if self.state == Some('D') => "stuck in the kernel, on a disk or a device".to_owned(),
             None if self.has_the_probe => "not answering".to_owned(),
@@ -73,8 +100,8 @@ impl Stack {
         }
     }
 
-    /// Then it is a victim.
-    fn waits_for_others(&self) -> bool {
+    /// Whether the rank is in a collective or a synchronization. Such a rank is probably blocked by the one at fault.
+    fn is_waiting_for_peers(&self) -> bool {
         let is_a_wait = |frame: &&str| {
             ["torch/distributed/", "synchronize", "p2p_communication"].iter().any(|mark| frame.contains(mark))
         };
@@ -82,21 +109,28 @@ impl Stack {
     }
 }
 
+/// Names the ranks that are most likely to be holding up the others, in one sentence. Returns `None` with no stacks.
 pub fn odd_one_out(stacks: &[Stack]) -> Option<String> {
-    let mut by_place: HashMap<String, Vec<&Stack>> = HashMap::new();
-    stacks.iter().for_each(|stack| by_place.entry(stack.place()).or_default().push(stack));
-    let alike = |stack: &Stack| &by_place[&stack.place()];
-    let suspicion =
-        |stack: &&Stack| (!stack.is_stopped(), stack.text.is_some(), stack.waits_for_others(), alike(stack).len());
-    let odd = stacks.iter().min_by_key(suspicion)?;
-    let Some(other) = stacks.iter().filter(|other| other.place() != odd.place()).max_by_key(|other| alike(other).len())
-    else {
-        return Some(format!("every rank is {}", odd.place()));
+    let mut by_location: HashMap<String, Vec<&Stack>> = HashMap::new();
+    for stack in stacks {
+        by_location.entry(stack.location()).or_default().push(stack);
+    }
+    let group_of = |stack: &Stack| &by_location[&stack.location()];
+    // The lowest key is the most suspicious: a stopped rank, then a rank that did not answer, then a rank that is not
+    // waiting for its peers, and then the rank at the rarest location.
+    let sort_key = |stack: &&Stack| {
+        (!stack.is_stopped(), stack.text.is_some(), stack.is_waiting_for_peers(), group_of(stack).len())
     };
-    let names =
-        |stack| alike(stack).iter().map(|stack| format!("rank {}", stack.rank)).take(4).collect::<Vec<_>>().join(", ");
-    let verdict = if suspicion(&odd) == suspicion(&other) { "no rank stands out" } else { "the odd one out" };
-    Some(format!("{verdict}: {} is {}, while rank {} is {}", names(odd), odd.place(), other.rank, other.place()))
+    let odd = stacks.iter().min_by_key(sort_key)?;
+
+    let elsewhere = stacks.iter().filter(|other| other.location() != odd.location());
+    let Some(other) = elsewhere.max_by_key(|other| group_of(other).len()) else {
+        return Some(format!("every rank is {}", odd.location()));
+    };
+    let names: Vec<String> = group_of(odd).iter().take(4).map(|stack| format!("rank {}", stack.rank)).collect();
+    let names = names.join(", ");
+    let verdict = if sort_key(&odd) == sort_key(&other) { "no rank stands out" } else { "the odd one out" };
+    Some(format!("{verdict}: {names} is {}, while rank {} is {}", odd.location(), other.rank, other.location()))
 }
 
 #[cfg(test)]
@@ -104,18 +138,18 @@ mod tests {
     use super::*;
 
     fn verdict(files: &[&str]) -> String {
-        let stack = |(rank, file): (u32, &&str)| {
-            Stack {
-            rank,
-            pid: None,
-            state: Some(if file.is_empty() { 'T' } else { 'S' }),
-            has_the_probe: true,
-            text: (!file.is_empty()).then(|| {
-                format!("Thread 0x1 (most recent call first):\n  File \"{rank}.py\"\n\nThread 0x2 (most recent call first):\n  File \"{file}\"\n")
-            }),
-        }
-        };
-        odd_one_out(&(0..).zip(files).map(stack).collect::<Vec<_>>()).unwrap()
+        let stacks: Vec<Stack> = (0..).zip(files).map(|(rank, file)| stack_in(rank, file)).collect();
+        odd_one_out(&stacks).unwrap()
+    }
+
+    /// Makes the stack of a rank whose main thread is in `file`, or of a stopped rank if `file` is empty.
+    fn stack_in(rank: u32, file: &str) -> Stack {
+        let text = format!(
+            "Thread 0x1 (most recent call first):\n  File \"{rank}.py\"\n\n\
+             Thread 0x2 (most recent call first):\n  File \"{file}\"\n"
+        );
+        let (state, text) = if file.is_empty() { ('T', None) } else { ('S', Some(text)) };
+        Stack { rank, pid: None, state: Some(state), has_the_probe: true, text }
     }
 
     #[test]

@@ -1,6 +1,7 @@
-"""Has torchtitan save and leave on a signal to any one rank. The probe loads it where `job.save_on_signal` is set.
+"""Makes torchtitan save a checkpoint and exit when any one rank receives a signal.
 
-It relies on private names of torchtitan 0.2 to 0.4. Where one is missing it installs nothing, and no signal is sent.
+The probe loads this module if `job.save_on_signal` is set. It relies on private names in torchtitan 0.2 to 0.4. If one
+of them is missing, it installs no handler, so the job is not armed and trainctl sends no signal.
 """
 
 from __future__ import annotations
@@ -14,32 +15,35 @@ import torch.distributed as dist
 
 
 def calling_trainer() -> Any:
-    """The trainer that is loading its checkpoint. In 0.4 the manager has no reference to it."""
+    """Finds the trainer on the call stack, because in 0.4 the checkpoint manager has no reference to it."""
     frame = inspect.currentframe()
     while frame and not hasattr(frame.f_locals.get("self"), "should_continue_training"):
         frame = frame.f_back
     return frame.f_locals["self"] if frame else None
 
 
-def install(manager: Any, number: int) -> None:
+def install(manager: Any, signal_number: int) -> None:
+    """Installs the signal handler, and wraps `manager.save`, which the training loop calls after every step."""
     state = manager.states["train_state"]
     trainer = state if hasattr(state, "should_continue_training") else calling_trainer()
-    save, device = manager.save, state.device
+    save = manager.save
+    device = state.device
     wait_for_the_save = getattr(manager, "maybe_wait_for_saving", None) or manager._async_wait
     if trainer is None or not hasattr(manager, "_should_save"):
         return
-    is_asked = False
+    stop_requested = False
 
-    def ask(*_: Any) -> None:
-        nonlocal is_asked
-        is_asked = True
+    def request_stop(*_: Any) -> None:
+        nonlocal stop_requested
+        stop_requested = True
 
-    def save_or_leave(step: int, last_step: bool = False) -> Any:
-        anyone = torch.tensor([int(is_asked)], dtype=torch.int32, device=device)
-        dist.all_reduce(anyone, op=dist.ReduceOp.MAX)
-        if last_step or not anyone.item():
+    def save_and_maybe_stop(step: int, last_step: bool = False) -> Any:
+        # All ranks must agree to save, although only one of them may have received the signal.
+        any_rank_requested = torch.tensor([int(stop_requested)], dtype=torch.int32, device=device)
+        dist.all_reduce(any_rank_requested, op=dist.ReduceOp.MAX)
+        if last_step or not any_rank_requested.item():
             return save(step, last_step=last_step)
-        # An ordinary save: that of the last step holds the model alone.
+        # Force an ordinary save. A save with `last_step=True` would hold only the model, and could not be resumed.
         manager._should_save = lambda *_, **__: True
         print(f"trainctl: saving step {step} to leave", flush=True)
         saved = save(step, last_step=False)
@@ -48,5 +52,5 @@ def install(manager: Any, number: int) -> None:
         trainer.should_continue_training = lambda: False
         return saved
 
-    manager.save = save_or_leave
-    signal.signal(number, ask)
+    manager.save = save_and_maybe_stop
+    signal.signal(signal_number, request_stop)

@@ -1,91 +1,127 @@
-//! Tells from the ranks' dumps which rank did not join a collective.
+//! Compares the flight recorder dumps of all ranks, to find the rank that did not join a collective.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::dump::{Dump, Operation};
 
-const MOST_RANKS_NAMED: usize = 8;
+const MAX_RANKS_NAMED: usize = 8;
 
-/// The first collective of a process group that some rank waits in.
-struct Stuck<'a> {
+/// The earliest collective of a process group that is pending on some rank, and what each member of the group did.
+struct StuckCollective<'a> {
     operation: &'a Operation,
+    /// Members that are waiting in the collective.
     waiting: Vec<u32>,
-    /// Members whose dumps end before it.
+    /// Members whose dumps end before the collective.
     absent: Vec<u32>,
-    /// Members with no dump.
-    silent: Vec<u32>,
-    /// A member that called another collective in its place.
-    differing: Option<(u32, &'a Operation)>,
+    /// Members that left no dump.
+    without_dump: Vec<u32>,
+    /// A member that called a different collective at the same point, and the collective that it called.
+    mismatch: Option<(u32, &'a Operation)>,
 }
 
-/// `None` with no dump. `ranks` are all that the job is known to have had.
-pub fn of(dumps: &BTreeMap<u32, Dump>, ranks: &[u32]) -> Option<String> {
-    dumps.first_key_value()?;
-    let first_pending = |rank: &u32| dumps.get(rank)?.operations.iter().find(|operation| operation.is_pending);
-    let mut first_by_group: BTreeMap<&str, &Operation> = BTreeMap::new();
-    for operation in dumps.values().flat_map(|dump| &dump.operations).filter(|it| it.is_pending && it.number.is_some())
-    {
-        let first = first_by_group.entry(&operation.group).or_insert(operation);
-        if operation.number < first.number {
-            *first = operation;
+/// Explains in one sentence what the job is stuck on. `ranks` lists the ranks that the job is known to have had.
+/// Returns `None` if there are no dumps.
+pub fn diagnose(dumps: &BTreeMap<u32, Dump>, ranks: &[u32]) -> Option<String> {
+    if dumps.is_empty() {
+        return None;
+    }
+    let mut stuck: Vec<StuckCollective<'_>> =
+        earliest_pending_collectives(dumps).into_iter().map(|operation| examine(operation, dumps, ranks)).collect();
+    // If a collective lacks a rank that is waiting in another operation, it is only a symptom, so it goes last.
+    stuck.sort_by_key(|collective| collective.absent.iter().any(|rank| first_pending(dumps, *rank).is_some()));
+    Some(explain_collectives(&stuck, dumps).unwrap_or_else(|| explain_point_to_point(dumps)))
+}
+
+/// Returns the pending collective with the lowest sequence number in each process group.
+fn earliest_pending_collectives(dumps: &BTreeMap<u32, Dump>) -> Vec<&Operation> {
+    let mut by_group: BTreeMap<&str, &Operation> = BTreeMap::new();
+    for operation in dumps.values().flat_map(|dump| &dump.operations) {
+        if operation.is_pending && operation.number.is_some() {
+            let earliest = by_group.entry(&operation.group).or_insert(operation);
+            if operation.number < earliest.number {
+                *earliest = operation;
+            }
         }
     }
-    let mut stuck = Vec::from_iter(first_by_group.into_values().map(|operation| examine(operation, dumps, ranks)));
-    // A collective that lacks a rank which waits elsewhere is held up by that other one.
-    stuck.sort_by_key(|stuck| stuck.absent.iter().any(|rank| first_pending(rank).is_some()));
-
-    // A rank that is absent because it waits in another operation is a victim, so the others are looked for first.
-    let idle = stuck.iter().find_map(|stuck| {
-        let idle: Vec<u32> = stuck.absent.iter().copied().filter(|rank| first_pending(rank).is_none()).collect();
-        (!idle.is_empty()).then(|| format!("{} did not join {}", names(&idle), stuck.describe()))
-    });
-    let silent = stuck
-        .iter()
-        .find(|stuck| !stuck.silent.is_empty())
-        .map(|stuck| format!("{} left no dump, and may not have joined {}", names(&stuck.silent), stuck.describe()));
-    let differing = stuck.iter().find_map(|stuck| {
-        let (rank, other) = stuck.differing?;
-        Some(format!("rank {rank} called {} in place of {}", other.name, stuck.describe()))
-    });
-    let elsewhere = stuck.iter().find_map(|stuck| {
-        let rank = stuck.absent.first()?;
-        Some(format!("rank {rank} did not join {}; it waits in {}", stuck.describe(), describe(first_pending(rank)?)))
-    });
-    let joined =
-        stuck.first().map(|stuck| format!("every rank joined {}; suspect the network or a GPU", stuck.describe()));
-    idle.or(silent).or(differing).or(elsewhere).or(joined).or_else(|| {
-        let (waiting, others): (Vec<u32>, Vec<u32>) = dumps.keys().partition(|rank| first_pending(rank).is_some());
-        Some(match waiting.first().and_then(first_pending) {
-            None => "no rank with a dump waits in a collective".to_owned(),
-            Some(first) if others.is_empty() => {
-                format!("every rank waits for a peer, the first in {}", describe(first))
-            }
-            Some(first) => {
-                format!("{} did not answer a peer, such as rank {} in {}", names(&others), waiting[0], describe(first))
-            }
-        })
-    })
+    by_group.into_values().collect()
 }
 
-fn examine<'a>(operation: &'a Operation, dumps: &'a BTreeMap<u32, Dump>, ranks: &[u32]) -> Stuck<'a> {
+/// Returns the operation that `rank` is waiting in, if there is one.
+fn first_pending(dumps: &BTreeMap<u32, Dump>, rank: u32) -> Option<&Operation> {
+    dumps.get(&rank)?.operations.iter().find(|operation| operation.is_pending)
+}
+
+/// Tries the possible explanations, starting with the most conclusive. Returns `None` if no collective is stuck.
+fn explain_collectives(stuck: &[StuckCollective<'_>], dumps: &BTreeMap<u32, Dump>) -> Option<String> {
+    // An absent rank that waits in nothing is stuck in its own code, and is the likely cause.
+    for collective in stuck {
+        let idle: Vec<u32> =
+            collective.absent.iter().copied().filter(|rank| first_pending(dumps, *rank).is_none()).collect();
+        if !idle.is_empty() {
+            return Some(format!("{} did not join {}", rank_list(&idle), collective.describe()));
+        }
+    }
+    for collective in stuck {
+        if !collective.without_dump.is_empty() {
+            let ranks = rank_list(&collective.without_dump);
+            return Some(format!("{ranks} left no dump, and may not have joined {}", collective.describe()));
+        }
+    }
+    for collective in stuck {
+        if let Some((rank, other)) = collective.mismatch {
+            return Some(format!("rank {rank} called {} in place of {}", other.name, collective.describe()));
+        }
+    }
+    for collective in stuck {
+        if let Some(&rank) = collective.absent.first()
+            && let Some(other) = first_pending(dumps, rank)
+        {
+            let missed = collective.describe();
+            return Some(format!("rank {rank} did not join {missed}; it waits in {}", describe(other)));
+        }
+    }
+    Some(format!("every rank joined {}; suspect the network or a GPU", stuck.first()?.describe()))
+}
+
+/// Explains a stall in which no collective is pending, so that ranks can only be waiting in sends and receives.
+fn explain_point_to_point(dumps: &BTreeMap<u32, Dump>) -> String {
+    let (waiting, others): (Vec<u32>, Vec<u32>) = dumps.keys().partition(|rank| first_pending(dumps, **rank).is_some());
+    let Some(first) = waiting.first().and_then(|rank| first_pending(dumps, *rank)) else {
+        return "no rank with a dump waits in a collective".to_owned();
+    };
+    if others.is_empty() {
+        format!("every rank waits for a peer, the first in {}", describe(first))
+    } else {
+        format!("{} did not answer a peer, such as rank {} in {}", rank_list(&others), waiting[0], describe(first))
+    }
+}
+
+/// Works out the members of a pending collective's group, and sorts them by what they did at that collective.
+fn examine<'a>(operation: &'a Operation, dumps: &'a BTreeMap<u32, Dump>, ranks: &[u32]) -> StuckCollective<'a> {
     let Operation { group, number, .. } = operation;
     let listed = dumps.values().filter_map(|dump| dump.members.get(group)).max_by_key(|members| members.len());
     let mut members: BTreeSet<u32> = listed.into_iter().flatten().copied().collect();
-    let has_used_it = |dump: &Dump| dump.operations.iter().any(|other| other.group == *group);
-    members.extend(dumps.iter().filter(|(_, dump)| has_used_it(dump)).map(|(rank, _)| rank));
+    let has_used_group = |dump: &Dump| dump.operations.iter().any(|other| other.group == *group);
+    members.extend(dumps.iter().filter(|(_, dump)| has_used_group(dump)).map(|(rank, _)| rank));
     if operation.description == "default_pg" {
         members.extend(ranks.iter().chain(dumps.keys()));
     }
-    let mut stuck = Stuck { operation, waiting: Vec::new(), absent: Vec::new(), silent: Vec::new(), differing: None };
+    let mut stuck = StuckCollective {
+        operation,
+        waiting: Vec::new(),
+        absent: Vec::new(),
+        without_dump: Vec::new(),
+        mismatch: None,
+    };
     for rank in members {
         let Some(dump) = dumps.get(&rank) else {
-            stuck.silent.push(rank);
+            stuck.without_dump.push(rank);
             continue;
         };
         match dump.operations.iter().find(|other| other.group == *group && other.number >= *number) {
             None => stuck.absent.push(rank),
             Some(other) if other.number == *number && other.name != operation.name => {
-                stuck.differing.get_or_insert((rank, other));
+                stuck.mismatch.get_or_insert((rank, other));
             }
             Some(other) if other.is_pending => stuck.waiting.push(rank),
             Some(_) => {}
@@ -94,10 +130,10 @@ fn examine<'a>(operation: &'a Operation, dumps: &'a BTreeMap<u32, Dump>, ranks: 
     stuck
 }
 
-impl Stuck<'_> {
+impl StuckCollective<'_> {
     fn describe(&self) -> String {
         let verb = if self.waiting.len() == 1 { "waits" } else { "wait" };
-        format!("{}, in which {} {verb}", describe(self.operation), names(&self.waiting))
+        format!("{}, in which {} {verb}", describe(self.operation), rank_list(&self.waiting))
     }
 }
 
@@ -106,11 +142,12 @@ fn describe(Operation { group, description, number, name, .. }: &Operation) -> S
     format!("{name}{number} of process group {group} ({description})")
 }
 
-fn names(ranks: &[u32]) -> String {
-    let named = Vec::from_iter(ranks.iter().take(MOST_RANKS_NAMED).map(u32::to_string)).join(", ");
+/// Formats ranks for a message: `rank 1`, `ranks 0, 2`, or the first eight and a count of the rest.
+fn rank_list(ranks: &[u32]) -> String {
+    let named = Vec::from_iter(ranks.iter().take(MAX_RANKS_NAMED).map(u32::to_string)).join(", ");
     match ranks.len() {
         1 => format!("rank {named}"),
-        count if count > MOST_RANKS_NAMED => format!("ranks {named} and {} more", count - MOST_RANKS_NAMED),
+        count if count > MAX_RANKS_NAMED => format!("ranks {named} and {} more", count - MAX_RANKS_NAMED),
         _ => format!("ranks {named}"),
     }
 }
@@ -134,11 +171,11 @@ mod tests {
             members: BTreeMap::from([("t".to_owned(), vec![1, 2])]),
         };
         let dumps = (0..).zip(ranks).filter(|(_, words)| **words != "-").map(|(rank, words)| (rank, dump(words)));
-        of(&dumps.collect(), &[0, 1, 2]).unwrap()
+        diagnose(&dumps.collect(), &[0, 1, 2]).unwrap()
     }
 
     #[test]
-    fn the_rank_that_did_not_join_is_told_from_its_victims() {
+    fn the_rank_that_did_not_join_is_named_rather_than_those_that_wait_for_it() {
         assert_eq!(
             verdict(&["w1 w2? w3?", "w1", "w1 w2?"]),
             "rank 1 did not join all_reduce number 2 of process group w (default_pg), in which ranks 0, 2 wait"

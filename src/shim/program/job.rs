@@ -1,4 +1,4 @@
-//! Starting, signalling and killing a job's processes.
+//! Starts, signals and kills a job's processes.
 
 use std::env;
 use std::ffi::OsString;
@@ -11,15 +11,18 @@ use crate::protocol::{self, ProbeReport, ShimEvent, SignalRequest, Spec};
 use crate::sys::procfs::Process;
 use crate::sys::raw;
 
-/// Returns the job's pid. It gets `variables` beside the shim's own.
+/// Starts the job's command with `variables` added to the shim's environment, and returns its pid. An error is a
+/// message for the user.
 pub fn spawn(folder: &Path, spec: &Spec, variables: &[(&str, OsString)]) -> Result<u32, String> {
     let (program, arguments) = spec.argv.split_first().ok_or("the command is empty")?;
     env::set_current_dir(&spec.workdir).map_err(|error| format!("cannot enter workdir {}: {error}", spec.workdir))?;
-    if let Some(script) = spec.script.as_ref().filter(|script| !Path::new(script).exists()) {
+    if let Some(script) = &spec.script
+        && !Path::new(script).exists()
+    {
         return Err(format!("the job cannot see {script}; correct job.script, or mount its folder where the job runs"));
     }
 
-    // A file rather than a pipe: no reader has to stay alive, and the job never blocks on its output.
+    // The output goes to a file rather than a pipe, so the job never blocks on it and needs no running reader.
     let open_log = || {
         let log = OpenOptions::new().append(true).open(folder.join(protocol::LOG));
         log.map_err(|error| format!("cannot open the job's log: {error}"))
@@ -42,15 +45,19 @@ pub fn spawn(folder: &Path, spec: &Spec, variables: &[(&str, OsString)]) -> Resu
         .map_err(|error| format!("cannot run {program}: {error}; {}", protocol::CHECK_THE_PROGRAM))
 }
 
-/// Sends the stop signal unless `marker` shows that somebody already has.
+/// Sends the stop signal, unless the file `marker` shows that it has already been sent. Reaching any one target counts
+/// as success.
 pub fn signal_once(request: &SignalRequest, marker: &Path) -> ShimEvent {
-    // Any other failure, a full disk say, must not keep the job from saving.
+    // Any other failure to create the marker, such as a full disk, must not keep the job from saving.
     if File::create_new(marker).is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists) {
         return ShimEvent::Signalled;
     }
-    let send =
-        |target| raw::send_signal(target, request.signal).map_err(|error| format!("pid {}: {error}", target.pid));
-    let failures: Vec<String> = request.targets.iter().filter_map(|target| send(*target).err()).collect();
+    let mut failures = Vec::new();
+    for target in &request.targets {
+        if let Err(error) = raw::send_signal(*target, request.signal) {
+            failures.push(format!("pid {}: {error}", target.pid));
+        }
+    }
     if failures.len() < request.targets.len() {
         return ShimEvent::Signalled;
     }
@@ -58,18 +65,27 @@ pub fn signal_once(request: &SignalRequest, marker: &Path) -> ShimEvent {
     ShimEvent::NotSignalled(failures.join("; "))
 }
 
-/// Pass parents first, so that none lives to start its children again.
+/// Sends SIGKILL to every process, and returns the first error. A process that is already gone is no error.
+///
+/// List parents before their children, so that no parent gets the chance to restart a child.
 pub fn kill(processes: &[&Process]) -> io::Result<()> {
-    let results: Vec<_> = processes.iter().map(|process| raw::send_signal(process.id, raw::SIGKILL)).collect();
-    results
-        .into_iter()
-        .find(|result| result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::NotFound))
-        .unwrap_or(Ok(()))
+    let mut result = Ok(());
+    for process in processes {
+        if let Err(error) = raw::send_signal(process.id, raw::SIGKILL)
+            && error.kind() != io::ErrorKind::NotFound
+            && result.is_ok()
+        {
+            result = Err(error);
+        }
+    }
+    result
 }
 
+/// Reads the probe's events. A file that starts with a zero byte is a bad read from a network file system.
 pub fn read_probe(folder: &Path) -> io::Result<ProbeReport> {
-    match fs::read(folder.join(protocol::PROBE_EVENTS))? {
-        bytes if bytes.first() == Some(&0) => Err(io::ErrorKind::InvalidData.into()),
-        bytes => Ok(ProbeReport::parse(&String::from_utf8_lossy(&bytes))),
+    let bytes = fs::read(folder.join(protocol::PROBE_EVENTS))?;
+    if bytes.first() == Some(&0) {
+        return Err(io::ErrorKind::InvalidData.into());
     }
+    Ok(ProbeReport::parse(&String::from_utf8_lossy(&bytes)))
 }

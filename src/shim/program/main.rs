@@ -1,15 +1,23 @@
-//! The shim: a static program that is the parent of a job, and PID 1 of its container.
+//! The shim: a static program that is the parent of a job, and PID 1 if the job runs in a container.
 //!
-//! `build.rs` compiles it with plain rustc, so it uses the standard library alone.
+//! The first argument selects what it does:
+//!
+//! - `run FOLDER` starts the job and serves the supervisor's requests until the job has exited. See [`parent`], which
+//!   uses [`job`], [`events`], [`heartbeat`], [`flight_recorder`] and [`shared_memory`].
+//! - `tether` and `slurm-task` are what Ray and Slurm run. They start the shim through `detach` and `run-tethered`. See
+//!   [`scheduler_proxy`].
+//! - The other commands do one thing to a job that has no shim as its parent, and exit. See [`one_shot`].
+//!
+//! `build.rs` compiles the shim with plain rustc, so it uses only the standard library.
 
-mod beacon;
 mod events;
 mod flight_recorder;
+mod heartbeat;
 mod job;
 mod one_shot;
 mod parent;
 mod scheduler_proxy;
-mod segments;
+mod shared_memory;
 
 #[expect(dead_code, reason = "shared with the supervisor, which uses the other half")]
 #[path = "../protocol.rs"]
@@ -28,26 +36,33 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-/// Like Docker's own code for "the container could not run its command".
+use parent::StartedBy;
+
+/// The exit status if the shim itself fails. Docker uses the same status if it cannot run a container.
 const SHIM_FAILED: u8 = 125;
 
-/// These last as long as the job. Their file is in the run's folder, and a page that a mount fails to bring is fatal.
-const LONG_LIVED: [&str; 4] = ["run", scheduler_proxy::RUN, "tether", "slurm-task"];
+/// The commands that run for as long as the job does. They run from memory, because the executable is in the run's
+/// folder, and a page that a failing mount cannot deliver would kill the process.
+const LONG_RUNNING_COMMANDS: [&str; 4] = ["run", scheduler_proxy::RUN, "tether", "slurm-task"];
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    if arguments.first().is_some_and(|verb| LONG_LIVED.contains(&verb.as_str())) {
+    if arguments.first().is_some_and(|command| LONG_RUNNING_COMMANDS.contains(&command.as_str())) {
         sys::raw::run_from_memory(protocol::PROGRAM);
     }
     let result = match arguments.split_first() {
-        Some((verb, [folder])) if verb == "run" => parent::run(Path::new(folder), false),
-        Some((verb, [folder])) if verb == scheduler_proxy::RUN => parent::run(Path::new(folder), true),
-        Some((verb, [folder])) if verb == scheduler_proxy::DETACH => scheduler_proxy::detach(folder),
-        Some((verb, [folder, mark])) if verb == "tether" => scheduler_proxy::hold(Path::new(folder), mark, Vec::new()),
-        Some((verb, [folder, mark])) if verb == "slurm-task" => {
-            scheduler_proxy::hold_for_slurm(Path::new(folder), mark)
+        Some((command, [folder])) if command == "run" => parent::run(Path::new(folder), StartedBy::Supervisor),
+        Some((command, [folder])) if command == scheduler_proxy::RUN => {
+            parent::run(Path::new(folder), StartedBy::SchedulerProxy)
         }
-        Some((verb, rest)) => one_shot::run(verb, rest).map(|()| 0),
+        Some((command, [folder])) if command == scheduler_proxy::DETACH => scheduler_proxy::detach(folder),
+        Some((command, [folder, attempt_id])) if command == "tether" => {
+            scheduler_proxy::run(Path::new(folder), attempt_id, Vec::new())
+        }
+        Some((command, [folder, attempt_id])) if command == "slurm-task" => {
+            scheduler_proxy::run_slurm_task(Path::new(folder), attempt_id)
+        }
+        Some((command, rest)) => one_shot::run(command, rest).map(|()| 0),
         None => Err(io::Error::other("this program is started by trainctl")),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -1,6 +1,13 @@
-//! Single errands on a job that has no shim for a parent: one that was attached, or whose shim was killed.
+//! Commands that do one thing to a job that has no shim as its parent: an attached job, or one whose shim was killed.
 //!
-//! They run as the job's user and in its container, where its environment can be read and its pids mean something.
+//! They run as the job's user and in its container, where its environment can be read and its pids are valid. Each
+//! `PROCESS` argument has the form `PID:START`.
+//!
+//! - `survey FOLDER PROCESS...` prints the launcher and the ranks among the processes and their descendants.
+//! - `signal MARKER REQUEST` sends the stop signal once, and prints the outcome.
+//! - `kill PROCESS...` kills the processes and their descendants.
+//! - `members ATTEMPT PROCESS...` prints the attempt's marked processes, the given ones, and all their descendants.
+//! - `paths PROCESS` prints the process's working folder, and then each file that its output reaches.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -9,37 +16,44 @@ use crate::protocol::{ATTEMPT_VARIABLE, ShimEvent, SignalRequest};
 use crate::sys::procfs::{ProcessId, Table};
 use crate::{job, roles};
 
-pub fn run(verb: &str, arguments: &[String]) -> io::Result<()> {
-    let misuse = || io::Error::other(format!("cannot understand `{verb} {}`", arguments.join(" ")));
-    let roots = |words: &[String]| words.iter().map(|word| ProcessId::parse(word)).collect::<Option<Vec<_>>>();
+pub fn run(command: &str, arguments: &[String]) -> io::Result<()> {
+    let usage_error = || io::Error::other(format!("cannot understand `{command} {}`", arguments.join(" ")));
     let mut out = io::stdout();
-    match (verb, arguments) {
+    match (command, arguments) {
         ("survey", [folder, processes @ ..]) => {
             let table = Table::read();
-            let members = table.family(&roots(processes).ok_or_else(misuse)?);
+            let members = table.family(&parse_processes(processes).ok_or_else(usage_error)?);
             // A container that trainctl did not launch has neither the folder nor a probe.
             let probe = job::read_probe(Path::new(folder)).unwrap_or_default();
             let survey = roles::survey(&table, &members, &probe);
             writeln!(out, "{}", ShimEvent::Surveyed(survey))
         }
         ("signal", [marker, request]) => {
-            writeln!(out, "{}", job::signal_once(&SignalRequest::parse(request).ok_or_else(misuse)?, Path::new(marker)))
+            let request = SignalRequest::parse(request).ok_or_else(usage_error)?;
+            writeln!(out, "{}", job::signal_once(&request, Path::new(marker)))
         }
-        ("kill", processes) => job::kill(&Table::read().family(&roots(processes).ok_or_else(misuse)?)),
-        ("members", [mark, processes @ ..]) => {
+        ("kill", processes) => {
+            let roots = parse_processes(processes).ok_or_else(usage_error)?;
+            job::kill(&Table::read().family(&roots))
+        }
+        ("members", [attempt_id, processes @ ..]) => {
             let table = Table::read();
-            let roots = [table.with_variable(ATTEMPT_VARIABLE, mark), roots(processes).ok_or_else(misuse)?].concat();
+            let mut roots = table.with_variable(ATTEMPT_VARIABLE, attempt_id);
+            roots.extend(parse_processes(processes).ok_or_else(usage_error)?);
             table.family(&roots).iter().try_for_each(|process| writeln!(out, "{}", process.id))
         }
-        // Its working folder, then each file that its output reaches.
         ("paths", [process]) => {
             let table = Table::read();
-            let family = table.family(&[ProcessId::parse(process).ok_or_else(misuse)?]);
-            let writer = family.first().ok_or_else(misuse)?;
+            let family = table.family(&[ProcessId::parse(process).ok_or_else(usage_error)?]);
+            let writer = family.first().ok_or_else(usage_error)?;
             let files = roles::output_files(&table, writer).into_iter().filter(|file| file.is_file());
             let mut paths = writer.link("cwd").into_iter().chain(files);
             paths.try_for_each(|path| writeln!(out, "{}", path.display()))
         }
-        _ => Err(misuse()),
+        _ => Err(usage_error()),
     }
+}
+
+fn parse_processes(words: &[String]) -> Option<Vec<ProcessId>> {
+    words.iter().map(|word| ProcessId::parse(word)).collect()
 }

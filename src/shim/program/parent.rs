@@ -1,4 +1,8 @@
-//! The shim's life as the job's parent: claim the attempt, start the job, serve requests, record the exit.
+//! The shim's main role, as the job's parent: it claims the launch, starts the job, serves the supervisor's requests
+//! and records the exit.
+//!
+//! The shim is a subreaper, so every process of the job stays its descendant. It records the exit only when it has no
+//! children left, which proves that the job is entirely gone.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions, TryLockError};
@@ -8,28 +12,38 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use crate::events::Events;
+use crate::events::EventWriter;
 use crate::flight_recorder::FlightRecorder;
 use crate::protocol::{self, Phase, ProbeReport, ShimEvent, SignalRequest, Spec, Survey};
-use crate::scheduler_proxy::Lifeline;
-use crate::segments::Segments;
+use crate::scheduler_proxy::ProxyPipe;
+use crate::shared_memory::SegmentTracker;
 use crate::sys::procfs::{Process, ProcessId, Table};
 use crate::sys::raw::{self, Reaped, Waker};
-use crate::{beacon, job, roles};
+use crate::{heartbeat, job, roles};
 
-const QUICK: Duration = Duration::from_millis(100);
-/// How often requests are looked for where inotify does not report them.
-const POLL: Duration = Duration::from_secs(1);
-/// Surveys read all of /proc, so they grow rarer while nothing changes.
-const RAREST_SURVEY: Duration = Duration::from_secs(30);
-/// Lets a `tee` or an uploader finish after the job has.
+/// How often the shim polls while the job's processes are changing or being killed.
+const FAST_POLL: Duration = Duration::from_millis(100);
+/// How often the shim checks for requests, in case inotify does not report them.
+const NORMAL_POLL: Duration = Duration::from_secs(1);
+/// A survey reads all of /proc, so the interval between surveys doubles up to this limit while nothing changes.
+const MAX_SURVEY_INTERVAL: Duration = Duration::from_secs(30);
+/// How long other processes may outlive the job's command, so that a `tee` or an uploader can finish.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 
-/// Returns the job's status the way a shell would.
-pub fn run(folder: &Path, is_tethered: bool) -> io::Result<u8> {
+/// What started the shim.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StartedBy {
+    /// The supervisor, directly or as a container's entrypoint.
+    Supervisor,
+    /// A scheduler's proxy, whose pipe is the shim's stdin.
+    SchedulerProxy,
+}
+
+/// Runs the job that the node's `folder` describes, and returns its exit status in the form that a shell would report.
+pub fn run(folder: &Path, started_by: StartedBy) -> io::Result<u8> {
     let mut waker = Waker::new(&[raw::SIGCHLD, raw::SIGTERM, raw::SIGINT, raw::SIGHUP])?;
     let _lock = claim(folder)?;
-    let mut events = Events::open(folder)?;
+    let mut events = EventWriter::open(folder)?;
     raw::become_subreaper()?;
     waker.watch(&folder.join(protocol::REQUESTS_DIR));
     waker.watch(&folder.join(protocol::PROBE_EVENTS));
@@ -37,16 +51,17 @@ pub fn run(folder: &Path, is_tethered: bool) -> io::Result<u8> {
     let me = ProcessId::of(std::process::id()).ok_or_else(|| io::Error::other("/proc is not mounted"))?;
     let spec = Spec::decode(&fs::read_to_string(folder.join(protocol::SPEC))?);
     if spec.is_remote {
-        beacon::start(folder.to_owned());
+        heartbeat::start(folder.to_owned());
     }
-    let lifeline = is_tethered.then(|| Lifeline::watch(me));
-    let (recorder, segments) = (FlightRecorder::new(folder), Segments::new());
+    let proxy_pipe = (started_by == StartedBy::SchedulerProxy).then(|| ProxyPipe::watch(me));
+    let recorder = FlightRecorder::new(folder);
+    let segments = SegmentTracker::new();
     let pid = job::spawn(folder, &spec, &recorder.variables).map_err(|why| {
         events.close_with(&ShimEvent::NotStarted(why.clone()));
         io::Error::other(why)
     })?;
-    events.note(&ShimEvent::Started(ProcessId::of(pid).unwrap_or(ProcessId { pid, start: 0 })));
-    // For whoever looks at `docker logs`.
+    events.record(&ShimEvent::Started(ProcessId::of(pid).unwrap_or(ProcessId { pid, start: 0 })));
+    // This line is for a user who runs `docker logs`.
     let _ = writeln!(io::stdout(), "The job's output goes to a file: run `trainctl logs` in {}", spec.workdir);
 
     let mut parent = Parent {
@@ -54,14 +69,14 @@ pub fn run(folder: &Path, is_tethered: bool) -> io::Result<u8> {
         spec,
         events,
         me,
-        lifeline,
+        proxy_pipe,
         recorder,
         segments,
-        main: pid,
-        ended: None,
+        main_pid: pid,
+        main_exit: None,
         wrapper_status: None,
         survey: Survey::default(),
-        survey_pause: QUICK,
+        survey_interval: FAST_POLL,
         next_survey: Instant::now(),
         probe: ProbeReport::default(),
         probe_length: 0,
@@ -72,30 +87,20 @@ pub fn run(folder: &Path, is_tethered: bool) -> io::Result<u8> {
         killing: false,
     };
     let status = parent.serve(&mut waker);
-    parent.recorder.remove_pipes();
-    // A job that has succeeded may have left a segment on purpose.
-    let removed = if status.success() { Vec::new() } else { parent.segments.remove() };
-    if !removed.is_empty() {
-        parent.events.note(&ShimEvent::RemovedSegments(removed.len(), removed[0].clone()));
-    }
-    let (record, code) = match (status.code(), status.signal()) {
-        (Some(code), _) => (ShimEvent::ExitCode(code), code),
-        (None, signal) => (ShimEvent::ExitSignal(signal.unwrap_or(0)), 128 + signal.unwrap_or(0)),
-    };
-    // The log first: whoever sees the record may take the log for whole.
-    let _ = OpenOptions::new().append(true).open(folder.join(protocol::LOG)).and_then(|log| log.sync_data());
-    parent.events.close_with(&record);
-    Ok(u8::try_from(code).unwrap_or(u8::MAX))
+    parent.clean_up(status);
+    Ok(parent.record_exit(status))
 }
 
-/// The lock comes first, so where locks work, a claim with a free lock means that the shim is gone.
+/// Claims the right to start the job, and returns the lock file, which must stay open while the shim runs.
+///
+/// The lock is taken before the claim. So where locks work, a claim with a free lock means that the shim is gone.
 fn claim(folder: &Path) -> io::Result<File> {
     let explain = |error: io::Error| io::Error::other(format!("cannot claim {}: {error}", folder.display()));
     let lock = OpenOptions::new().write(true).open(folder.join(protocol::LOCK)).map_err(explain)?;
     // Readers hold the lock for an instant to test it.
     let deadline = Instant::now() + Duration::from_secs(5);
     while let Err(error) = lock.try_lock() {
-        // The claim is exclusive without it, and the supervisor then looks for the shim's process.
+        // Without locks the claim is still exclusive, and the supervisor checks for the shim's process instead.
         if matches!(error, TryLockError::Error(_)) {
             break;
         }
@@ -111,221 +116,307 @@ fn claim(folder: &Path) -> io::Result<File> {
     }
 }
 
+/// The shim's state while the job is running.
 struct Parent {
     folder: PathBuf,
     spec: Spec,
-    events: Events,
+    events: EventWriter,
     me: ProcessId,
-    lifeline: Option<Lifeline>,
+    proxy_pipe: Option<ProxyPipe>,
     recorder: FlightRecorder,
-    segments: Segments,
-    /// The process whose exit ends the job: the command, or a trainer that it left running.
-    main: u32,
-    ended: Option<(ExitStatus, Instant)>,
-    /// The command's own status, while a trainer that it left behind runs on.
+    segments: SegmentTracker,
+    /// The process whose exit ends the job. It is the job's command, or a trainer that the command left running.
+    main_pid: u32,
+    /// How and when the main process exited.
+    main_exit: Option<(ExitStatus, Instant)>,
+    /// The exit status of the job's command, if the command exited and left a trainer running.
     wrapper_status: Option<ExitStatus>,
+    /// The launcher and the ranks, as the last survey found them.
     survey: Survey,
-    survey_pause: Duration,
+    survey_interval: Duration,
     next_survey: Instant,
     probe: ProbeReport,
+    /// The size of the probe's events file when `probe` was read.
     probe_length: u64,
+    /// Whether the shim itself has been asked to stop, by SIGTERM or SIGINT.
     terminated: bool,
     /// The ranks that were sent the stop signal.
     signalled: Vec<ProcessId>,
-    /// All the ranks that there were then.
+    /// All the ranks that existed when the stop signal was sent.
     ranks_at_signal: Vec<(u32, ProcessId)>,
+    /// Whether any survey has found a launcher.
     had_launcher: bool,
+    /// Whether the job is being killed. Once this is set, every iteration kills whatever is left.
     killing: bool,
 }
 
 impl Parent {
-    /// Returns once no process of the job is left.
+    /// Runs the shim's loop, and returns the job's exit status once no process of the job is left.
     fn serve(&mut self, waker: &mut Waker) -> ExitStatus {
         loop {
             if let Some(status) = self.reap() {
                 return status;
             }
-            self.look();
-            self.segments.look(self.me);
+            self.events.retry_unwritten();
+            self.survey_if_due();
+            self.segments.scan(self.me);
             self.serve_requests();
             self.stop_if_terminated();
-            self.wind_up();
+            self.kill_remains();
 
-            let busy = self.killing || self.ended.is_some();
-            let pause = if busy { QUICK } else { POLL.min(self.survey_pause) };
-            let told_to_stop = waker.wait(pause).iter().any(|signal| [raw::SIGTERM, raw::SIGINT].contains(signal));
-            // trainctl cancels a job that is slow to die, and that is no interruption.
-            if told_to_stop && !self.terminated && !self.folder.join(protocol::REQUEST_KILL).exists() {
+            let busy = self.killing || self.main_exit.is_some();
+            let pause = if busy { FAST_POLL } else { NORMAL_POLL.min(self.survey_interval) };
+            let asked_to_stop = waker.wait(pause).iter().any(|signal| [raw::SIGTERM, raw::SIGINT].contains(signal));
+            // After a kill request, the signal comes from trainctl cancelling a slow job, and is not an outside stop.
+            if asked_to_stop && !self.terminated && !self.folder.join(protocol::REQUEST_KILL).exists() {
                 self.terminated = true;
                 self.next_survey = Instant::now();
-                self.events.note(&ShimEvent::Terminated);
+                self.events.record(&ShimEvent::Terminated);
             }
         }
     }
 
+    /// Collects the children that have exited. Returns the job's exit status if no child is left.
     fn reap(&mut self) -> Option<ExitStatus> {
         loop {
             match raw::reap() {
-                Reaped::Child(pid, status) if pid == self.main => self.ended = Some((status, Instant::now())),
+                Reaped::Child(pid, status) if pid == self.main_pid => self.main_exit = Some((status, Instant::now())),
                 Reaped::Child(..) => {}
-                Reaped::NoneEnded => return None,
-                Reaped::NoChildren => return self.ended.map(|(status, _)| status).or(self.wrapper_status),
+                Reaped::NoneExited => return None,
+                Reaped::NoChildren => return self.main_exit.map(|(status, _)| status).or(self.wrapper_status),
             }
         }
     }
 
+    /// Lists the job's processes, with parents before their children.
     fn members<'a>(&self, table: &'a Table) -> Vec<&'a Process> {
         table.family(&[self.me]).into_iter().filter(|process| process.id != self.me).collect()
     }
 
-    /// Returns whether it has said more. After a failed read, what it said before still stands.
-    fn listen_to_the_probe(&mut self) -> io::Result<bool> {
+    /// Rereads the probe's events if the file has grown, and returns whether it had. A failed read keeps the old
+    /// report.
+    fn refresh_probe(&mut self) -> io::Result<bool> {
         let length = fs::metadata(self.folder.join(protocol::PROBE_EVENTS))?.len();
         if length <= self.probe_length {
             return Ok(false);
         }
-        (self.probe, self.probe_length) = (job::read_probe(&self.folder)?, length);
+        self.probe = job::read_probe(&self.folder)?;
+        self.probe_length = length;
         Ok(true)
     }
 
-    fn look(&mut self) {
-        self.events.catch_up();
-        let probe_spoke = self.listen_to_the_probe().unwrap_or(false);
+    /// Finds the launcher and the ranks again if the interval has passed or something suggests that they have changed.
+    fn survey_if_due(&mut self) {
+        let has_new_probe_events = self.refresh_probe().unwrap_or(false);
         let mut known = self.survey.ranks.iter().map(|(_, process)| *process).chain(self.survey.launcher);
         let one_died = known.any(|process| !process.is_alive());
-        if !(probe_spoke || one_died || self.ended.is_some() || Instant::now() >= self.next_survey) {
+        if !(has_new_probe_events || one_died || self.main_exit.is_some() || Instant::now() >= self.next_survey) {
             return;
         }
 
         let table = Table::read();
         let survey = roles::survey(&table, &self.members(&table), &self.probe);
-        // "A launcher and no rank yet" lets a stop end the job unsaved, so that news must stay fresh.
+        // A stop may kill a job that has a launcher but no ranks yet without a save, so that state must never be stale.
         let awaiting_ranks = survey.launcher.is_some() && survey.ranks.is_empty();
-        let rarest = if survey.launcher.is_some() { RAREST_SURVEY } else { 2 * POLL };
+        let max_interval = if survey.launcher.is_some() { MAX_SURVEY_INTERVAL } else { 2 * NORMAL_POLL };
         self.had_launcher |= survey.launcher.is_some();
         let changed = survey != self.survey;
-        self.survey_pause = if changed || awaiting_ranks { QUICK } else { rarest.min(self.survey_pause * 2) };
-        self.next_survey = Instant::now() + self.survey_pause;
+        self.survey_interval =
+            if changed || awaiting_ranks { FAST_POLL } else { max_interval.min(self.survey_interval * 2) };
+        self.next_survey = Instant::now() + self.survey_interval;
         if changed {
-            self.events.note(&ShimEvent::Surveyed(survey.clone()));
+            self.events.record(&ShimEvent::Surveyed(survey.clone()));
             self.survey = survey;
         }
     }
 
     fn serve_requests(&mut self) {
-        if self.lifeline.take_if(|lifeline| lifeline.is_cut()).is_some() {
+        if self.proxy_pipe.take_if(|pipe| pipe.is_closed()).is_some() {
             self.killing = true;
-            self.events.note(&ShimEvent::CutOff);
+            self.events.record(&ShimEvent::ProxyKilled);
         }
-        // NFS remembers that a name was missing until its folder is opened again.
+        // NFS caches the absence of a file until its folder is opened again.
         drop(File::open(self.folder.join(protocol::REQUESTS_DIR)));
         self.killing |= self.folder.join(protocol::REQUEST_KILL).exists();
-        let request = self.folder.join(protocol::REQUEST_SIGNAL);
-        let link = fs::read_link(&request).map(|target| target.to_string_lossy().into_owned());
-        if let Ok(text) = link.or_else(|_| fs::read_to_string(&request)) {
-            let _ = fs::remove_file(request);
-            SignalRequest::parse(&text).into_iter().for_each(|request| self.signal(request));
+        self.serve_signal_request();
+        self.serve_flight_records_request();
+        self.serve_stacks_request();
+    }
+
+    fn serve_signal_request(&mut self) {
+        let path = self.folder.join(protocol::REQUEST_SIGNAL);
+        let link = fs::read_link(&path).map(|target| target.to_string_lossy().into_owned());
+        let Ok(text) = link.or_else(|_| fs::read_to_string(&path)) else { return };
+        let _ = fs::remove_file(path);
+        if let Some(request) = SignalRequest::parse(&text) {
+            self.send_stop_signal(request);
         }
-        let request = self.folder.join(protocol::REQUEST_FLIGHT_RECORDS);
-        if request.exists() {
-            // The request goes last, so that whoever sees it gone finds the count.
-            self.events.note(&ShimEvent::AskedForDumps(self.recorder.ask_for_dumps()));
-            let _ = fs::remove_file(request);
+    }
+
+    fn serve_flight_records_request(&mut self) {
+        let path = self.folder.join(protocol::REQUEST_FLIGHT_RECORDS);
+        if path.exists() {
+            // The request is removed last, so that a supervisor that sees it gone will find the count.
+            self.events.record(&ShimEvent::AskedForDumps(self.recorder.ask_for_dumps()));
+            let _ = fs::remove_file(path);
         }
-        if fs::remove_file(self.folder.join(protocol::REQUEST_STACKS)).is_ok() {
-            // The signal would kill a process in which the probe has not claimed it.
-            let dumps = |process: &ProcessId| self.probe.of(process.pid).is_some_and(|probed| probed.dumps_stacks);
-            for process in self.survey.ranks.iter().map(|(_, process)| *process).filter(dumps) {
-                let _ = raw::send_signal(process, protocol::STACKS_SIGNAL);
+    }
+
+    fn serve_stacks_request(&self) {
+        if fs::remove_file(self.folder.join(protocol::REQUEST_STACKS)).is_err() {
+            return;
+        }
+        for (_, process) in &self.survey.ranks {
+            // The signal would kill a process in which the probe has not installed a handler for it.
+            if self.probe.of(process.pid).is_some_and(|probed| probed.dumps_stacks) {
+                let _ = raw::send_signal(*process, protocol::STACKS_SIGNAL);
             }
         }
     }
 
-    fn signal(&mut self, request: SignalRequest) {
-        if self.signalled.is_empty() {
-            let event = job::signal_once(&request, &self.folder.join(protocol::SIGNALLED));
-            if event == ShimEvent::Signalled {
-                (self.signalled, self.ranks_at_signal) = (request.targets, self.survey.ranks.clone());
-            }
-            self.events.note(&event);
+    /// Sends the stop signal, unless it has already been sent.
+    fn send_stop_signal(&mut self, request: SignalRequest) {
+        if !self.signalled.is_empty() {
+            return;
         }
+        let event = job::signal_once(&request, &self.folder.join(protocol::SIGNALLED));
+        if event == ShimEvent::Signalled {
+            self.signalled = request.targets;
+            self.ranks_at_signal = self.survey.ranks.clone();
+        }
+        self.events.record(&event);
     }
 
-    /// `docker stop` has to save even when no supervisor lives.
+    /// Stops the job after the shim itself was asked to stop. The shim decides this on its own, because `docker stop`
+    /// has to lead to a save even when no supervisor is running.
     fn stop_if_terminated(&mut self) {
         if !self.terminated || self.killing || !self.signalled.is_empty() {
             return;
         }
         match self.probe.phase() {
+            // There is nothing to save yet.
             Phase::Setup => {
                 self.killing = true;
-                self.events.note(&ShimEvent::EndedInSetup);
+                self.events.record(&ShimEvent::EndedInSetup);
             }
+            // Wait, because a kill would leave a partial index cache.
             Phase::Caching => {}
-            Phase::Loop | Phase::Unknown => {
-                let count = if self.spec.signal_all_ranks { usize::MAX } else { 1 };
-                let targets: Vec<ProcessId> = self.survey.ranks.iter().take(count).map(|(_, rank)| *rank).collect();
-                let vouched = self.folder.join(protocol::ARMED).exists();
-                let will_save = |target: &ProcessId| {
-                    let probed = self.probe.of(target.pid);
-                    vouched
-                        || probed
-                            .is_some_and(|probed| probed.armed.contains(&self.spec.signal) && !probed.saves_nothing)
-                };
-                if !targets.is_empty() && targets.iter().all(will_save) {
-                    self.signal(SignalRequest { signal: self.spec.signal, targets });
-                }
-            }
+            Phase::Loop | Phase::Unknown => self.signal_if_armed(),
         }
     }
 
-    /// What the job consists of once its command is gone: torchrun, or a trainer that never had one.
-    fn trainer(&self) -> Option<ProcessId> {
-        let stops_on_signal =
-            |rank: &ProcessId| self.probe.of(rank.pid).is_some_and(|probed| probed.armed.contains(&self.spec.signal));
-        let alone =
-            self.survey.ranks.first().map(|(_, rank)| *rank).filter(|rank| !self.had_launcher && stops_on_signal(rank));
-        self.survey.launcher.or(alone)
+    /// Sends the stop signal if every rank that should get it will save. Otherwise a later iteration tries again.
+    fn signal_if_armed(&mut self) {
+        let count = if self.spec.signal_all_ranks { usize::MAX } else { 1 };
+        let targets: Vec<ProcessId> = self.survey.ranks.iter().take(count).map(|(_, rank)| *rank).collect();
+        let supervisor_says_armed = self.folder.join(protocol::ARMED).exists();
+        let probe_says_armed = targets.iter().all(|target| {
+            self.probe
+                .of(target.pid)
+                .is_some_and(|probed| probed.armed.contains(&self.spec.signal) && !probed.saves_nothing)
+        });
+        if !targets.is_empty() && (supervisor_says_armed || probe_says_armed) {
+            self.send_stop_signal(SignalRequest { signal: self.spec.signal, targets });
+        }
     }
 
-    /// A loop in a wrapper, or torchrun's own restart, has started new ranks after those that were stopped.
+    /// Returns the process that keeps training going even if the job's command has exited: the launcher, or an armed
+    /// rank that never had a launcher.
+    fn trainer(&self) -> Option<ProcessId> {
+        if self.survey.launcher.is_some() {
+            return self.survey.launcher;
+        }
+        let (_, rank) = *self.survey.ranks.first()?;
+        let is_armed = self.probe.of(rank.pid).is_some_and(|probed| probed.armed.contains(&self.spec.signal));
+        (is_armed && !self.had_launcher).then_some(rank)
+    }
+
+    /// Whether new ranks have replaced those that were stopped, because of a loop in a wrapper script or torchrun's own
+    /// restarts. That would undo the stop.
     fn is_starting_over(&self) -> bool {
         let Survey { launcher, ranks, .. } = &self.survey;
         let stopped = !self.signalled.is_empty() && !self.ranks_at_signal.iter().any(|(_, rank)| rank.is_alive());
         stopped && launcher.is_some() && ranks.iter().any(|rank| !self.ranks_at_signal.contains(rank))
     }
 
-    /// Kills what is left when asked to, or when the job has ended without it.
-    fn wind_up(&mut self) {
+    /// Kills what is left of the job if a kill was requested, if the job is undoing a stop, or if the job has ended.
+    fn kill_remains(&mut self) {
         self.killing |= self.is_starting_over();
-        if self.ended.is_none() && self.trainer().is_none() {
-            // Some other process of the job may have reaped it.
-            self.ended = self.wrapper_status.map(|status| (status, Instant::now()));
+        // A trainer that outlived the command may have been reaped by another process of the job, so that the shim
+        // never sees its exit. The command's own status is used then.
+        if self.main_exit.is_none()
+            && self.trainer().is_none()
+            && let Some(status) = self.wrapper_status
+        {
+            self.main_exit = Some((status, Instant::now()));
         }
-        if let (Some((status, since)), false) = (self.ended, self.killing) {
-            if let Some(trainer) = self.trainer().filter(|trainer| trainer.is_alive()) {
-                // A wrapper put it in the background, or died: training goes on.
-                (self.main, self.ended, self.wrapper_status) = (trainer.pid, None, Some(status));
-            } else if self.signalled.iter().any(|rank| rank.is_alive()) {
-                // Ranks outlive a killed torchrun, and may be writing the stop's checkpoint.
-            } else if since.elapsed() >= LEFTOVER_GRACE {
-                self.killing = true;
-                self.say_what_was_left();
-            } else if !status.success() {
-                // What is left of the ranks has nothing to finish, and a restart waits for it.
-                let table = Table::read();
-                let mut members = self.members(&table);
-                members.retain(|process| process.variable("LOCAL_RANK").is_some() && roles::is_python(process));
-                let _ = job::kill(&members);
-            }
+        if !self.killing
+            && let Some((status, exited_at)) = self.main_exit
+        {
+            self.handle_main_exit(status, exited_at);
         }
         if self.killing {
             let _ = job::kill(&self.members(&Table::read()));
         }
     }
 
-    fn say_what_was_left(&mut self) {
+    /// Decides what happens to the processes that have outlived the main process.
+    fn handle_main_exit(&mut self, status: ExitStatus, exited_at: Instant) {
+        if let Some(trainer) = self.trainer()
+            && trainer.is_alive()
+        {
+            // A wrapper script put the trainer in the background, or died. Training continues.
+            self.main_pid = trainer.pid;
+            self.main_exit = None;
+            self.wrapper_status = Some(status);
+            return;
+        }
+        // Ranks outlive a killed torchrun, and may be writing the checkpoint for the stop.
+        if self.signalled.iter().any(|rank| rank.is_alive()) {
+            return;
+        }
+        if exited_at.elapsed() >= LEFTOVER_GRACE {
+            self.killing = true;
+            self.record_leftovers();
+        } else if !status.success() {
+            // The ranks and workers of a failed job have nothing to finish, and would only delay the restart.
+            let table = Table::read();
+            let mut members = self.members(&table);
+            members.retain(|process| process.variable("LOCAL_RANK").is_some() && roles::is_python(process));
+            let _ = job::kill(&members);
+        }
+    }
+
+    fn record_leftovers(&mut self) {
         let names: BTreeSet<String> = self.members(&Table::read()).iter().map(|process| process.comm.clone()).collect();
-        self.events.note(&ShimEvent::KilledLeftovers(names.into_iter().collect::<Vec<_>>().join(", ")));
+        self.events.record(&ShimEvent::KilledLeftovers(names.into_iter().collect::<Vec<_>>().join(", ")));
+    }
+
+    /// Removes the flight recorder's pipes, and the shared memory of a job that failed.
+    fn clean_up(&mut self, status: ExitStatus) {
+        self.recorder.remove_pipes();
+        // A job that succeeded may have left a segment on purpose.
+        if status.success() {
+            return;
+        }
+        let removed = self.segments.remove();
+        if let Some(first) = removed.first() {
+            self.events.record(&ShimEvent::RemovedSegments(removed.len(), first.clone()));
+        }
+    }
+
+    /// Writes the exit event, and returns the status with which the shim should exit.
+    fn record_exit(&mut self, status: ExitStatus) -> u8 {
+        let (event, code) = match status.code() {
+            Some(code) => (ShimEvent::ExitCode(code), code),
+            None => {
+                let signal = status.signal().unwrap_or(0);
+                (ShimEvent::ExitSignal(signal), 128 + signal)
+            }
+        };
+        // Sync the log first, because a reader that sees the exit event assumes that the log is complete.
+        let _ = OpenOptions::new().append(true).open(self.folder.join(protocol::LOG)).and_then(|log| log.sync_data());
+        self.events.close_with(&event);
+        u8::try_from(code).unwrap_or(u8::MAX)
     }
 }

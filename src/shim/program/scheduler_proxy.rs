@@ -1,8 +1,10 @@
-//! What a scheduler runs in the job's place.
+//! The proxy that Slurm or Ray runs as its task, in place of the job.
 //!
-//! Slurm and Ray send SIGTERM to every process below their task, which would kill torchrun and the ranks unsaved. So
-//! the shim is not below it. It hears of a SIGTERM through a pipe, and kills the job when that pipe closes: the job
-//! never outlives what the scheduler knows of it.
+//! These schedulers send SIGTERM to every descendant of their task, which would kill torchrun and the ranks without a
+//! save. So the proxy starts the shim as an orphan, outside that tree of processes, and keeps a pipe to it:
+//!
+//! - When the proxy receives a signal to stop, it writes a byte to the pipe, and the shim stops the job with a save.
+//! - When the proxy is killed, the pipe closes and the shim kills the job. So the job never outlives its task.
 
 use std::env;
 use std::fs;
@@ -18,90 +20,109 @@ use crate::protocol::{self, ShimEvent};
 use crate::sys::procfs::{ProcessId, Table};
 use crate::sys::raw::{self, Waker};
 
+/// The command of the intermediate process, which starts the shim and exits.
 pub const DETACH: &str = "detach";
+/// The command of a shim whose stdin is the pipe from the proxy.
 pub const RUN: &str = "run-tethered";
 
-/// `first` is the folder of the first node.
-pub fn hold_for_slurm(first: &Path, mark: &str) -> io::Result<u8> {
+/// Runs the proxy as one task of `srun`. Every task gets the same arguments, so each works out its own node's folder
+/// and rendezvous variables from Slurm's environment.
+pub fn run_slurm_task(first_node_folder: &Path, attempt_id: &str) -> io::Result<u8> {
     let variable = |name: &str| env::var(name).map_err(|_| io::Error::other(format!("Slurm has not set {name}")));
-    let (mut folder, mut variables) = (first.to_owned(), Vec::new());
+    let mut folder = first_node_folder.to_owned();
+    let mut variables = Vec::new();
     if variable("SLURM_NNODES")? != "1" {
         let index = variable("SLURM_NODEID")?;
         folder.set_file_name(protocol::node_folder_name(&index));
-        // srun runs on the first node.
+        // srun runs on the first node, so the launch node's address is the master's.
         let master = variable("MASTER_ADDR").or_else(|_| variable("SLURM_LAUNCH_NODE_IPADDR"))?;
         variables = [protocol::rendezvous("NODE_RANK", index), protocol::rendezvous("MASTER_ADDR", master)].concat();
     }
     if !folder.join(protocol::CLAIM).exists() {
         fs::write(folder.join(protocol::HOST), variable("SLURMD_NODENAME")?)?;
     }
-    hold(&folder, mark, variables)
+    run(&folder, attempt_id, variables)
 }
 
-/// Returns the job's status once no process of it is left.
-pub fn hold(folder: &Path, mark: &str, variables: Vec<(String, String)>) -> io::Result<u8> {
+/// Starts the shim with `variables` added, and relays stop signals to it. Returns the job's exit status once no process
+/// of the job is left.
+pub fn run(folder: &Path, attempt_id: &str, variables: Vec<(String, String)>) -> io::Result<u8> {
     if folder.join(protocol::CLAIM).exists() {
         return Err(io::Error::other(protocol::CLAIMED_BEFORE));
     }
     let mut waker = Waker::new(&[raw::SIGTERM, raw::SIGINT, raw::SIGHUP])?;
     let mut command = raw::this_program(protocol::PROGRAM);
-    command.arg(DETACH).arg(folder).envs(variables).env(protocol::ATTEMPT_VARIABLE, mark);
-    let mut between = raw::start_clean(&mut command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let (mut lifeline, said) = between.stdin.take().zip(between.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-    between.wait()?;
+    command.arg(DETACH).arg(folder).envs(variables).env(protocol::ATTEMPT_VARIABLE, attempt_id);
+    let mut intermediate = raw::start_clean(&mut command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut pipe_to_shim = intermediate.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let output = intermediate.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    intermediate.wait()?;
 
-    let mut said = BufReader::new(said).lines().map_while(Result::ok);
-    let shim = said.find_map(|line| ProcessId::parse(&line));
+    let mut lines = BufReader::new(output).lines().map_while(Result::ok);
+    let shim = lines.find_map(|line| ProcessId::parse(&line));
     let _ = writeln!(io::stdout(), "The job's output goes to {}", folder.join(protocol::LOG).display());
-    while let Some(shim) = shim.filter(|shim| shim.is_alive()) {
-        let is_told_to_stop = !waker.wait(Duration::from_millis(200)).is_empty();
-        if is_told_to_stop {
-            let _ = lifeline.write_all(b"!");
+    while let Some(shim) = shim
+        && shim.is_alive()
+    {
+        let received_signal = !waker.wait(Duration::from_millis(200)).is_empty();
+        if received_signal {
+            let _ = pipe_to_shim.write_all(b"!");
         }
-        // Nobody else can thaw a shim that has been stopped.
-        if is_told_to_stop || folder.join(protocol::REQUEST_KILL).exists() {
+        // The shim may have been suspended by SIGSTOP, and only this process is in a position to resume it.
+        if received_signal || folder.join(protocol::REQUEST_KILL).exists() {
             let _ = raw::send_signal(shim, raw::SIGCONT);
         }
     }
 
-    let events = fs::read_to_string(folder.join(protocol::SHIM_EVENTS)).unwrap_or_default();
-    let status = ShimEvent::parse_all(&events).find_map(|event| match event {
+    if let Some(status) = recorded_exit_status(folder) {
+        return Ok(status);
+    }
+    // The shim died early, so whatever remains of the job has to be killed from here.
+    let table = Table::read();
+    let _ = job::kill(&table.family(&table.with_variable(protocol::ATTEMPT_VARIABLE, attempt_id)));
+    Err(io::Error::other("the shim left no exit record"))
+}
+
+/// Returns the job's exit status from the shim's events, in the form that a shell would report.
+fn recorded_exit_status(folder: &Path) -> Option<u8> {
+    let events = fs::read_to_string(folder.join(protocol::SHIM_EVENTS)).ok()?;
+    ShimEvent::parse_all(&events).find_map(|event| match event {
         ShimEvent::ExitCode(code) => u8::try_from(code).ok(),
         ShimEvent::ExitSignal(signal) => u8::try_from(128 + signal).ok(),
         _ => None,
-    });
-    status.ok_or_else(|| {
-        let table = Table::read();
-        let _ = job::kill(&table.family(&table.with_variable(protocol::ATTEMPT_VARIABLE, mark)));
-        io::Error::other("the shim left no exit record")
     })
 }
 
-/// Starts the shim, says which process it is, and leaves it an orphan.
+/// Starts the shim, prints its process id and returns. The shim becomes an orphan when this process exits.
 pub fn detach(folder: &str) -> io::Result<u8> {
     let shim = raw::this_program(protocol::PROGRAM).args([RUN, folder]).stdout(Stdio::null()).spawn()?;
-    ProcessId::of(shim.id()).iter().try_for_each(|shim| writeln!(io::stdout(), "{shim}")).map(|()| 0)
+    if let Some(shim) = ProcessId::of(shim.id()) {
+        writeln!(io::stdout(), "{shim}")?;
+    }
+    Ok(0)
 }
 
-/// The shim's end of the pipe.
-pub struct Lifeline(Arc<AtomicBool>);
+/// The shim's end of the pipe from the proxy.
+pub struct ProxyPipe(Arc<AtomicBool>);
 
-impl Lifeline {
+impl ProxyPipe {
+    /// Starts a thread that reads the pipe, and sends `shim` a SIGTERM for each byte that arrives.
     pub fn watch(shim: ProcessId) -> Self {
-        let is_cut = Arc::new(AtomicBool::new(false));
-        let cut = is_cut.clone();
+        let is_closed = Arc::new(AtomicBool::new(false));
+        let closed = is_closed.clone();
         std::thread::spawn(move || {
             while io::stdin().read_exact(&mut [0]).is_ok() {
                 let _ = raw::send_signal(shim, raw::SIGTERM);
             }
-            cut.store(true, Ordering::SeqCst);
-            // It only wakes the shim.
+            closed.store(true, Ordering::SeqCst);
+            // SIGHUP has no meaning to the shim, and only wakes its loop.
             let _ = raw::send_signal(shim, raw::SIGHUP);
         });
-        Self(is_cut)
+        Self(is_closed)
     }
 
-    pub fn is_cut(&self) -> bool {
+    /// Whether the proxy has exited.
+    pub fn is_closed(&self) -> bool {
         self.0.load(Ordering::SeqCst)
     }
 }

@@ -1,7 +1,7 @@
-//! Removes the shared memory that a failed job has left in `/dev/shm`.
+//! Removes the shared memory segments that a failed job has left in `/dev/shm`.
 //!
-//! A segment outlives the process that made it, and a container too where IPC is the host's. It then takes up memory,
-//! and the next attempt fails if it creates one of the same name.
+//! A segment outlives the process that created it, and also the container if that shares the host's IPC namespace. It
+//! then takes up memory, and the next attempt fails if it creates a segment of the same name.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
@@ -13,34 +13,43 @@ use crate::sys::procfs::{Process, ProcessId, Table};
 use crate::sys::raw;
 
 const FOLDER: &str = "/dev/shm";
-/// A look may have to read every process's mappings, so the next one waits this many times as long as it took.
-const PAUSE_IN_LOOKS: u32 = 20;
+/// A scan may have to read every process's mappings, so the pause after a scan is this many times its duration.
+const SCAN_PAUSE_FACTOR: u32 = 20;
 
-/// A file's path, and its inode's number.
+/// A segment's path and inode number.
 type Segment = (PathBuf, u64);
 
-/// A segment is the job's own if it appeared while the job ran, and the job had it open for writing when it was first
-/// seen, which is about a second later at most.
-pub struct Segments {
-    /// `None` until the folder has been read.
+/// Tracks which segments belong to the job.
+///
+/// A segment belongs to the job if it appeared while the job was running, and the job had it open or mapped for writing
+/// when a scan first saw it. That is usually within a second of its creation.
+pub struct SegmentTracker {
+    /// The segments that existed at the last scan. It is `None` until the folder has been read.
     seen: Option<HashSet<Segment>>,
+    /// The inode of each segment that belongs to the job, by path.
     own: BTreeMap<PathBuf, u64>,
-    next_look: Instant,
+    next_scan: Instant,
 }
 
-impl Segments {
-    /// Call before the job starts.
+impl SegmentTracker {
+    /// Notes the segments that already exist. Call this before the job starts.
     pub fn new() -> Self {
-        Self { seen: list(), own: BTreeMap::new(), next_look: Instant::now() }
+        Self { seen: list(), own: BTreeMap::new(), next_scan: Instant::now() }
     }
 
-    /// The job is all that is below `shim`.
-    pub fn look(&mut self, shim: ProcessId) {
-        let began = Instant::now();
-        let Some(present) = (began >= self.next_look).then(list).flatten() else { return };
+    /// Checks whether new segments belong to the job, which consists of the descendants of `shim`. It does nothing if
+    /// the next scan is not due yet.
+    pub fn scan(&mut self, shim: ProcessId) {
+        let started = Instant::now();
+        if started < self.next_scan {
+            return;
+        }
+        let Some(present) = list() else { return };
         self.own.retain(|path, inode| present.contains(&(path.clone(), *inode)));
-        let mut new: BTreeMap<PathBuf, u64> =
-            self.seen.iter().flat_map(|seen| present.difference(seen)).cloned().collect();
+        let mut new: BTreeMap<PathBuf, u64> = match &self.seen {
+            Some(seen) => present.difference(seen).cloned().collect(),
+            None => BTreeMap::new(),
+        };
         self.seen = Some(present);
         if new.is_empty() {
             return;
@@ -49,35 +58,42 @@ impl Segments {
         let family = table.family(&[shim]);
         for files_of in [Process::files_being_written, files_mapped_for_writing] {
             for process in &family {
-                // Most segments are unlinked at once.
+                // Most segments are unlinked right after they are created, which saves reading further processes.
                 new.retain(|path, _| path.exists());
                 if !new.is_empty() {
                     self.own.extend(files_of(process).iter().filter_map(|path| new.remove_entry(path)));
                 }
             }
         }
-        self.next_look = Instant::now() + began.elapsed() * PAUSE_IN_LOOKS;
+        self.next_scan = Instant::now() + started.elapsed() * SCAN_PAUSE_FACTOR;
     }
 
-    /// Call once no process of the job is left. A segment that another program holds stays. Returns the paths removed.
+    /// Removes the job's segments, except those that another program has open, and returns their paths. Call this when
+    /// no process of the job is left.
     pub fn remove(&self) -> Vec<String> {
-        let is_removed = |(path, inode): &(&PathBuf, &u64)| {
-            let is_the_same = |file: fs::Metadata| file.is_file() && file.ino() == **inode;
-            let file = fs::symlink_metadata(path).is_ok_and(is_the_same).then(|| File::open(path).ok()).flatten();
-            file.is_some_and(|file| raw::is_the_only_holder(&file) && fs::remove_file(path).is_ok())
-        };
-        self.own.iter().filter(is_removed).map(|(path, _)| path.display().to_string()).collect()
+        let mut removed = Vec::new();
+        for (path, inode) in &self.own {
+            let is_the_same_file = fs::symlink_metadata(path).is_ok_and(|file| file.is_file() && file.ino() == *inode);
+            if is_the_same_file
+                && let Ok(file) = File::open(path)
+                && raw::is_the_only_holder(&file)
+                && fs::remove_file(path).is_ok()
+            {
+                removed.push(path.display().to_string());
+            }
+        }
+        removed
     }
 }
 
-/// The plain files at the top of the folder, which is where `shm_open` puts them. `None` if any cannot be listed.
+/// Lists the plain files at the top of the folder, where `shm_open` creates them. Returns `None` if the listing fails.
 fn list() -> Option<HashSet<Segment>> {
     let entries: Vec<_> = fs::read_dir(FOLDER).ok()?.collect::<Result<_, _>>().ok()?;
     let files = entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
     Some(files.map(|entry| (entry.path(), entry.ino())).collect())
 }
 
-/// The files that a process has mapped so that its writes reach them.
+/// Lists the files that a process has mapped as shared and writable.
 fn files_mapped_for_writing(process: &Process) -> Vec<PathBuf> {
     let maps = fs::read(format!("/proc/{}/maps", process.id.pid)).unwrap_or_default();
     let path = |line: &str| Some(PathBuf::from(&line[line.find('/')?..]));
