@@ -1,10 +1,8 @@
 //! What one attempt runs: its command line and its environment.
 
+use super::variables::Variables;
 use crate::config::{CommandLine, Config};
 use crate::shim::protocol;
-
-/// Environment variables, by name.
-pub type Variables = std::collections::BTreeMap<String, String>;
 
 /// What every node of one attempt is launched with.
 ///
@@ -19,7 +17,7 @@ pub struct LaunchSpec {
 }
 
 impl LaunchSpec {
-    /// Fails if a placeholder in the config cannot be filled in.
+    /// Builds the spec from the config. Fails if a placeholder in the config cannot be filled in.
     pub fn new(config: &Config, passed: Variables) -> Result<Self, String> {
         let command_line = CommandLine::of(config)?;
         let mut env = CommandLine::defaults(config);

@@ -1,6 +1,8 @@
-//! Plain processes below a shim that is the supervisor's child, until the supervisor dies.
+//! Runs a job as plain processes on this machine.
+//!
+//! The shim is the supervisor's child, and keeps running if the supervisor dies. Every process of the job inherits a
+//! variable with the attempt's id, by which the job is found even if the shim has been killed.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -8,8 +10,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::one_shot::{self, OneShot};
-use super::{LaunchSpec, Liveness, Placement, Runtime, ShimsTurn, Variables};
+use super::interface::{Liveness, Runtime, launch_error};
+use super::launch_spec::LaunchSpec;
+use super::one_shot::{OnHost, OneShot};
+use super::placement::Placement;
+use super::shim_control::{self, KillRequest};
+use super::variables::{self, Variables};
 use crate::config::Config;
 use crate::domain::run::LaunchError;
 use crate::shim::Access;
@@ -18,53 +24,62 @@ use crate::sys::procfs::{Process, ProcessId, Table};
 use crate::sys::raw;
 use crate::text;
 
-/// What the shim itself prints.
+/// The file in the node's folder that gets the shim's own error messages.
 const SHIM_OUTPUT: &str = "shim.log";
+/// How long leftover processes may take to die of SIGKILL.
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The runtime for a job that runs outside any container or scheduler.
 pub struct Processes {
     placement: Placement,
-    shims_turn: ShimsTurn,
+    kill_request: KillRequest,
 }
 
-pub fn describe(config: &Config, argv: &[String], env: &BTreeMap<String, String>) -> String {
-    let variables: Vec<String> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+/// Returns a shell command that is equivalent to the launch.
+pub fn describe(config: &Config, argv: &[String], env: &Variables) -> String {
     let workdir = text::shell_word(&config.workdir.to_string_lossy());
-    format!("cd {workdir} && env {} \\\n  {}", text::shell_line(&variables), text::shell_line(argv))
+    let variables = text::shell_line(&variables::to_entries(env));
+    format!("cd {workdir} && env {variables} \\\n  {}", text::shell_line(argv))
 }
 
 impl Processes {
     pub fn new(placement: Placement) -> Self {
-        Self { placement, shims_turn: ShimsTurn::default() }
+        Self { placement, kill_request: KillRequest::default() }
     }
 
-    fn one_shot(&self) -> OneShot {
-        OneShot::OnHost(self.placement.folder().file(protocol::PROGRAM))
-    }
-
-    /// The processes that carry the attempt's mark, the `recorded` ones, and all below them.
-    fn family(&self, recorded: Vec<ProcessId>) -> Vec<ProcessId> {
+    /// The processes that have the attempt's id in their environment, the `recorded` ones, and their descendants.
+    fn find_processes(&self, recorded: Vec<ProcessId>) -> Vec<ProcessId> {
         let table = Table::read();
-        let roots = [table.with_variable(protocol::ATTEMPT_VARIABLE, &self.placement.attempt_id), recorded].concat();
+        let mut roots = table.with_variable(protocol::ATTEMPT_VARIABLE, &self.placement.attempt_id);
+        roots.extend(recorded);
         let family = table.family(&roots).into_iter().map(|process| process.id);
         family.filter(|process| process.pid != std::process::id()).collect()
     }
 
-    /// Every process of the attempt, found without the shim's help.
-    fn members(&self) -> Result<Vec<ProcessId>> {
+    /// The attempt's processes, as far as they can be found without reading the node's folder.
+    fn tagged_processes(&self) -> Vec<ProcessId> {
+        self.find_processes(Vec::new())
+    }
+
+    /// Every process of the attempt, including those that the shim recorded and that have cleared their environment.
+    fn all_processes(&self) -> Result<Vec<ProcessId>> {
         let folder = self.placement.folder();
-        Ok(self.family(if folder.is_of_this_boot()? { folder.report()?.processes() } else { Vec::new() }))
+        // Pids that were recorded before a reboot mean nothing now.
+        let recorded = if folder.is_of_this_boot()? { folder.report()?.processes() } else { Vec::new() };
+        Ok(self.find_processes(recorded))
     }
 
-    /// By its lock, or by its process where the lock does not show.
-    fn shim_lives(&self) -> Result<bool> {
-        Ok(self.placement.folder().shim_holds_its_lock()? || self.family(Vec::new()).iter().any(is_a_shim))
+    /// Checks the shim's lock, and then looks for its process, since some file systems have no working locks.
+    fn shim_is_running(&self) -> Result<bool> {
+        Ok(self.placement.folder().shim_holds_its_lock()? || self.tagged_processes().iter().any(is_shim))
     }
 
+    /// Starts the shim, and waits until it has claimed the node's folder.
     fn start(&self, launch: &LaunchSpec) -> Result<()> {
-        let (Placement { snapshot, attempt_id, .. }, folder) = (&self.placement, self.placement.folder());
-        let config = &snapshot.config;
+        let config = &self.placement.snapshot.config;
+        let folder = self.placement.folder();
         let unwritable = || format!("cannot write to {}", folder.path().display());
-        folder.prepare(&super::shim_spec(config, launch.argv.clone()), Access::Owner).with_context(unwritable)?;
+        folder.prepare(&shim_control::spec(config, launch.argv.clone()), Access::Owner).with_context(unwritable)?;
 
         let mut command = Command::new(folder.file(protocol::PROGRAM));
         command.arg("run").arg(folder.path()).current_dir("/").stdin(Stdio::null()).stdout(Stdio::null());
@@ -72,9 +87,9 @@ impl Processes {
         command
             .envs(&launch.env)
             .envs(&launch.passed)
-            .env(protocol::ATTEMPT_VARIABLE, attempt_id)
+            .env(protocol::ATTEMPT_VARIABLE, &self.placement.attempt_id)
             .env("PWD", &config.workdir);
-        let mut shim = one_shot::spawn_shim(&mut command)?;
+        let mut shim = shim_control::spawn(&mut command)?;
 
         while folder.is_claimed() != Ok(true) {
             if shim.try_wait()?.is_some() && !folder.is_claimed()? {
@@ -83,86 +98,93 @@ impl Processes {
             }
             std::thread::sleep(Duration::from_millis(1));
         }
-        // Only to reap it. Its exit record is what counts.
+        // This only reaps the shim. The job's exit status is read from the shim's exit record.
         std::thread::spawn(move || shim.wait());
         Ok(())
     }
 
-    fn look(&self) -> Result<Liveness> {
+    fn read_liveness(&self) -> Result<Liveness> {
         let folder = self.placement.folder();
-        if let Some(liveness) = super::by_shim(folder)? {
+        if let Some(liveness) = shim_control::liveness_from_files(folder)? {
             return Ok(liveness);
         }
-        let members = self.members()?;
-        if members.iter().any(is_a_shim) || folder.report()?.lives_among(&members) {
+        let processes = self.all_processes()?;
+        if processes.iter().any(is_shim) || folder.report()?.lives_among(&processes) {
             return Ok(Liveness::Running);
         }
-        // Another look, in case a shim has started or ended meanwhile.
-        Ok(super::by_shim(folder)?.unwrap_or(Liveness::Absent))
+        // Read the files again, in case a shim has started or ended in the meantime.
+        Ok(shim_control::liveness_from_files(folder)?.unwrap_or(Liveness::Absent))
     }
 }
 
-fn is_a_shim(process: &ProcessId) -> bool {
+fn is_shim(process: &ProcessId) -> bool {
     Process::read(process.pid).is_some_and(|process| process.comm == protocol::PROGRAM)
 }
 
-/// Returns whether there were any.
+/// Sends SIGKILL to each process, and returns whether there were any.
 fn kill_all(processes: &[ProcessId]) -> bool {
-    processes.iter().for_each(|process| drop(raw::send_signal(*process, raw::SIGKILL)));
+    for process in processes {
+        // It may have ended already.
+        let _ = raw::send_signal(*process, raw::SIGKILL);
+    }
     !processes.is_empty()
 }
 
 impl Runtime for Processes {
     fn launch(&mut self, launch: &LaunchSpec) -> Result<(), LaunchError> {
-        self.start(launch).map_err(super::launch_error)
+        self.start(launch).map_err(launch_error)
     }
 
     fn liveness(&mut self) -> Liveness {
-        Liveness::from_result(self.look())
+        Liveness::from_result(self.read_liveness())
     }
 
     fn stand_in(&mut self) -> Result<()> {
         let folder = self.placement.folder();
-        if super::by_shim(folder)?.is_none() && folder.is_claimed()? && !self.shim_lives()? {
-            self.one_shot().keep_survey(folder, &self.members()?)?;
+        let shim_was_killed =
+            shim_control::liveness_from_files(folder)?.is_none() && folder.is_claimed()? && !self.shim_is_running()?;
+        if shim_was_killed {
+            OnHost::new(folder).update_survey(folder, &self.all_processes()?)?;
         }
         Ok(())
     }
 
     fn signal(&mut self, request: &SignalRequest) -> Result<()> {
         let folder = self.placement.folder();
-        if self.shim_lives()? && folder.request_signal(request).is_ok() {
+        if self.shim_is_running()? && folder.request_signal(request).is_ok() {
             return Ok(());
         }
-        self.one_shot().signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
+        OnHost::new(folder).signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
     }
 
     fn kill(&mut self) -> Result<()> {
-        if !(self.shim_lives()? && self.shims_turn.takes_afar(self.placement.folder())) {
-            kill_all(&self.members()?);
+        if self.shim_is_running()? && self.kill_request.leave_to_shim(self.placement.folder()) {
+            return Ok(());
         }
+        kill_all(&self.all_processes()?);
         Ok(())
     }
 
-    /// The shim is spared, so that it writes the exit record when it can.
+    /// The shim is spared, so that it can write the exit record once the folder is available again.
     fn kill_directly(&mut self) -> Result<bool> {
-        let mut members = self.family(Vec::new());
-        members.retain(|process| !is_a_shim(process));
-        Ok(!kill_all(&members))
+        let mut processes = self.tagged_processes();
+        processes.retain(|process| !is_shim(process));
+        Ok(!kill_all(&processes))
     }
 
     fn variables(&mut self) -> Variables {
-        let first = self.family(Vec::new()).into_iter().min_by_key(|process| (process.start, process.pid));
-        super::parse_variables(
-            first.and_then(|it| Process::read(it.pid)).map(|it| it.environment()).unwrap_or_default(),
-        )
+        let oldest = self.tagged_processes().into_iter().min_by_key(|process| (process.start, process.pid));
+        match oldest.and_then(|process| Process::read(process.pid)) {
+            Some(process) => variables::from_entries(&process.environment()),
+            None => Variables::new(),
+        }
     }
 
     fn clean_up(&mut self) -> Result<()> {
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while kill_all(&self.members()?) {
+        let deadline = Instant::now() + CLEAN_UP_TIMEOUT;
+        while kill_all(&self.all_processes()?) {
             if Instant::now() > deadline {
-                let pids: Vec<String> = self.members()?.iter().map(|process| process.pid.to_string()).collect();
+                let pids: Vec<String> = self.all_processes()?.iter().map(|process| process.pid.to_string()).collect();
                 bail!(
                     "processes {} of the job outlive SIGKILL; look for a hung mount or GPU in `dmesg`",
                     pids.join(", ")

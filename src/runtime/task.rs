@@ -1,226 +1,357 @@
-//! A command that runs to its end where the job would run: in its image, with its mounts and its environment.
+//! Runs a command to its end where the job would run: in the job's image, with its mounts and its environment.
+//!
+//! Checks, preparation commands and prewarming are all tasks. A task is launched like a job of one node, under a shim
+//! and by the same runtime. Each task has a directory below `tasks/` in the run's store, which holds a lock and the
+//! node folder of the task's latest execution.
 
+use std::collections::VecDeque;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
-use super::remote::Beat;
-use super::{LaunchSpec, Liveness, Runtime, Variables};
-use crate::config::{Accelerator, Gpus, HumanDuration, Scalar};
-use crate::data::{StagingDir, user_paths};
-use crate::domain::run::{Exit, LaunchError};
+use super::heartbeat::Heartbeat;
+use super::interface::{Liveness, Runtime};
+use super::launch_spec::LaunchSpec;
+use super::variables::Variables;
+use super::{accelerator, select};
+use crate::config::{Accelerator, Config, Gpus, HumanDuration, Scalar};
+use crate::data::{self, StagingDir, user_paths};
+use crate::domain::run::Exit;
 use crate::progress_sink::ProgressSink;
-use crate::runtime::accelerator;
 use crate::shim::{NodeFolder, log, protocol};
 use crate::store::{Snapshot, Store};
 use crate::sys::{self, files, holders, lock, mounts, reading};
 use crate::text;
 
-/// Begins a line of JSON from one of trainctl's own scripts.
-const REPORT: &str = "trainctl-report ";
+/// trainctl's own scripts report their results by printing this prefix, followed by one line of JSON.
+const REPORT_PREFIX: &str = "trainctl-report ";
+/// How many lines of a failed task's log its error shows.
+const TAIL_LINES: usize = 12;
+/// How long a task that is being killed may take to end.
+const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 
-const LAST_LINES: usize = 12;
+const TASKS_DIR: &str = "tasks";
+/// In a task's directory. It is held for as long as a trainctl process is running that task.
+const LOCK_FILE: &str = "lock";
+/// In an execution's folder. It says that the execution has ended and has been cleaned up.
+const CLOSED_FILE: &str = "closed";
 
+/// A command to run in the job's environment.
 pub struct Task {
-    /// For people. Two of one name do not run at once.
+    /// What messages call the task. Two tasks with the same name never run at the same time on one host.
     pub name: String,
     pub command: Vec<Scalar>,
+    /// Variables that override the job's.
     pub env: Vec<(&'static str, String)>,
-    pub takes_gpus: bool,
+    /// Whether the job's GPUs are visible to the task.
+    pub uses_gpus: bool,
+    /// Time spent in a scheduler's queue does not count toward it.
     pub timeout: HumanDuration,
 }
 
-/// The runtime refused it, as it would the job.
+/// The error for a task that the runtime refused to launch. It would refuse the job for the same reason.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct NotStarted(String);
 
+/// The result of a task that has succeeded.
 pub struct TaskOutput {
+    /// The JSON of each `trainctl-report` line that the task printed.
     pub reports: Vec<Value>,
     pub log: PathBuf,
 }
 
-impl Task {
-    pub fn new(name: impl Into<String>, command: Vec<Scalar>, timeout: HumanDuration) -> Self {
-        Self { name: name.into(), command, env: Vec::new(), takes_gpus: false, timeout }
+impl TaskOutput {
+    /// The value of `key` in each report that has a string there.
+    pub fn texts(&self, key: &'static str) -> impl Iterator<Item = &str> {
+        self.reports.iter().filter_map(move |report| report[key].as_str())
     }
 
-    /// Its failure is an error that shows the end of its log.
+    /// Whether any report has a string for `key`.
+    pub fn has(&self, key: &'static str) -> bool {
+        self.texts(key).next().is_some()
+    }
+}
+
+impl Task {
+    /// Makes a task with no extra variables and no GPUs.
+    pub fn new(name: impl Into<String>, command: Vec<Scalar>, timeout: HumanDuration) -> Self {
+        Self { name: name.into(), command, env: Vec::new(), uses_gpus: false, timeout }
+    }
+
+    /// Runs the task on the job's first node, and waits for it. If it fails, the error shows the end of its log.
     pub fn run(&self, store: &Store, snapshot: &Snapshot, sink: &dyn ProgressSink) -> Result<TaskOutput> {
-        let snapshot = Arc::new(self.in_the_jobs_place(snapshot));
-        let host = snapshot.config.docker.as_ref().and_then(|docker| docker.hosts.first());
-        let key = host.map_or_else(|| self.name.clone(), |host| format!("{} on {}", self.name, host.name));
-        let home = store.file("tasks").join(crate::data::digest(&key));
-        files::create_private_dir(&home).with_context(|| format!("cannot create {}", home.display()))?;
-        let waiting = |holder: &str| {
+        let snapshot = Arc::new(self.as_job(snapshot));
+        let config = &snapshot.config;
+        let task_dir = self.directory(store, config);
+        files::create_private_dir(&task_dir).with_context(|| format!("cannot create {}", task_dir.display()))?;
+
+        let keep_waiting = |holder: &str| {
             sink.progress(&format!("waiting for {holder}, which runs {}", self.name));
             !sink.is_cancelled()
         };
-        let _lock = lock::wait_for(&home.join("lock"), false, waiting)?;
-        // That lock may hold for this host alone.
-        let alone = || StagingDir::open_alone(&watchers(&home), &format!("running {}", self.name), sink);
-        let _watching = (!mounts::is_local(&home)).then(alone).transpose()?;
+        let _lock = lock::wait_for(&task_dir.join(LOCK_FILE), false, keep_waiting)?;
+        // On a network file system, that lock may only exclude processes on this host.
+        let _cross_host_lock = if mounts::is_local(&task_dir) {
+            None
+        } else {
+            Some(StagingDir::open_alone(&watchers_dir(&task_dir), &format!("running {}", self.name), sink)?)
+        };
         sink.check_cancelled()?;
-        // A container has it mounted.
-        if let Some(dir) = snapshot.config.checkpoint_home().filter(|_| snapshot.config.docker.is_some()) {
+
+        // The container mounts the checkpoint folder, so it has to exist.
+        if config.docker.is_some()
+            && let Some(dir) = config.checkpoint_home()
+        {
             files::create_dir_all(dir).with_context(|| format!("cannot create checkpoints.dir {}", dir.display()))?;
         }
-        let at = |folder: PathBuf| {
-            let attempt_id = format!("task-{}", folder.file_name().unwrap_or_default().display());
-            // Tasks run side by side, and a launch clears away what has its label.
-            super::for_nodes(&snapshot, &home, &attempt_id, &[NodeFolder::new(folder)]).remove(0)
-        };
-        // One whose trainctl was killed may still be writing what this one is about to.
-        for earlier in runs_in(&home)? {
-            if !reading::entry(&earlier.join("closed")).exists()? {
-                end(&mut *at(earlier.clone()))?;
-            }
-            let _ = fs::remove_dir_all(earlier);
-        }
+        remove_earlier_executions(&snapshot, &task_dir)?;
 
-        let folder = NodeFolder::new(home.join(sys::unique_token()));
-        let mut runtime = at(folder.path().to_owned());
-        let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
-        let passed: Variables = snapshot.config.job.pass_env.iter().filter_map(value).collect();
-        let launch = LaunchSpec::new(&snapshot.config, passed).map_err(LaunchError::refused);
-        let launched =
-            launch.and_then(|launch| runtime.launch(&launch)).map_err(|error| NotStarted(error.message).into());
-        let ran = launched.and_then(|()| self.watch(&mut *runtime, &folder, sink));
-        end(&mut *runtime)?;
+        let folder = NodeFolder::new(task_dir.join(sys::unique_token()));
+        let mut runtime = runtime_for(&snapshot, &task_dir, folder.path());
+        let result = match launch(&mut *runtime, config) {
+            Ok(()) => self.wait(&mut *runtime, &folder, sink),
+            Err(error) => Err(error.into()),
+        };
+        kill_and_clean_up(&mut *runtime)?;
         folder.tidy();
-        let _ = folder.request("closed");
-        ran
+        let _ = folder.request(CLOSED_FILE);
+        result
     }
 
-    fn in_the_jobs_place(&self, snapshot: &Snapshot) -> Snapshot {
-        let mut snapshot = snapshot.clone();
-        snapshot.config = snapshot.config.on_one_node(None);
-        snapshot.config.slurm.iter_mut().for_each(|slurm| slurm.save_before = HumanDuration(Duration::ZERO));
-        let visible_variable = accelerator::of(&snapshot.config).terms().visible_variable;
-        let has_no_driver = snapshot.config.job.accelerator == Accelerator::Nvidia
-            && !snapshot.config.is_remote()
-            && !Path::new("/dev/nvidiactl").exists();
-        let job = &mut snapshot.config.job;
-        (job.script, job.command, job.probe) = (None, Some(self.command.clone()), false);
-        (job.args, job.torchrun_args) = Default::default();
-        if snapshot.config.blend.is_none() {
-            job.env.retain(|_, value| !value.0.contains("{{data."));
+    /// The task's directory. Each Docker host has its own, so that a task can run on all hosts at once.
+    fn directory(&self, store: &Store, config: &Config) -> PathBuf {
+        let key = match config.docker.as_ref().and_then(|docker| docker.hosts.first()) {
+            Some(host) => format!("{} on {}", self.name, host.name),
+            None => self.name.clone(),
+        };
+        store.file(TASKS_DIR).join(data::digest(&key))
+    }
+
+    /// Returns a snapshot for a job of one node that runs this task instead of the training script.
+    fn as_job(&self, snapshot: &Snapshot) -> Snapshot {
+        let mut config = snapshot.config.on_one_node(None);
+        if let Some(slurm) = &mut config.slurm {
+            // A task has nothing to save, so it needs no warning before the time limit.
+            slurm.save_before = HumanDuration(Duration::ZERO);
         }
-        // They are hidden and not left out, because NVIDIA's libraries need the driver even to be imported.
-        let hidden = (!self.takes_gpus).then(|| (visible_variable, String::new()));
-        let set: Vec<_> = self.env.iter().cloned().chain(hidden).collect();
-        job.env.extend(set.iter().map(|(name, value)| ((*name).to_owned(), Scalar(value.clone()))));
-        job.pass_env.retain(|name| !set.iter().any(|(own, _)| own == name));
-        if let Some(docker) = snapshot.config.docker.as_mut().filter(|_| has_no_driver) {
+        // Docker refuses to hand out GPUs where there is no driver. Only this machine can be checked for one.
+        let lacks_driver = config.job.accelerator == Accelerator::Nvidia
+            && !config.is_remote()
+            && !Path::new("/dev/nvidiactl").exists();
+        if lacks_driver && let Some(docker) = &mut config.docker {
             docker.gpus = Gpus::None;
         }
+
+        let mut overrides = self.env.clone();
+        if !self.uses_gpus {
+            // The GPUs are hidden rather than left out, because NVIDIA's libraries need the driver even to be imported.
+            overrides.push((accelerator::of(&config).terms().visible_variable, String::new()));
+        }
+        let job = &mut config.job;
+        job.script = None;
+        job.command = Some(self.command.clone());
+        job.probe = false;
+        job.args.clear();
+        job.torchrun_args.clear();
+        if config.blend.is_none() {
+            // These placeholders cannot be filled in until the data is prepared.
+            job.env.retain(|_, value| !value.0.contains("{{data."));
+        }
+        for (name, value) in overrides {
+            job.env.insert(name.to_owned(), Scalar(value));
+            job.pass_env.retain(|passed| passed != name);
+        }
+
+        let mut snapshot = snapshot.clone();
+        snapshot.config = config;
         snapshot
     }
 
-    fn watch(&self, runtime: &mut dyn Runtime, folder: &NodeFolder, sink: &dyn ProgressSink) -> Result<TaskOutput> {
-        let log = folder.file(protocol::LOG);
-        let (mut began, mut offset, mut reports, mut last_lines) = (Instant::now(), 0, Vec::new(), Vec::new());
+    /// Follows the task's log until the task ends, times out or is cancelled.
+    fn wait(&self, runtime: &mut dyn Runtime, folder: &NodeFolder, sink: &dyn ProgressSink) -> Result<TaskOutput> {
+        let mut log = TaskLog::new(folder);
+        let mut began = Instant::now();
         loop {
             let liveness = runtime.liveness();
-            let is_over = matches!(liveness, Liveness::Exited(_) | Liveness::Absent);
-            let take_in = |line: &str| match line
-                .split_once(REPORT)
-                .and_then(|(_, json)| serde_json::from_str::<Value>(json).ok())
-            {
-                Some(report) => {
-                    if let Some(lock) = report["waits_for"].as_str() {
-                        let holder = holders::of_lock(&runtime.host_path(Path::new(lock)).unwrap_or_default());
-                        sink.note(&format!("{}: waiting for {holder}, which holds {lock}", self.name));
-                    }
-                    reports.push(report);
+            let has_ended = matches!(liveness, Liveness::Exited(_) | Liveness::Absent);
+            log.read_new_lines(has_ended, |report| {
+                if let Some(lock) = report["waits_for"].as_str() {
+                    let holder = holders::of_lock(&runtime.host_path(Path::new(lock)).unwrap_or_default());
+                    sink.note(&format!("{}: waiting for {holder}, which holds {lock}", self.name));
                 }
-                None if line.trim().is_empty() => {}
-                None => {
-                    last_lines.drain(..last_lines.len().saturating_sub(LAST_LINES - 1));
-                    last_lines.push(format!("{line:.300}"));
-                }
-            };
-            offset = log::read_lines(&log, offset, is_over, take_in).unwrap_or(offset);
+            });
             sink.check_cancelled()?;
-            if let Some(error) = reports.iter().find_map(|report| report["error"].as_str()).filter(|_| is_over) {
+            if has_ended && let Some(error) = log.reports.iter().find_map(|report| report["error"].as_str()) {
                 bail!("{}: {error}", self.name);
             }
-            let failure = match liveness {
-                Liveness::Exited(Exit { code: Some(0), .. }) => return Ok(TaskOutput { reports, log }),
-                Liveness::Exited(Exit { not_started: Some(why), .. }) if !why.contains(protocol::CHECK_THE_PROGRAM) => {
-                    bail!(NotStarted(format!("{} could not start: {why}", self.name)))
+            match liveness {
+                Liveness::Exited(Exit { code: Some(0), .. }) => {
+                    return Ok(TaskOutput { reports: log.reports, log: log.path });
                 }
-                Liveness::Exited(Exit { not_started: Some(why), .. }) => {
-                    let fix = "correct its name, or install it where the job runs";
-                    bail!("{} could not start: {}", self.name, why.replace(protocol::CHECK_THE_PROGRAM, fix))
-                }
-                Liveness::Exited(exit) => exit.to_string(),
-                Liveness::Absent => "vanished".to_owned(),
-                Liveness::Running
-                    if runtime.patience_with_its_queue().is_some() && folder.is_claimed() == Ok(false) =>
-                {
+                Liveness::Exited(Exit { not_started: Some(why), .. }) => return Err(self.start_error(&why)),
+                Liveness::Exited(exit) => return Err(self.failure(&exit.to_string(), &log)),
+                Liveness::Absent => return Err(self.failure("vanished", &log)),
+                Liveness::Running if is_queued(runtime, folder) => {
                     let held = runtime.held_back().map(|why| format!(": {why}")).unwrap_or_default();
                     sink.progress(&format!("{} waits in the queue{held}", self.name));
                     std::thread::sleep(Duration::from_millis(100));
                     began = Instant::now();
-                    continue;
                 }
                 _ if began.elapsed() > self.timeout.0 => {
-                    format!("was killed after {}; raise its `timeout`", self.timeout)
+                    let how = format!("was killed after {}; raise its `timeout`", self.timeout);
+                    return Err(self.failure(&how, &log));
                 }
                 _ => {
-                    let line = last_lines.last().map_or("running", String::as_str);
                     if began.elapsed() > Duration::from_secs(2) {
+                        let line = log.tail.back().map_or("running", String::as_str);
                         sink.progress(&format!("[{}] {}: {line}", text::span(began.elapsed()), self.name));
                     }
-                    std::thread::sleep(
-                        (began.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(100)),
-                    );
-                    continue;
+                    // Poll quickly at first, since most tasks are short.
+                    let pause = (began.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(100));
+                    std::thread::sleep(pause);
                 }
-            };
-            let end: String = last_lines.iter().map(|line| format!("\n  {line}")).collect();
-            bail!("{} {failure}. Its log is {}{end}", self.name, log.display());
+            }
+        }
+    }
+
+    /// The error for a task that never started. A missing program is the task's own fault, so it is no [`NotStarted`].
+    fn start_error(&self, why: &str) -> anyhow::Error {
+        if why.contains(protocol::CHECK_THE_PROGRAM) {
+            let fix = "correct its name, or install it where the job runs";
+            anyhow!("{} could not start: {}", self.name, why.replace(protocol::CHECK_THE_PROGRAM, fix))
+        } else {
+            NotStarted(format!("{} could not start: {why}", self.name)).into()
+        }
+    }
+
+    /// The error for a task that started and did not succeed.
+    fn failure(&self, how: &str, log: &TaskLog) -> anyhow::Error {
+        let tail: String = log.tail.iter().map(|line| format!("\n  {line}")).collect();
+        anyhow!("{} {how}. Its log is {}{tail}", self.name, log.path.display())
+    }
+}
+
+/// What has been read so far of a task's log.
+struct TaskLog {
+    path: PathBuf,
+    offset: u64,
+    reports: Vec<Value>,
+    /// The last lines that are neither reports nor blank.
+    tail: VecDeque<String>,
+}
+
+impl TaskLog {
+    fn new(folder: &NodeFolder) -> Self {
+        Self { path: folder.file(protocol::LOG), offset: 0, reports: Vec::new(), tail: VecDeque::new() }
+    }
+
+    /// Reads on from the last call. Once the task has ended, that includes a last line with no newline.
+    fn read_new_lines(&mut self, has_ended: bool, on_report: impl Fn(&Value)) {
+        let read = log::read_lines(&self.path, self.offset, has_ended, |line| {
+            if let Some(report) = parse_report(line) {
+                on_report(&report);
+                self.reports.push(report);
+            } else if !line.trim().is_empty() {
+                if self.tail.len() == TAIL_LINES {
+                    self.tail.pop_front();
+                }
+                self.tail.push_back(format!("{line:.300}"));
+            }
+        });
+        if let Ok(offset) = read {
+            self.offset = offset;
         }
     }
 }
 
-/// Those whose trainctl was killed: nothing keeps their deadlines, and they may hold the GPUs. Returns their folders.
-pub fn end_abandoned_tasks(store: &Store) -> Vec<NodeFolder> {
-    let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_unwatched = |home: &PathBuf| {
-        lock::is_held(&home.join("lock")).is_ok_and(|held| !held)
-            && StagingDir::is_attended(&watchers(home)).is_ok_and(|attended| !attended)
-    };
-    let unwatched = entries(store.file("tasks")).filter(is_unwatched);
-    let folders = unwatched.flat_map(|home| runs_in(&home)).flatten().map(NodeFolder::new);
-    // One that is still in a queue must never start.
-    let folders =
-        folders.filter(|folder| folder.report().is_ok_and(|report| report.exit.is_none()) && folder.revoke().is_ok());
-    let lives = |folder: &NodeFolder| folder.shim_holds_its_lock() == Ok(true) || Beat::default().is_heard(folder);
-    folders.filter(|folder| lives(folder) && folder.request(protocol::REQUEST_KILL).is_ok()).collect()
+fn parse_report(line: &str) -> Option<Value> {
+    let (_, json) = line.split_once(REPORT_PREFIX)?;
+    serde_json::from_str(json).ok()
 }
 
-/// Where whoever runs a task shows that it still does.
-fn watchers(home: &Path) -> PathBuf {
-    home.join(".watchers")
+/// Makes the runtime for the execution whose node folder is `folder`.
+fn runtime_for(snapshot: &Arc<Snapshot>, task_dir: &Path, folder: &Path) -> Box<dyn Runtime> {
+    let attempt_id = format!("task-{}", folder.file_name().unwrap_or_default().display());
+    // A launch removes old containers that are labelled with its runtime directory. Passing the task's own directory
+    // keeps it from removing those of the job or of other tasks.
+    select::for_nodes(snapshot, task_dir, &attempt_id, &[NodeFolder::new(folder.to_owned())]).remove(0)
 }
 
-/// The folder of each run of a task that has not been cleared away.
-fn runs_in(home: &Path) -> Result<Vec<PathBuf>> {
-    let names = user_paths::names(home)?.into_iter().flatten();
-    Ok(names.filter(|name| name != "lock").map(|name| home.join(name)).collect())
+fn launch(runtime: &mut dyn Runtime, config: &Config) -> Result<(), NotStarted> {
+    let with_value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
+    let passed: Variables = config.job.pass_env.iter().filter_map(with_value).collect();
+    let spec = LaunchSpec::new(config, passed).map_err(NotStarted)?;
+    runtime.launch(&spec).map_err(|error| NotStarted(error.message))
 }
 
-fn end(runtime: &mut dyn Runtime) -> Result<()> {
-    let deadline = Instant::now() + Duration::from_secs(60);
+fn is_queued(runtime: &dyn Runtime, folder: &NodeFolder) -> bool {
+    runtime.patience_with_its_queue().is_some() && folder.is_claimed() == Ok(false)
+}
+
+fn kill_and_clean_up(runtime: &mut dyn Runtime) -> Result<()> {
+    let deadline = Instant::now() + KILL_TIMEOUT;
     while runtime.liveness() == Liveness::Running && Instant::now() < deadline {
         runtime.kill()?;
         std::thread::sleep(Duration::from_millis(10));
     }
     runtime.clean_up()
+}
+
+/// Deletes the folders of a task's earlier executions. One whose trainctl process was killed may still be writing the
+/// task's outputs, so it is killed first.
+fn remove_earlier_executions(snapshot: &Arc<Snapshot>, task_dir: &Path) -> Result<()> {
+    for earlier in executions(task_dir)? {
+        if !reading::entry(&earlier.join(CLOSED_FILE)).exists()? {
+            kill_and_clean_up(&mut *runtime_for(snapshot, task_dir, &earlier))?;
+        }
+        let _ = fs::remove_dir_all(earlier);
+    }
+    Ok(())
+}
+
+/// The node folder of each execution of a task that has not been deleted yet.
+fn executions(task_dir: &Path) -> Result<Vec<PathBuf>> {
+    let names = user_paths::names(task_dir)?.into_iter().flatten();
+    Ok(names.filter(|name| name != LOCK_FILE).map(|name| task_dir.join(name)).collect())
+}
+
+/// The directory in which a trainctl process shows other hosts that it is still running the task.
+fn watchers_dir(task_dir: &Path) -> PathBuf {
+    task_dir.join(".watchers")
+}
+
+/// Asks for the tasks whose trainctl process was killed to be killed too, and returns their folders.
+///
+/// Nothing enforces the timeout of such a task any more, and it may hold the GPUs.
+pub fn end_abandoned_tasks(store: &Store) -> Vec<NodeFolder> {
+    let mut killed = Vec::new();
+    let Ok(entries) = fs::read_dir(store.file(TASKS_DIR)) else { return killed };
+    for task_dir in entries.flatten().map(|entry| entry.path()) {
+        if !is_abandoned(&task_dir) {
+            continue;
+        }
+        for folder in executions(&task_dir).unwrap_or_default().into_iter().map(NodeFolder::new) {
+            let is_unfinished = folder.report().is_ok_and(|report| report.exit.is_none());
+            // Revoking it keeps a task that is still in a scheduler's queue from ever starting.
+            if !is_unfinished || folder.revoke().is_err() {
+                continue;
+            }
+            let is_running = folder.shim_holds_its_lock() == Ok(true) || Heartbeat::default().is_beating(&folder);
+            if is_running && folder.request(protocol::REQUEST_KILL).is_ok() {
+                killed.push(folder);
+            }
+        }
+    }
+    killed
+}
+
+/// Whether it is certain that no trainctl process, on any host, is running the task.
+fn is_abandoned(task_dir: &Path) -> bool {
+    matches!(lock::is_held(&task_dir.join(LOCK_FILE)), Ok(false))
+        && matches!(StagingDir::is_attended(&watchers_dir(task_dir)), Ok(false))
 }

@@ -1,4 +1,7 @@
-//! What differs between makers of accelerators: how their devices are listed, and how a container gets them.
+//! What differs between vendors of accelerators: how their devices are listed, and how a container gets them.
+//!
+//! [`Vendor`] is the interface. `nvidia`, `ascend` and `mthreads` implement it, each by parsing the output of the
+//! vendor's command-line tool.
 
 mod ascend;
 mod mthreads;
@@ -11,19 +14,22 @@ use std::time::Duration;
 use crate::config::{Accelerator, BindMount, Config};
 use crate::sys::child;
 
-/// With persistence mode off, eight GPUs take many seconds to wake.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a vendor's tool may take. With persistence mode off, eight GPUs take many seconds to wake.
+pub const TOOL_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// One vendor of accelerators.
 pub trait Vendor: Sync {
+    /// The names of the vendor's devices, tool and variables.
     fn terms(&self) -> Terms;
 
-    /// `None` where the tool answers, and nothing can be made of it.
-    fn inventory(&self, ask: Ask<'_>) -> Result<Option<Vec<Device>>, Silence>;
+    /// Lists a node's devices. Returns `None` if the tool runs, but its output cannot be understood.
+    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, Silence>;
 
-    /// For a job that gets devices at all.
-    fn access(&self, config: &Config) -> Access;
+    /// What a new container needs in order to use the devices that `docker.gpus` selects.
+    fn device_access(&self, config: &Config) -> DeviceAccess;
 }
 
+/// The vendor that `job.accelerator` names.
 pub fn of(config: &Config) -> &'static dyn Vendor {
     match config.job.accelerator {
         Accelerator::Nvidia => &nvidia::Nvidia,
@@ -32,73 +38,88 @@ pub fn of(config: &Config) -> &'static dyn Vendor {
     }
 }
 
+/// The names that one vendor uses.
 pub struct Terms {
+    /// What messages call a device: `GPU` or `NPU`.
     pub noun: &'static str,
+    /// The program that lists the devices, such as `nvidia-smi`.
     pub tool: &'static str,
-    /// The tool's arguments for the report on a hang, where the idle device is often the one to blame.
-    pub report: &'static [&'static str],
-    /// Chooses among the devices that a process has.
+    /// The tool's arguments for the report on a hung job, in which an idle device often points to the cause.
+    pub report_arguments: &'static [&'static str],
+    /// The variable that limits which devices a process uses, such as `CUDA_VISIBLE_DEVICES`.
     pub visible_variable: &'static str,
-    /// The library of collectives, if it goes between nodes by InfiniBand. Its variables begin with this name.
-    pub infiniband_user: Option<&'static str>,
+    /// The collective communication library, such as `NCCL`, if it uses InfiniBand between nodes. The names of the
+    /// library's variables begin with this.
+    pub infiniband_library: Option<&'static str>,
 }
 
-/// Runs the maker's tool with these arguments, wherever the devices are.
-pub type Ask<'a> = &'a dyn Fn(&[&str]) -> Result<String, Silence>;
+/// Runs the vendor's tool with the given arguments on the node that has the devices, and returns its output.
+pub type RunTool<'a> = &'a dyn Fn(&[&str]) -> Result<String, Silence>;
 
+/// Why a vendor's tool gave no usable output.
 #[derive(Debug, PartialEq)]
 pub enum Silence {
+    /// The tool is not installed.
     NoProgram,
+    /// The text completes a sentence that begins with the tool's name.
     Failed(String),
 }
 
+/// One GPU or NPU. `fault` and `warning` each complete a sentence that begins with the device's name.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
     pub index: String,
     pub uuid: Option<String>,
     pub used_mebibytes: u64,
     pub load_percent: Option<u64>,
-    /// More is in use than an idle one has, whether or not its holder can be seen.
+    /// Whether something is using the device. That process need not be visible from here.
     pub is_busy: bool,
-    pub holders: Vec<u32>,
-    /// What keeps it from training, and the fix.
+    /// The processes that are known to use the device.
+    pub pids: Vec<u32>,
+    /// What keeps the device from training, and the fix.
     pub fault: Option<String>,
-    pub caution: Option<String>,
-    /// What must finish before it can train, and the fix in case that never does.
-    pub awaits: Option<String>,
+    /// A problem that does not keep the device from training.
+    pub warning: Option<String>,
+    /// What must finish before the device can train, and the fix in case it never does.
+    pub waits_for: Option<String>,
 }
 
-/// What a container needs to reach the devices.
+/// What a container needs in order to use the devices.
 #[derive(Default)]
-pub struct Access {
-    /// Docker's own `--gpus`.
-    pub by_request: bool,
+pub struct DeviceAccess {
+    /// Whether the devices are requested with Docker's own `--gpus`.
+    pub uses_gpus_option: bool,
+    /// Device nodes, as for `--device`.
     pub devices: Vec<String>,
+    /// The driver's files.
     pub mounts: Vec<BindMount>,
     pub env: Vec<(String, String)>,
 }
 
+/// Runs a vendor's tool on this machine, and returns its standard output and error together.
 pub fn ask_here(tool: &str, arguments: &[&str]) -> Result<String, Silence> {
-    let failed = |error: std::io::Error| match error.kind() {
-        // The second is for a folder on PATH that this user may not search.
+    let cannot_run = |error: std::io::Error| match error.kind() {
+        // A missing program gives `PermissionDenied` if PATH has a folder that this user may not search.
         ErrorKind::NotFound | ErrorKind::PermissionDenied => Silence::NoProgram,
         _ => Silence::Failed(format!("cannot be run: {error}")),
     };
-    let output = tempfile::tempfile().map_err(|error| Silence::Failed(format!("has no file to answer in: {error}")))?;
+    let file = tempfile::tempfile().map_err(|error| Silence::Failed(format!("has no file to answer in: {error}")))?;
     let mut command = Command::new(tool);
     command.args(arguments).stdin(Stdio::null());
-    command.stdout(output.try_clone().map_err(failed)?).stderr(output.try_clone().map_err(failed)?);
-    let status = command.spawn().and_then(|child| child::wait_within(child, PATIENCE)).map_err(failed)?;
-    let status =
-        status.ok_or_else(|| Silence::Failed(format!("has not answered in {} seconds", PATIENCE.as_secs())))?;
-    let said = child::said_in(output).map_err(failed)?;
+    command.stdout(file.try_clone().map_err(cannot_run)?).stderr(file.try_clone().map_err(cannot_run)?);
+    let child = command.spawn().map_err(cannot_run)?;
+    let Some(status) = child::wait_within(child, TOOL_TIMEOUT).map_err(cannot_run)? else {
+        return Err(Silence::Failed(format!("has not answered in {} seconds", TOOL_TIMEOUT.as_secs())));
+    };
+    let output = child::said_in(file).map_err(cannot_run)?;
     if !status.success() {
-        let first = said.lines().find(|line| !line.trim().is_empty());
-        return Err(Silence::Failed(format!("fails: {}", first.unwrap_or("with no word"))));
+        let first_line = output.lines().find(|line| !line.trim().is_empty());
+        return Err(Silence::Failed(format!("fails: {}", first_line.unwrap_or("with no word"))));
     }
-    Ok(said)
+    Ok(output)
 }
 
+/// Each run of digits in `text`, as a number.
 fn numbers(text: &str) -> impl Iterator<Item = u64> {
     text.split(|character: char| !character.is_ascii_digit()).filter_map(|digits| digits.parse().ok())
 }

@@ -1,11 +1,12 @@
-//! Moore Threads' GPUs.
+//! Moore Threads' GPUs, which are listed by `mthreads-gmi`.
 
 use serde_json::Value;
 
-use super::{Access, Ask, Device, Silence, Terms, Vendor, numbers};
+use super::{Device, DeviceAccess, RunTool, Silence, Terms, Vendor, numbers};
 use crate::config::{Config, Gpus};
 
-const IDLE_MEBIBYTES: u64 = 2048;
+/// A device with more memory in use than this counts as busy.
+const MAX_IDLE_MEBIBYTES: u64 = 2048;
 
 pub struct Mthreads;
 
@@ -14,61 +15,62 @@ impl Vendor for Mthreads {
         Terms {
             noun: "GPU",
             tool: "mthreads-gmi",
-            report: &[],
+            report_arguments: &[],
             visible_variable: "MUSA_VISIBLE_DEVICES",
-            infiniband_user: Some("MCCL"),
+            infiniband_library: Some("MCCL"),
         }
     }
 
-    fn inventory(&self, ask: Ask<'_>) -> Result<Option<Vec<Device>>, Silence> {
-        let devices = match ask(&["-q", "--json"]).ok().and_then(|json| read_json(&json)) {
+    /// Prefers the tool's JSON, and falls back to its table.
+    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, Silence> {
+        let devices = match run_tool(&["-q", "--json"]).ok().and_then(|json| parse_json(&json)) {
             Some(devices) => devices,
-            None => read_table(&ask(&[])?),
+            None => run_tool(&[])?.lines().filter_map(parse_table_row).collect(),
         };
-        // In some containers the tool prints nothing.
-        Ok(Some(devices).filter(|devices| !devices.is_empty()))
+        // In some containers the tool prints nothing, which does not mean that there are no devices.
+        Ok(if devices.is_empty() { None } else { Some(devices) })
     }
 
-    fn access(&self, config: &Config) -> Access {
+    fn device_access(&self, config: &Config) -> DeviceAccess {
         let ids = match config.docker.as_ref().map(|docker| &docker.gpus) {
             Some(Gpus::Only(ids)) => ids.join(","),
             _ => "all".to_owned(),
         };
-        Access { env: vec![("MTHREADS_VISIBLE_DEVICES".to_owned(), ids)], ..Access::default() }
+        DeviceAccess { env: vec![("MTHREADS_VISIBLE_DEVICES".to_owned(), ids)], ..DeviceAccess::default() }
     }
 }
 
-/// The tool has no word for health, but an IOMMU fault shows in these figures.
-fn device(index: u64, used_mebibytes: u64, total: u64) -> Device {
-    let is_sound = used_mebibytes <= total;
+/// The tool does not report a device's health, but an IOMMU fault shows as more memory in use than the device has.
+fn device(index: u64, used_mebibytes: u64, total_mebibytes: u64) -> Device {
+    let is_faulty = used_mebibytes > total_mebibytes;
     Device {
         index: index.to_string(),
         used_mebibytes,
-        is_busy: is_sound && used_mebibytes > IDLE_MEBIBYTES,
-        fault: (!is_sound).then(|| "uses more memory than it has; look for an IOMMU fault in `dmesg`".to_owned()),
+        is_busy: !is_faulty && used_mebibytes > MAX_IDLE_MEBIBYTES,
+        fault: is_faulty.then(|| "uses more memory than it has; look for an IOMMU fault in `dmesg`".to_owned()),
         ..Device::default()
     }
 }
 
-fn read_json(json: &str) -> Option<Vec<Device>> {
-    let number = |value: &Value| numbers(&value.to_string()).next();
-    let read = |gpu: &Value| {
-        let memory = &gpu["FB Memory Usage"];
-        let device = device(number(&gpu["Index"])?, number(&memory["Used"])?, number(&memory["Total"])?);
-        Some(Device { load_percent: number(&gpu["Utilization"]["Gpu"]), ..device })
-    };
-    serde_json::from_str::<Value>(json).ok()?["GPU"].as_array()?.iter().map(read).collect()
+/// Returns `None` unless every GPU in the JSON can be parsed.
+fn parse_json(json: &str) -> Option<Vec<Device>> {
+    serde_json::from_str::<Value>(json).ok()?["GPU"].as_array()?.iter().map(parse_json_gpu).collect()
 }
 
-/// `0    MTT S5000    |00000000:18:00.0    |0%    0MiB(81920MiB)`
-fn read_table(table: &str) -> Vec<Device> {
-    let read = |line: &str| {
-        let (head, total) = line.split_once("MiB(")?;
-        let device =
-            device(head.split_whitespace().next()?.parse().ok()?, numbers(head).last()?, numbers(total).next()?);
-        Some(Device { load_percent: head.split_once('%').and_then(|(before, _)| numbers(before).last()), ..device })
-    };
-    table.lines().filter_map(read).collect()
+fn parse_json_gpu(gpu: &Value) -> Option<Device> {
+    // A value may be a string with a unit, such as "81920MiB".
+    let number = |value: &Value| numbers(&value.to_string()).next();
+    let memory = &gpu["FB Memory Usage"];
+    let device = device(number(&gpu["Index"])?, number(&memory["Used"])?, number(&memory["Total"])?);
+    Some(Device { load_percent: number(&gpu["Utilization"]["Gpu"]), ..device })
+}
+
+/// Parses a row such as `0    MTT S5000    |00000000:18:00.0    |0%    0MiB(81920MiB)`.
+fn parse_table_row(row: &str) -> Option<Device> {
+    let (head, total) = row.split_once("MiB(")?;
+    let index = head.split_whitespace().next()?.parse().ok()?;
+    let load_percent = head.split_once('%').and_then(|(before, _)| numbers(before).last());
+    Some(Device { load_percent, ..device(index, numbers(head).last()?, numbers(total).next()?) })
 }
 
 #[cfg(test)]
@@ -89,11 +91,11 @@ ID   Name                 |PCIe                |%GPU  Mem
     }
 
     #[test]
-    fn json_is_preferred_the_table_stands_in_and_silence_is_unknown() {
+    fn json_is_preferred_to_the_table_and_no_output_means_unknown() {
         let json = r#"{"GPU": [{"Index": "5", "FB Memory Usage": {"Total": "81920MiB", "Used": "4000MiB"}}]}"#;
         assert_eq!(inventory(json, TABLE).unwrap(), [("5".into(), true, false)]);
-        let of_the_table = [("0".into(), false, false), ("1".into(), true, false), ("2".into(), false, true)];
-        assert_eq!(inventory(r#"{"GPU": [{"id": 0}]}"#, TABLE).unwrap(), of_the_table);
+        let from_table = [("0".into(), false, false), ("1".into(), true, false), ("2".into(), false, true)];
+        assert_eq!(inventory(r#"{"GPU": [{"id": 0}]}"#, TABLE).unwrap(), from_table);
         assert_eq!(inventory("", ""), None);
     }
 }

@@ -1,94 +1,117 @@
-//! NVIDIA's GPUs.
+//! NVIDIA's GPUs, which are listed by `nvidia-smi`.
 
+use std::cell::LazyCell;
 use std::path::Path;
 
-use super::{Access, Ask, Device, Silence, Terms, Vendor};
+use super::{Device, DeviceAccess, RunTool, Silence, Terms, Vendor};
 use crate::config::{Config, Gpus};
 
-const IDLE_MEBIBYTES: u64 = 2048;
+/// A device with more memory in use than this counts as busy.
+const MAX_IDLE_MEBIBYTES: u64 = 2048;
+
+const GPU_QUERY: &str = "--query-gpu=index,uuid,memory.used,ecc.errors.uncorrected.volatile.total,utilization.gpu";
+const REMAPPING_QUERY: &str = "--query-remapped-rows=gpu_uuid,remapped_rows.pending,remapped_rows.failure";
+const FABRIC_AND_RECOVERY_QUERY: &str = "--query-gpu=uuid,fabric.state,fabric.status,gpu_recovery_action";
+const FABRIC_QUERY: &str = "--query-gpu=uuid,fabric.state,fabric.status";
+const PROCESS_QUERY: &str = "--query-compute-apps=gpu_uuid,pid";
+const HANG_REPORT_QUERY: &str = "--query-gpu=index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm,\
+                                 ecc.errors.uncorrected.volatile.total";
+
+/// The cells of one line of CSV.
+type Row = Vec<String>;
 
 pub struct Nvidia;
 
 impl Vendor for Nvidia {
     fn terms(&self) -> Terms {
-        let report = &[
-            "--query-gpu=index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm,ecc.errors.uncorrected.volatile.total",
-            "--format=csv",
-        ];
         Terms {
             noun: "GPU",
             tool: "nvidia-smi",
-            report,
+            report_arguments: &[HANG_REPORT_QUERY, "--format=csv"],
             visible_variable: "CUDA_VISIBLE_DEVICES",
-            infiniband_user: Some("NCCL"),
+            infiniband_library: Some("NCCL"),
         }
     }
 
-    fn inventory(&self, ask: Ask<'_>) -> Result<Option<Vec<Device>>, Silence> {
-        let rows = |query: &str| {
-            let cells = |line: &str| line.split(',').map(|cell| cell.trim().to_owned()).collect::<Vec<_>>();
-            ask(&[query, "--format=csv,noheader,nounits"]).map(|said| said.lines().map(cells).collect::<Vec<_>>())
-        };
-        let gpus = rows("--query-gpu=index,uuid,memory.used,ecc.errors.uncorrected.volatile.total,utilization.gpu")?;
-        // Older GPUs and drivers do not know these questions, and one field that is unknown fails the whole of one.
-        let remapped =
-            rows("--query-remapped-rows=gpu_uuid,remapped_rows.pending,remapped_rows.failure").unwrap_or_default();
-        let states = rows("--query-gpu=uuid,fabric.state,fabric.status,gpu_recovery_action")
-            .or_else(|_| rows("--query-gpu=uuid,fabric.state,fabric.status"))
-            .unwrap_or_default();
-        let processes = std::cell::LazyCell::new(|| rows("--query-compute-apps=gpu_uuid,pid").unwrap_or_default());
-        let device = |row: &Vec<String>| {
-            let [index, uuid, used, errors, ..] = row.as_slice() else { return None };
-            // In a container, the image's banner comes first.
-            index.parse::<u32>().ok()?;
-            let is_set = |column: usize| cell(&remapped, uuid, column).is_some_and(|it| ["Yes", "1"].contains(&it));
-            let is_silent = |value: &&String| ["ERR", "Error", "lost", "reset"].iter().any(|word| value.contains(word));
+    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, Silence> {
+        let gpus = query(run_tool, GPU_QUERY)?;
+        // Older GPUs and drivers lack these fields, and one unknown field fails a whole query. So they are asked apart.
+        let remapping = query(run_tool, REMAPPING_QUERY).unwrap_or_default();
+        let fabric =
+            query(run_tool, FABRIC_AND_RECOVERY_QUERY).or_else(|_| query(run_tool, FABRIC_QUERY)).unwrap_or_default();
+        // This query is only made if some GPU is busy.
+        let processes = LazyCell::new(|| query(run_tool, PROCESS_QUERY).unwrap_or_default());
+
+        let mut devices = Vec::new();
+        for row in &gpus {
+            let [index, uuid, used, errors, ..] = row.as_slice() else { continue };
+            // In a container, the image's banner comes before the rows.
+            if index.parse::<u32>().is_err() {
+                continue;
+            }
             let health = Health {
                 index,
-                is_silent: [used, errors].iter().any(is_silent),
+                is_unresponsive: is_error_value(used) || is_error_value(errors),
                 uncorrected_errors: errors.parse().ok(),
-                remapping_is_pending: is_set(1),
-                remapping_has_failed: is_set(2),
-                fabric_state: cell(&states, uuid, 1),
-                fabric_status: cell(&states, uuid, 2),
-                recovery_action: cell(&states, uuid, 3),
+                remapping_is_pending: matches!(cell(&remapping, uuid, 1), Some("Yes" | "1")),
+                remapping_has_failed: matches!(cell(&remapping, uuid, 2), Some("Yes" | "1")),
+                fabric_state: cell(&fabric, uuid, 1),
+                fabric_status: cell(&fabric, uuid, 2),
+                recovery_action: cell(&fabric, uuid, 3),
             };
             let used_mebibytes = used.parse().unwrap_or(0);
-            let is_busy = used_mebibytes > IDLE_MEBIBYTES;
-            let on_it = is_busy.then(|| processes.iter()).into_iter().flatten().filter(|process| process[0] == *uuid);
-            Some(Device {
+            let is_busy = used_mebibytes > MAX_IDLE_MEBIBYTES;
+            devices.push(Device {
                 index: index.clone(),
                 uuid: Some(uuid.clone()),
                 used_mebibytes,
                 load_percent: row.get(4).and_then(|load| load.parse().ok()),
                 is_busy,
-                holders: on_it.filter_map(|process| process.get(1)?.parse().ok()).collect(),
+                pids: if is_busy { pids_on(&processes, uuid) } else { Vec::new() },
                 fault: health.fault(),
-                caution: health.caution(),
-                awaits: health.awaits(),
-            })
-        };
-        Ok(Some(gpus.iter().filter_map(device).collect()))
+                warning: health.warning(),
+                waits_for: health.waits_for(),
+            });
+        }
+        Ok(Some(devices))
     }
 
-    fn access(&self, config: &Config) -> Access {
-        // A device node's number need not be its GPU's index, and another host's cannot be listed.
-        let gets_all = !config.is_remote() && config.docker.as_ref().is_some_and(|docker| docker.gpus == Gpus::All);
-        let devices = if gets_all { device_nodes(Path::new("/dev")) } else { Vec::new() };
-        Access { by_request: true, devices, ..Access::default() }
+    /// Besides `--gpus`, this names the device nodes where it can. systemd knows only of the devices that Docker names,
+    /// and takes the others away from the container when systemd is reloaded.
+    fn device_access(&self, config: &Config) -> DeviceAccess {
+        // A device node's number need not be its GPU's index, so they can be named only if the job gets them all. And
+        // another host's cannot be listed from here.
+        let gets_all = config.docker.as_ref().is_some_and(|docker| docker.gpus == Gpus::All);
+        let devices = if gets_all && !config.is_remote() { device_nodes(Path::new("/dev")) } else { Vec::new() };
+        DeviceAccess { uses_gpus_option: true, devices, ..DeviceAccess::default() }
     }
 }
 
-/// A value in the row of one GPU. `None` where it is not given, or is given as `N/A` or as some excuse in brackets.
-fn cell<'a>(rows: &'a [Vec<String>], uuid: &str, column: usize) -> Option<&'a str> {
+fn query(run_tool: RunTool<'_>, query: &str) -> Result<Vec<Row>, Silence> {
+    let output = run_tool(&[query, "--format=csv,noheader,nounits"])?;
+    Ok(output.lines().map(|line| line.split(',').map(|cell| cell.trim().to_owned()).collect()).collect())
+}
+
+/// A value in the row that begins with `uuid`. `None` if it is missing, `N/A`, or a remark in square brackets.
+fn cell<'a>(rows: &'a [Row], uuid: &str, column: usize) -> Option<&'a str> {
     let value = rows.iter().find(|row| row[0] == uuid)?.get(column)?.as_str();
-    (!value.starts_with('[') && !["", "N/A", "Not Supported"].contains(&value)).then_some(value)
+    let is_unknown = value.starts_with('[') || ["", "N/A", "Not Supported"].contains(&value);
+    if is_unknown { None } else { Some(value) }
 }
 
-/// What the driver says of one GPU. What it does not say is unknown, and is never held against the GPU.
+/// Whether the driver has given an error, such as `[GPU is lost]`, in place of a number.
+fn is_error_value(value: &str) -> bool {
+    ["ERR", "Error", "lost", "reset"].iter().any(|word| value.contains(word))
+}
+
+fn pids_on(processes: &[Row], uuid: &str) -> Vec<u32> {
+    processes.iter().filter(|row| row[0] == uuid).filter_map(|row| row.get(1)?.parse().ok()).collect()
+}
+
+/// What the driver reports of one GPU. Whatever it does not report is unknown, and never counts against the GPU.
 struct Health<'a> {
     index: &'a str,
-    is_silent: bool,
+    is_unresponsive: bool,
     uncorrected_errors: Option<u64>,
     remapping_is_pending: bool,
     remapping_has_failed: bool,
@@ -98,42 +121,57 @@ struct Health<'a> {
 }
 
 impl Health<'_> {
+    /// The most serious reason why the GPU cannot train.
     fn fault(&self) -> Option<String> {
-        let refusal =
-            self.fabric_status.filter(|status| self.fabric_state == Some("Completed") && *status != "Success");
-        Some(match self.recovery_action {
-            _ if self.remapping_has_failed => {
-                "has run out of spare memory rows; have it replaced, and leave it out until then".to_owned()
-            }
-            Some("Reboot") => "has had a fault for which its driver asks for a reboot; reboot the node".to_owned(),
-            Some(action @ ("Reset" | "Drain P2P")) => format!(
-                "has had a fault, and its recovery action is \"{action}\"; end what uses it, and run `nvidia-smi -r -i {}`",
+        if self.remapping_has_failed {
+            return Some("has run out of spare memory rows; have it replaced, and leave it out until then".to_owned());
+        }
+        if self.recovery_action == Some("Reboot") {
+            return Some("has had a fault for which its driver asks for a reboot; reboot the node".to_owned());
+        }
+        if let Some(action @ ("Reset" | "Drain P2P")) = self.recovery_action {
+            return Some(format!(
+                "has had a fault, and its recovery action is \"{action}\"; \
+                 end what uses it, and run `nvidia-smi -r -i {}`",
                 self.index
-            ),
-            _ if self.is_silent => "does not answer; reset it or reboot".to_owned(),
-            _ => format!(
-                "could not join the NVLink fabric ({}); see `journalctl -u nvidia-fabricmanager`, and reboot",
-                refusal?
-            ),
-        })
+            ));
+        }
+        if self.is_unresponsive {
+            return Some("does not answer; reset it or reboot".to_owned());
+        }
+        if self.fabric_state == Some("Completed")
+            && let Some(status) = self.fabric_status
+            && status != "Success"
+        {
+            return Some(format!(
+                "could not join the NVLink fabric ({status}); see `journalctl -u nvidia-fabricmanager`, and reboot"
+            ));
+        }
+        None
     }
 
-    /// After a contained memory error, the driver takes the bad page out of use and lets new work start.
-    fn caution(&self) -> Option<String> {
-        match self.recovery_action.filter(|action| *action != "None") {
-            action if self.remapping_is_pending || action == Some("Drain and Reset") => Some(format!(
+    /// A contained memory error is only a warning: the driver takes the bad page out of use, and lets new work start.
+    fn warning(&self) -> Option<String> {
+        if self.remapping_is_pending || self.recovery_action == Some("Drain and Reset") {
+            return Some(format!(
                 "has bad memory to retire, and can train meanwhile; run `nvidia-smi -r -i {}` when it is next idle",
                 self.index
-            )),
-            Some(action) => Some(format!("has the recovery action \"{action}\"; see `nvidia-smi -q`")),
-            None => (self.uncorrected_errors.filter(|errors| *errors > 0))
-                .map(|errors| format!("has had {errors} uncorrected memory errors since its last reset")),
+            ));
+        }
+        if let Some(action) = self.recovery_action
+            && action != "None"
+        {
+            return Some(format!("has the recovery action \"{action}\"; see `nvidia-smi -q`"));
+        }
+        match self.uncorrected_errors {
+            None | Some(0) => None,
+            Some(errors) => Some(format!("has had {errors} uncorrected memory errors since its last reset")),
         }
     }
 
     /// On a machine with NVSwitches, CUDA does not start until Fabric Manager has set the GPUs up.
-    fn awaits(&self) -> Option<String> {
-        let state = self.fabric_state.filter(|state| ["Not Started", "In Progress"].contains(state))?;
+    fn waits_for(&self) -> Option<String> {
+        let Some(state @ ("Not Started" | "In Progress")) = self.fabric_state else { return None };
         Some(format!(
             "CUDA cannot start before Fabric Manager is done, and the fabric's state is \"{state}\"; \
              run `systemctl start nvidia-fabricmanager`, whose version must be the driver's"
@@ -141,15 +179,15 @@ impl Health<'_> {
     }
 }
 
-/// systemd knows only of the devices that Docker names, and takes the others away when it is reloaded.
-fn device_nodes(folder: &Path) -> Vec<String> {
-    let is_one = |name: &str| {
-        let kind = name.strip_prefix("nvidia");
-        kind.is_some_and(|kind| ["ctl", "-uvm", "-uvm-tools"].contains(&kind) || kind.parse::<u32>().is_ok())
+/// The device nodes in `dev` of the GPUs and of their driver, sorted.
+fn device_nodes(dev: &Path) -> Vec<String> {
+    let is_wanted = |name: &str| {
+        let suffix = name.strip_prefix("nvidia");
+        suffix.is_some_and(|suffix| ["ctl", "-uvm", "-uvm-tools"].contains(&suffix) || suffix.parse::<u32>().is_ok())
     };
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let nodes = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_one));
-    let mut nodes: Vec<String> = nodes.map(|entry| entry.path().display().to_string()).collect();
+    let entries = std::fs::read_dir(dev).into_iter().flatten().flatten();
+    let wanted = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_wanted));
+    let mut nodes: Vec<String> = wanted.map(|entry| entry.path().display().to_string()).collect();
     nodes.sort();
     nodes
 }
@@ -158,9 +196,9 @@ fn device_nodes(folder: &Path) -> Vec<String> {
 mod tests {
     use super::*;
 
-    /// One GPU, whose driver knows as many of the fabric's state, its status and the recovery action as are given.
+    /// Lists one GPU. `known` has the fabric's state, its status and the recovery action, or fewer for an older driver.
     fn gpu(known: &[&str], remapped: &str) -> Device {
-        let ask = |arguments: &[&str]| {
+        let run_tool = |arguments: &[&str]| {
             let fields = arguments[0].split(',').count() - 1;
             match arguments[0] {
                 query if query.contains("remapped") => Ok(format!("GPU-a, {remapped}")),
@@ -169,31 +207,31 @@ mod tests {
                 _ => Ok(format!("GPU-a, {}", known[..fields].join(", "))),
             }
         };
-        Nvidia.inventory(&ask).unwrap().unwrap().remove(0)
+        Nvidia.inventory(&run_tool).unwrap().unwrap().remove(0)
     }
 
     #[test]
-    fn only_what_the_driver_says_is_held_against_a_gpu() {
+    fn only_what_the_driver_reports_counts_against_a_gpu() {
         let cases: [(&[&str], &str, &str); 14] = [
             (&["Completed", "Success", "None"], "No, No", ""),
             (&[], "No, No", ""),
             (&["[N/A]", "[N/A]", "[N/A]"], "[N/A], [N/A]", ""),
             (&["Completed", "Not Supported", "N/A"], "0, 0", ""),
-            (&["In Progress", "N/A"], "No, No", "awaits"),
-            (&["Not Started", "[N/A]", "None"], "No, No", "awaits"),
+            (&["In Progress", "N/A"], "No, No", "waits_for"),
+            (&["Not Started", "[N/A]", "None"], "No, No", "waits_for"),
             (&["Completed", "Insufficient Resources"], "No, No", "fault"),
-            (&[], "1, 0", "caution"),
-            (&["Completed", "Success", "Drain and Reset"], "No, No", "caution"),
-            (&["Completed", "Success", "Recover IMEX Domain"], "No, No", "caution"),
+            (&[], "1, 0", "warning"),
+            (&["Completed", "Success", "Drain and Reset"], "No, No", "warning"),
+            (&["Completed", "Success", "Recover IMEX Domain"], "No, No", "warning"),
             (&["Completed", "Success", "Reset"], "Yes, No", "fault"),
             (&["Completed", "Success", "Reboot"], "No, No", "fault"),
             (&["Completed", "Success", "Drain P2P"], "No, No", "fault"),
             (&["Completed", "Success", "None"], "No, Yes", "fault"),
         ];
         for (known, remapped, expected) in cases {
-            let Device { fault, awaits, caution, .. } = gpu(known, remapped);
-            let gravest = fault.map(|_| "fault").or(awaits.map(|_| "awaits")).or(caution.map(|_| "caution"));
-            assert_eq!(gravest.unwrap_or_default(), expected, "{known:?}, {remapped}");
+            let Device { fault, waits_for, warning, .. } = gpu(known, remapped);
+            let most_serious = fault.map(|_| "fault").or(waits_for.map(|_| "waits_for")).or(warning.map(|_| "warning"));
+            assert_eq!(most_serious.unwrap_or_default(), expected, "{known:?}, {remapped}");
         }
     }
 

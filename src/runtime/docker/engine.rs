@@ -1,7 +1,7 @@
-//! The calls to Docker that trainctl makes, as blocking functions with errors in the user's terms.
+//! A blocking client for the parts of Docker's API that trainctl uses. Its errors say what the user should correct.
 //!
-//! Never use the archive API (`docker cp`) here. It mounts a container's volumes below its root folder, and a
-//! `--rm` container that exits at that moment is deleted through them, with the user's data.
+//! Never use the archive API (`docker cp`) here. It mounts a container's volumes below its root folder. If a `--rm`
+//! container exits at that moment, its removal descends into those volumes and deletes the user's data.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -17,13 +17,17 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
-use super::ssh::Ssh;
+use super::ssh::SshTransport;
 use crate::config::{Host, Route};
 use crate::domain::run::Exit;
 
-/// Creating a container from a large image on a busy disk is slow.
+/// The limit for any request. It is long because creating a container from a large image on a busy disk is slow.
 const REQUEST_TIMEOUT_SECONDS: u64 = 300;
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(20);
+/// The limit for connecting, for reading a container's state, and for a short command in a container.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
+
+const NOT_FOUND: u16 = 404;
+const CONFLICT: u16 = 409;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot reach Docker at {host}: {cause}; {fix}")]
@@ -33,101 +37,127 @@ struct Unreachable {
     fix: &'static str,
 }
 
+/// Whether `error` means that the engine did not answer, as opposed to refusing a request.
 pub fn is_unreachable(error: &anyhow::Error) -> bool {
     error.is::<Unreachable>()
 }
 
-/// Which engine, and what to do when it cannot be reached.
-struct Way {
+/// Where an engine is, with what is needed to explain a failure to reach it.
+struct Endpoint {
     host: String,
+    /// The advice for an engine on another host. For a local socket, the advice depends on the error.
     fix: Option<&'static str>,
-    ssh: Option<Ssh>,
+    ssh: Option<SshTransport>,
 }
 
-pub struct Engine {
-    way: Way,
-    pub(super) api: bollard::Docker,
-    pub(super) tokio: tokio::runtime::Runtime,
+impl Endpoint {
+    fn unreachable(&self, error: ApiError) -> anyhow::Error {
+        // What ssh printed says more than the broken connection that follows from it.
+        let ssh_error = self.ssh.as_ref().and_then(SshTransport::last_error);
+        let cause = ssh_error.unwrap_or_else(|| anyhow::Error::new(error).root_cause().to_string());
+        let fix = match self.fix {
+            Some(fix) => fix,
+            None if cause.contains("ermission denied") => {
+                "join the docker group (`sudo usermod -aG docker $USER`) and log in again"
+            }
+            None => "start it (`sudo systemctl start docker`), or correct DOCKER_HOST",
+        };
+        Unreachable { host: self.host.clone(), cause, fix }.into()
+    }
 }
 
-pub struct State {
-    pub running: bool,
-    pub has_run: bool,
+/// A container's state, according to the engine.
+pub struct ContainerState {
+    pub is_running: bool,
+    /// False if the container was created and never started.
+    pub has_started: bool,
+    /// The host's pid of the container's first process, or 0.
     pub pid: u32,
-    code: Option<i32>,
+    exit_code: Option<i32>,
 }
 
-impl State {
+impl ContainerState {
+    /// How the container ended.
     pub fn exit(&self) -> Exit {
-        match self.code {
+        match self.exit_code {
+            // Docker reports a signal as 128 plus its number. This one is SIGKILL.
             Some(137) => Exit { signal: Some(9), ..Exit::default() },
-            // What an engine reports for a container that ended while it was down.
+            // An engine reports this for a container that ended while the engine was down, so the real code is unknown.
             Some(255) => Exit::default(),
             code => Exit { code, ..Exit::default() },
         }
     }
 }
 
-impl Way {
-    fn unreachable(&self, error: ApiError) -> anyhow::Error {
-        let complaint = self.ssh.as_ref().and_then(Ssh::complaint);
-        let cause = complaint.unwrap_or_else(|| anyhow::Error::new(error).root_cause().to_string());
-        let fix = self.fix.unwrap_or(match cause.contains("ermission denied") {
-            true => "join the docker group (`sudo usermod -aG docker $USER`) and log in again",
-            false => "start it (`sudo systemctl start docker`), or correct DOCKER_HOST",
-        });
-        Unreachable { host: self.host.clone(), cause, fix }.into()
-    }
+/// A container that [`Engine::containers_with_label`] has found.
+pub struct LabelledContainer {
+    pub id: String,
+    /// This is also true if it is paused or restarting.
+    pub is_running: bool,
+}
+
+/// A connection to one Docker engine.
+pub struct Engine {
+    endpoint: Endpoint,
+    pub(super) api: bollard::Docker,
+    pub(super) tokio: tokio::runtime::Runtime,
 }
 
 impl Engine {
-    pub fn connect(host: &str) -> Result<Self> {
-        let open = || bollard::Docker::connect_with_unix(host, REQUEST_TIMEOUT_SECONDS, bollard::API_DEFAULT_VERSION);
-        Self::open(Way { host: host.to_owned(), fix: None, ssh: None }, open)
+    /// Connects to an engine on this machine. `socket` is a `unix://` address.
+    pub fn connect(socket: &str) -> Result<Self> {
+        Self::open(Endpoint { host: socket.to_owned(), fix: None, ssh: None }, || {
+            bollard::Docker::connect_with_unix(socket, REQUEST_TIMEOUT_SECONDS, bollard::API_DEFAULT_VERSION)
+        })
     }
 
-    /// `tls` is the folder with the certificates.
-    pub fn reach(host: &Host, tls: Option<&Path>) -> Result<Self> {
-        let way = |fix, ssh| Way { host: host.to_string(), fix: Some(fix), ssh };
+    /// Connects to one of `docker.hosts`. `tls_dir` is the folder with the certificates for a host that uses TLS.
+    pub fn connect_to_host(host: &Host, tls_dir: Option<&Path>) -> Result<Self> {
         match &host.route {
             Route::Socket(_) => Self::connect(&host.to_string()),
             Route::Ssh { user, port } => {
-                let ssh = Ssh::new(&host.name, user.as_deref(), *port)?;
+                let ssh = SshTransport::new(&host.name, user.as_deref(), *port)?;
                 let fix = "check that the host is up, and that `ssh HOST docker ps` works with no prompt";
-                Self::open(way(fix, Some(ssh.clone())), || ssh.api(REQUEST_TIMEOUT_SECONDS))
+                let endpoint = Endpoint { host: host.to_string(), fix: Some(fix), ssh: Some(ssh.clone()) };
+                Self::open(endpoint, || ssh.client(REQUEST_TIMEOUT_SECONDS))
             }
-            Route::Tls { .. } => {
-                let [key, cert, ca] =
-                    ["key.pem", "cert.pem", "ca.pem"].map(|name| tls.unwrap_or(Path::new("")).join(name));
-                for file in [&key, &cert, &ca] {
-                    std::fs::File::open(file)
-                        .with_context(|| format!("cannot read {}; correct docker.tls", file.display()))?;
-                }
-                let (address, version) = (host.to_string(), bollard::API_DEFAULT_VERSION);
-                let open =
-                    || bollard::Docker::connect_with_ssl(&address, &key, &cert, &ca, REQUEST_TIMEOUT_SECONDS, version);
-                Self::open(way("check that the host is up, and the certificates in docker.tls", None), open)
-            }
+            Route::Tls { .. } => Self::connect_with_tls(&host.to_string(), tls_dir.unwrap_or(Path::new(""))),
         }
     }
 
-    fn open(way: Way, open: impl FnOnce() -> Result<bollard::Docker, ApiError>) -> Result<Self> {
+    fn connect_with_tls(address: &str, tls_dir: &Path) -> Result<Self> {
+        let [key, cert, ca] = ["key.pem", "cert.pem", "ca.pem"].map(|name| tls_dir.join(name));
+        for file in [&key, &cert, &ca] {
+            std::fs::File::open(file).with_context(|| format!("cannot read {}; correct docker.tls", file.display()))?;
+        }
+        let fix = "check that the host is up, and the certificates in docker.tls";
+        Self::open(Endpoint { host: address.to_owned(), fix: Some(fix), ssh: None }, || {
+            let version = bollard::API_DEFAULT_VERSION;
+            bollard::Docker::connect_with_ssl(address, &key, &cert, &ca, REQUEST_TIMEOUT_SECONDS, version)
+        })
+    }
+
+    /// Negotiates the API version, which also shows that the engine answers.
+    fn open(endpoint: Endpoint, make_client: impl FnOnce() -> Result<bollard::Docker, ApiError>) -> Result<Self> {
         let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let negotiate = async {
-            timeout(QUESTION_TIMEOUT, open()?.negotiate_version()).await.unwrap_or(Err(ApiError::RequestTimeoutError))
+            let negotiated = timeout(QUERY_TIMEOUT, make_client()?.negotiate_version()).await;
+            negotiated.unwrap_or(Err(ApiError::RequestTimeoutError))
         };
-        let api = tokio.block_on(negotiate).map_err(|error| way.unreachable(error))?;
+        let api = tokio.block_on(negotiate).map_err(|error| endpoint.unreachable(error))?;
         let api = api.with_request_modifier(|mut request| {
-            // bollard writes the login in standard base64, and Docker drops one that is not of the URL-safe kind.
-            if let Some(login) = request.headers_mut().get_mut("x-registry-auth") {
-                let safe = login.to_str().unwrap_or_default().replace('+', "-").replace('/', "_");
-                safe.parse().into_iter().for_each(|safe| *login = safe);
+            // bollard encodes the registry login in standard base64, and Docker ignores one that is not URL-safe.
+            if let Some(login) = request.headers_mut().get_mut("x-registry-auth")
+                && let Ok(url_safe) = login.to_str().unwrap_or_default().replace('+', "-").replace('/', "_").parse()
+            {
+                *login = url_safe;
             }
             request
         });
-        Ok(Self { way, api, tokio })
+        Ok(Self { endpoint, api, tokio })
     }
 
+    /// Turns one of bollard's errors into a message for the user.
     pub(super) fn explain(&self, error: ApiError) -> anyhow::Error {
         match error {
             ApiError::DockerResponseServerError { message, .. } | ApiError::DockerStreamError { error: message } => {
@@ -136,7 +166,7 @@ impl Engine {
             ApiError::JsonDataError { .. } | ApiError::JsonSerdeError { .. } => {
                 anyhow::anyhow!("cannot read Docker's answer: {error}")
             }
-            other => self.way.unreachable(other),
+            other => self.endpoint.unreachable(other),
         }
     }
 
@@ -144,89 +174,106 @@ impl Engine {
         self.tokio.block_on(call).map_err(|error| self.explain(error))
     }
 
-    /// `None` where Docker answers with one of `statuses`.
-    fn call_unless<T>(&self, statuses: &[u16], call: impl Future<Output = Result<T, ApiError>>) -> Result<Option<T>> {
+    /// Like [`Self::call`], but returns `None` if Docker answers with one of the HTTP `statuses`.
+    fn call_allowing<T>(&self, statuses: &[u16], call: impl Future<Output = Result<T, ApiError>>) -> Result<Option<T>> {
         match self.tokio.block_on(call) {
+            Ok(answer) => Ok(Some(answer)),
             Err(ApiError::DockerResponseServerError { status_code, .. }) if statuses.contains(&status_code) => Ok(None),
-            other => other.map(Some).map_err(|error| self.explain(error)),
+            Err(error) => Err(self.explain(error)),
         }
     }
 
+    /// The image's configuration, or `None` if the engine does not have the image.
     pub fn image(&self, name: &str) -> Result<Option<ImageConfig>> {
-        Ok(self.call_unless(&[404], self.api.inspect_image(name))?.map(|image| image.config.unwrap_or_default()))
+        let image = self.call_allowing(&[NOT_FOUND], self.api.inspect_image(name))?;
+        Ok(image.map(|image| image.config.unwrap_or_default()))
     }
 
+    /// What `docker inspect` shows, or `None` if there is no such container.
     pub fn inspect(&self, container: &str) -> Result<Option<ContainerInspectResponse>> {
-        let api = self.api.clone().with_timeout(QUESTION_TIMEOUT);
-        self.call_unless(&[404], api.inspect_container(container, None))
+        let api = self.api.clone().with_timeout(QUERY_TIMEOUT);
+        self.call_allowing(&[NOT_FOUND], api.inspect_container(container, None))
     }
 
-    pub fn state(&self, container: &str) -> Result<Option<State>> {
-        Ok(self.inspect(container)?.and_then(|container| container.state).map(|state| State {
-            running: state.running == Some(true),
-            has_run: state.status != Some(ContainerStateStatusEnum::CREATED),
+    /// The container's state, or `None` if there is no such container.
+    pub fn state(&self, container: &str) -> Result<Option<ContainerState>> {
+        Ok(self.inspect(container)?.and_then(|container| container.state).map(|state| ContainerState {
+            is_running: state.running == Some(true),
+            has_started: state.status != Some(ContainerStateStatusEnum::CREATED),
             pid: state.pid.and_then(|pid| pid.try_into().ok()).unwrap_or(0),
-            code: state.exit_code.and_then(|code| code.try_into().ok()),
+            exit_code: state.exit_code.and_then(|code| code.try_into().ok()),
         }))
     }
 
-    /// The id of each container with this label, and whether it has processes.
-    pub fn labelled(&self, label: &str, value: &str) -> Result<Vec<(String, bool)>> {
-        let filters = Some(HashMap::from([("label".to_owned(), vec![format!("{label}={value}")])]));
-        let found = self.call(self.api.list_containers(Some(ListContainersOptions {
-            all: true,
-            filters,
-            ..Default::default()
-        })))?;
-        let is_live = |state: String| ["running", "paused", "restarting"].contains(&state.as_str());
-        Ok(found
-            .into_iter()
-            .filter_map(|container| Some((container.id?, is_live(container.state?.to_string()))))
-            .collect())
+    /// Whether the container exists and is running.
+    pub fn is_running(&self, container: &str) -> Result<bool> {
+        Ok(self.state(container)?.is_some_and(|state| state.is_running))
+    }
+
+    /// Every container, running or not, whose `label` has this value.
+    pub fn containers_with_label(&self, label: &str, value: &str) -> Result<Vec<LabelledContainer>> {
+        let filters = HashMap::from([("label".to_owned(), vec![format!("{label}={value}")])]);
+        let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
+        let mut found = Vec::new();
+        for container in self.call(self.api.list_containers(Some(options)))? {
+            if let (Some(id), Some(state)) = (container.id, container.state) {
+                let is_running = ["running", "paused", "restarting"].contains(&state.to_string().as_str());
+                found.push(LabelledContainer { id, is_running });
+            }
+        }
+        Ok(found)
     }
 
     /// The id and the name of each running container.
-    pub fn running(&self) -> Result<Vec<(String, String)>> {
-        let name = |names: Vec<String>| Some(names.first()?.trim_start_matches('/').to_owned());
-        let found = self.call(self.api.list_containers(None))?;
-        Ok(found.into_iter().filter_map(|container| Some((container.id?, name(container.names?)?))).collect())
+    pub fn running_containers(&self) -> Result<Vec<(String, String)>> {
+        let first_name = |names: Vec<String>| Some(names.first()?.trim_start_matches('/').to_owned());
+        let containers = self.call(self.api.list_containers(None))?;
+        Ok(containers
+            .into_iter()
+            .filter_map(|container| Some((container.id?, first_name(container.names?)?)))
+            .collect())
     }
 
-    pub fn run(&self, name: &str, body: ContainerCreateBody) -> Result<()> {
+    /// Creates a container and starts it.
+    pub fn run(&self, name: &str, request: ContainerCreateBody) -> Result<()> {
         let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
-        self.call(self.api.create_container(Some(options), body))?;
+        self.call(self.api.create_container(Some(options), request))?;
         self.call(self.api.start_container(name, None))
     }
 
+    /// Sends SIGKILL. It is no error if the container has stopped or is gone.
     pub fn kill(&self, container: &str) -> Result<()> {
-        self.call_unless(&[404, 409], self.api.kill_container(container, None)).map(drop)
+        self.call_allowing(&[NOT_FOUND, CONFLICT], self.api.kill_container(container, None))?;
+        Ok(())
     }
 
-    /// Gives a container that is on its way out a moment to get there.
-    pub fn await_exit(&self, container: &str, patience: Duration) {
-        self.tokio.block_on(async { timeout(patience, self.api.wait_container(container, None).next()).await.ok() });
+    /// Waits for up to `limit` for the container to exit. The caller has to check whether it did.
+    pub fn wait_for_exit(&self, container: &str, limit: Duration) {
+        self.tokio.block_on(async { timeout(limit, self.api.wait_container(container, None).next()).await.ok() });
     }
 
-    /// Runs a container to its end, which must be a success, and removes it.
-    pub fn run_once(&self, name: &str, body: ContainerCreateBody) -> Result<()> {
-        let ran = self.run(name, body).and_then(|()| {
-            self.await_exit(name, Duration::from_secs(3600));
-            match self.state(name)?.filter(|state| !state.running).map(|state| state.exit().code) {
-                Some(Some(0)) => Ok(()),
-                _ => bail!("{}", self.last_words(name)),
+    /// Runs a container for up to an hour, and removes it. Unless it succeeds, the error is the container's output.
+    pub fn run_to_completion(&self, name: &str, request: ContainerCreateBody) -> Result<()> {
+        let result = self.run(name, request).and_then(|()| {
+            self.wait_for_exit(name, Duration::from_secs(3600));
+            match self.state(name)? {
+                Some(state) if !state.is_running && state.exit().code == Some(0) => Ok(()),
+                _ => bail!("{}", self.output(name)),
             }
         });
-        self.remove(name).and(ran)
+        self.remove(name)?;
+        result
     }
 
+    /// Removes the container and its anonymous volumes. If it is running, it gets 5 seconds to exit by itself.
     pub fn remove(&self, container: &str) -> Result<()> {
-        self.await_exit(container, Duration::from_secs(5));
+        self.wait_for_exit(container, Duration::from_secs(5));
         for _ in 0..100 {
             let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
-            // A conflict means that somebody else is removing it.
-            if self.call_unless(&[404, 409], self.api.remove_container(container, Some(options)))?.is_some()
-                || self.inspect(container)?.is_none()
-            {
+            // A conflict means that somebody else is removing it, so wait until it is gone.
+            let removed =
+                self.call_allowing(&[NOT_FOUND, CONFLICT], self.api.remove_container(container, Some(options)))?;
+            if removed.is_some() || self.inspect(container)?.is_none() {
                 return Ok(());
             }
             std::thread::sleep(Duration::from_millis(100));
@@ -234,41 +281,55 @@ impl Engine {
         bail!("Docker does not remove {container}; try `docker rm -f {container}`")
     }
 
-    /// Appends the container's output from `since`, in seconds since the epoch. With `follow`, until it ends.
-    pub fn copy_log(&self, container: &str, since: i32, follow: bool, to: &mut impl Write) -> Result<()> {
-        let options =
-            LogsOptions { stdout: true, stderr: true, since, follow, tail: "all".to_owned(), ..Default::default() };
+    /// Writes all that the container has printed so far to `destination`.
+    pub fn copy_log(&self, container: &str, destination: &mut impl Write) -> Result<()> {
+        self.write_log(container, whole_log(), destination)
+    }
+
+    /// Writes the container's output to `destination` until the container ends. `since` is in seconds since the epoch.
+    pub fn follow_log(&self, container: &str, since: i32, destination: &mut impl Write) -> Result<()> {
+        self.write_log(container, LogsOptions { since, follow: true, ..whole_log() }, destination)
+    }
+
+    fn write_log(&self, container: &str, options: LogsOptions, destination: &mut impl Write) -> Result<()> {
+        let chunks = self.api.logs(container, Some(options));
         self.call(
-            self.api
-                .logs(container, Some(options))
-                .try_for_each(|output| std::future::ready(to.write_all(output.as_ref()).map_err(ApiError::from))),
+            chunks.try_for_each(|chunk| {
+                std::future::ready(destination.write_all(chunk.as_ref()).map_err(ApiError::from))
+            }),
         )
     }
 
-    pub fn last_words(&self, container: &str) -> String {
+    /// As much of the container's output as can be read, for an error message.
+    pub fn output(&self, container: &str) -> String {
         let mut output = Vec::new();
-        let _ = self.copy_log(container, 0, false, &mut output);
+        let _ = self.copy_log(container, &mut output);
         String::from_utf8_lossy(&output).trim().to_owned()
     }
 
-    /// `keep` gets the command's id before it starts.
+    /// Starts a command in a running container, and does not wait for it.
+    ///
+    /// `record_id` gets the command's id before the command starts, so that no command ever runs unrecorded.
     pub fn exec_detached(
         &self,
         container: &str,
         options: CreateExecOptions<String>,
-        keep: impl FnOnce(&str) -> Result<()>,
+        record_id: impl FnOnce(&str) -> Result<()>,
     ) -> Result<()> {
-        let exec = self.call(self.api.create_exec(container, options))?.id;
-        keep(&exec)?;
-        self.call(self.api.start_exec(&exec, Some(StartExecOptions { detach: true, ..Default::default() }))).map(drop)
+        let exec_id = self.call(self.api.create_exec(container, options))?.id;
+        record_id(&exec_id)?;
+        self.call(self.api.start_exec(&exec_id, Some(StartExecOptions { detach: true, ..Default::default() })))?;
+        Ok(())
     }
 
-    pub fn exec_runs(&self, exec: &str) -> Result<bool> {
-        let api = self.api.clone().with_timeout(QUESTION_TIMEOUT);
-        Ok(self.call_unless(&[404], api.inspect_exec(exec))?.is_some_and(|state| state.running == Some(true)))
+    /// Whether a command that [`Self::exec_detached`] has started is still running.
+    pub fn is_exec_running(&self, exec_id: &str) -> Result<bool> {
+        let api = self.api.clone().with_timeout(QUERY_TIMEOUT);
+        let state = self.call_allowing(&[NOT_FOUND], api.inspect_exec(exec_id))?;
+        Ok(state.is_some_and(|state| state.running == Some(true)))
     }
 
-    /// Returns the output of a short command, which must succeed.
+    /// Runs a short command in a running container, and returns its output. If it fails, that output is the error.
     pub fn exec(&self, container: &str, user: &str, argv: Vec<String>, stdin: &[u8]) -> Result<String> {
         let options = CreateExecOptions {
             cmd: Some(argv),
@@ -278,29 +339,40 @@ impl Engine {
             attach_stderr: Some(true),
             ..Default::default()
         };
-        let exec = self.call(self.api.create_exec(container, options))?.id;
-        let run = async {
-            let mut said = Vec::new();
-            if let StartExecResults::Attached { mut output, mut input } = self.api.start_exec(&exec, None).await? {
-                // A command that fails early stops reading, and says why.
-                let _ = input.write_all(stdin).await.and(input.flush().await);
-                while let Some(piece) = output.try_next().await? {
-                    said.extend(piece.as_ref());
-                }
+        let exec_id = self.call(self.api.create_exec(container, options))?.id;
+        let (exit_code, output) = self
+            .tokio
+            .block_on(async { timeout(QUERY_TIMEOUT, self.run_attached(&exec_id, stdin)).await })
+            .context("it did not finish in time")?
+            .map_err(|error| self.explain(error))?;
+        if exit_code != Some(0) {
+            bail!("{}", output.trim());
+        }
+        Ok(output)
+    }
+
+    /// Starts a command that has been created, and returns its exit code and its output.
+    async fn run_attached(&self, exec_id: &str, stdin: &[u8]) -> Result<(Option<i64>, String), ApiError> {
+        let mut printed = Vec::new();
+        if let StartExecResults::Attached { mut output, mut input } = self.api.start_exec(exec_id, None).await? {
+            // A command that fails early stops reading. Its output says more than the failed write would.
+            let _ = input.write_all(stdin).await;
+            let _ = input.flush().await;
+            while let Some(chunk) = output.try_next().await? {
+                printed.extend(chunk.as_ref());
             }
-            // The output can end a moment before the exit code is known.
-            loop {
-                match self.api.inspect_exec(&exec).await? {
-                    state if state.running == Some(true) => tokio::time::sleep(Duration::from_millis(5)).await,
-                    state => return Ok((state.exit_code, String::from_utf8_lossy(&said).into_owned())),
-                }
+        }
+        // The output can end a moment before the exit code is known.
+        loop {
+            let state = self.api.inspect_exec(exec_id).await?;
+            if state.running != Some(true) {
+                return Ok((state.exit_code, String::from_utf8_lossy(&printed).into_owned()));
             }
-        };
-        let finished =
-            self.tokio.block_on(async { timeout(QUESTION_TIMEOUT, run).await }).context("it did not finish in time")?;
-        match finished.map_err(|error| self.explain(error))? {
-            (Some(0), said) => Ok(said),
-            (_, said) => bail!("{}", said.trim()),
+            tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
+}
+
+fn whole_log() -> LogsOptions {
+    LogsOptions { stdout: true, stderr: true, since: 0, follow: false, tail: "all".to_owned(), ..Default::default() }
 }

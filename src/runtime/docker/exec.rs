@@ -1,172 +1,220 @@
-//! A job in a container of the user's, which runs before it and after it. The container's state says little of the job.
+//! Runs a job with `docker exec` in a container that the user manages.
+//!
+//! That container runs before the job and after it, and may run other things too. So its state says little about the
+//! job, and trainctl never stops it: only the job's own processes are killed.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use bollard::models::MountPoint;
 
-use super::container_spec::ContainerSpec;
-use super::site::Site;
-use super::{Engine, mounts};
-use crate::config::{self, BindMount};
-use crate::domain::run::{Exit, LaunchError};
+use super::container_spec::{self, ContainerSpec};
+use super::engine::Engine;
+use super::mounts::job_mounts;
+use super::node::{DockerNode, launch_error};
+use super::one_shot::InContainer;
+use crate::config::{BindMount, DockerConfig};
+use crate::domain::run::LaunchError;
+use crate::runtime::interface::{Liveness, Runtime};
+use crate::runtime::launch_spec::LaunchSpec;
 use crate::runtime::one_shot::OneShot;
-use crate::runtime::{self, LaunchSpec, Liveness, Placement, Runtime};
-use crate::shim::Access;
+use crate::runtime::placement::Placement;
+use crate::runtime::{host_pids, shim_control};
 use crate::shim::protocol::{self, SignalRequest};
+use crate::shim::{Access, NodeFolder};
 use crate::store::{AttachedContainer, Snapshot};
 use crate::sys::procfs::ProcessId;
 
-/// Docker's ids of the container, and of the shim in it. A container may be replaced under its name.
-const IDS: &str = "exec";
+/// The file in the node's folder that holds the [`ExecIds`].
+const IDS_FILE: &str = "exec";
+/// How long leftover processes may take to die of SIGKILL.
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Exec {
-    site: Site,
-    name: String,
-}
-
-/// Returns its id, if it runs and sees what the job needs where this machine does.
-pub fn check_container(engine: &Engine, snapshot: &Snapshot, settings: &config::DockerConfig) -> Result<String> {
+/// Checks that `docker.container` is running, and that it has the mounts that the job needs. Returns its id.
+pub fn check_container(engine: &Engine, snapshot: &Snapshot, settings: &DockerConfig) -> Result<String> {
     let name = settings.container.as_deref().unwrap_or_default();
-    let found = engine
+    let container = engine
         .inspect(name)?
         .with_context(|| format!("there is no container {name}; create it, or correct docker.container"))?;
     ensure!(
-        found.state.is_some_and(|state| state.running == Some(true) && state.paused != Some(true)),
+        container.state.is_some_and(|state| state.running == Some(true) && state.paused != Some(true)),
         "container {name} is not running; run `docker start {name}`"
     );
-    let bound = |mount: &bollard::models::MountPoint| {
-        Some(BindMount {
-            source: mount.source.clone()?.into(),
-            target: Some(mount.destination.clone()?.into()),
-            read_only: false,
-        })
-    };
-    let has: Vec<BindMount> = found.mounts.iter().flatten().filter_map(bound).collect();
-    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    for needed in
-        mounts(snapshot, settings).into_iter().chain([BindMount::in_place(&snapshot.config.runtime_dir, false)])
-    {
-        let (source, target) = (needed.source.display(), needed.target().display());
+
+    let actual_mounts: Vec<BindMount> = container.mounts.iter().flatten().filter_map(to_bind_mount).collect();
+    let mut needed_mounts = job_mounts(snapshot, settings);
+    needed_mounts.push(BindMount::in_place(&snapshot.config.runtime_dir, false));
+    let resolve = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    for needed in needed_mounts {
+        let actual_source = BindMount::host_path(&actual_mounts, needed.target());
+        let source = needed.source.display();
+        let target = needed.target().display();
         ensure!(
-            BindMount::host_path(&has, needed.target()).is_some_and(|path| real(&path) == real(&needed.source)),
-            "container {name} does not see {source} at {target}; create it with `-v {source}:{target}`, or with a folder above it"
+            actual_source.is_some_and(|path| resolve(&path) == resolve(&needed.source)),
+            "container {name} does not see {source} at {target}; \
+             create it with `-v {source}:{target}`, or with a folder above it"
         );
     }
-    found.id.context("Docker gives the container no id")
+    container.id.context("Docker gives the container no id")
 }
 
-impl Exec {
+fn to_bind_mount(mount: &MountPoint) -> Option<BindMount> {
+    let source = mount.source.clone()?.into();
+    let target = mount.destination.clone()?.into();
+    Some(BindMount { source, target: Some(target), read_only: false })
+}
+
+/// Docker's ids for a launched job. The container's name is not enough, since a new container may take it over.
+struct ExecIds {
+    container: String,
+    /// The id of the `docker exec` that runs the shim.
+    exec: String,
+}
+
+impl ExecIds {
+    /// `None` if the launch did not get as far as recording them.
+    fn read(folder: &NodeFolder) -> Result<Option<Self>> {
+        let text = folder.read(IDS_FILE)?.unwrap_or_default();
+        Ok(text
+            .split_once(' ')
+            .map(|(container, exec)| Self { container: container.to_owned(), exec: exec.to_owned() }))
+    }
+}
+
+/// The runtime for a job with `docker.container`.
+pub struct ExistingContainer {
+    node: DockerNode,
+    name: String,
+}
+
+impl ExistingContainer {
     pub fn new(placement: Placement, name: String) -> Self {
-        Self { site: Site::new(placement), name }
+        Self { node: DockerNode::new(placement), name }
     }
 
     fn start(&self, launch: &LaunchSpec) -> Result<()> {
-        let (snapshot, settings, folder) = (&self.site.placement.snapshot, self.site.settings(), self.site.folder());
-        let engine = self.site.engine()?;
+        let snapshot = &self.node.placement.snapshot;
+        let settings = self.node.settings();
+        let engine = self.node.engine()?;
         let container = check_container(&engine, snapshot, settings)?;
-        let options = ContainerSpec::new(snapshot, settings, self.site.environment(launch)?)
-            .exec(&self.site.placement, &launch.passed);
-        folder.prepare(&runtime::shim_spec(&snapshot.config, launch.argv.clone()), Access::Owner)?;
-        engine.exec_detached(&container, options, |exec| Ok(folder.note(IDS, &format!("{container} {exec}"))?))
+        let spec = ContainerSpec::new(snapshot, settings, self.node.environment(launch)?);
+        let request = spec.exec_request(&self.node.placement, &launch.passed);
+        let folder = self.node.folder();
+        folder.prepare(&shim_control::spec(&snapshot.config, launch.argv.clone()), Access::Owner)?;
+        engine.exec_detached(&container, request, |exec| Ok(folder.note(IDS_FILE, &format!("{container} {exec}"))?))
     }
 }
 
-fn ids(site: &Site) -> Result<Option<(String, String)>> {
-    let text = site.folder().read(IDS)?.unwrap_or_default();
-    Ok(text.split_once(' ').map(|(container, exec)| (container.to_owned(), exec.to_owned())))
+/// Gives access to the container that the job was launched in. `None` if that is not running, so the job is not either.
+fn enter_job_container(node: &DockerNode, engine: Engine) -> Result<Option<InContainer>> {
+    match ExecIds::read(node.folder())? {
+        Some(ids) => enter_container(node, engine, ids.container),
+        None => Ok(None),
+    }
 }
 
-/// `None` where the container is not running, and so has nothing of the job.
-fn one_shot(site: &Site, engine: Engine) -> Result<Option<OneShot>> {
-    ids(site)?.map_or(Ok(None), |(id, _)| one_shot_in(site, engine, id))
+/// Gives access to a container, by its id or its name. `None` if it is not running.
+fn enter_container(node: &DockerNode, engine: Engine, id: String) -> Result<Option<InContainer>> {
+    if !engine.is_running(&id)? {
+        return Ok(None);
+    }
+    let container = AttachedContainer {
+        id,
+        name: node.settings().container.clone().unwrap_or_default(),
+        user: container_spec::job_user(node.settings()).unwrap_or_default(),
+        mounts: Vec::new(),
+    };
+    Ok(Some(InContainer { engine, container }))
 }
 
-fn one_shot_in(site: &Site, engine: Engine, id: String) -> Result<Option<OneShot>> {
-    let is_running = engine.state(&id)?.is_some_and(|state| state.running);
-    let (name, user) =
-        (site.settings().container.clone().unwrap_or_default(), super::container_spec::user_of(site.settings()));
-    let container = AttachedContainer { id, name, user: user.unwrap_or_default(), mounts: Vec::new() };
-    Ok(is_running.then(|| OneShot::InContainer(Box::new(engine), container)))
+/// The processes that have the attempt's id in their environment, the `recorded` ones, and their descendants.
+fn find_processes(node: &DockerNode, container: &InContainer, recorded: &[ProcessId]) -> Result<Vec<ProcessId>> {
+    let mut arguments = vec![node.placement.attempt_id.clone()];
+    arguments.extend(recorded.iter().map(ProcessId::to_string));
+    Ok(container.run("members", arguments)?.lines().filter_map(ProcessId::parse).collect())
 }
 
-/// Every process of the attempt, found without the shim's help.
-fn members(site: &Site, one_shot: &OneShot) -> Result<Vec<ProcessId>> {
-    family(site, one_shot, &site.folder().report()?.processes())
+/// Every process of the attempt, including those that the shim recorded and that have cleared their environment.
+fn all_processes(node: &DockerNode, container: &InContainer) -> Result<Vec<ProcessId>> {
+    find_processes(node, container, &node.folder().report()?.processes())
 }
 
-/// The processes that carry the attempt's mark, the `recorded` ones, and all below them.
-fn family(site: &Site, one_shot: &OneShot, recorded: &[ProcessId]) -> Result<Vec<ProcessId>> {
-    let arguments = [site.placement.attempt_id.clone()].into_iter().chain(recorded.iter().map(ProcessId::to_string));
-    Ok(one_shot.run("members", arguments.collect())?.lines().filter_map(ProcessId::parse).collect())
+/// Kills every process of the attempt, and returns whether there were any.
+fn kill_all(node: &DockerNode) -> Result<bool> {
+    let Some(container) = enter_job_container(node, node.engine()?)? else { return Ok(false) };
+    let processes = all_processes(node, &container)?;
+    container.kill(&processes)?;
+    Ok(!processes.is_empty())
 }
 
-/// Returns whether there were any.
-fn kill_members(site: &Site) -> Result<bool> {
-    let Some(one_shot) = one_shot(site, site.engine()?)? else { return Ok(false) };
-    let members = members(site, &one_shot)?;
-    one_shot.run("kill", members.iter().map(ProcessId::to_string).collect()).map(|_| !members.is_empty())
+fn liveness_from_engine(node: &DockerNode) -> Result<Liveness> {
+    let folder = node.folder();
+    let Some(ids) = ExecIds::read(folder)? else { return Ok(Liveness::Absent) };
+    let engine = node.engine()?;
+    if engine.is_exec_running(&ids.exec)? {
+        return Ok(Liveness::Running);
+    }
+    // The shim may have started and ended since its files were last read.
+    if let Some(liveness) = shim_control::liveness_from_files(folder)? {
+        return Ok(liveness);
+    }
+    if !folder.is_claimed()? && !folder.is_revoked()? {
+        let why = "the shim could not start in the container; its user must be root or you, so set docker.user";
+        return Ok(Liveness::not_started(why.to_owned()));
+    }
+    // The shim is gone and left no exit record. If it was killed, the job may be running without it.
+    let processes = match enter_job_container(node, engine)? {
+        Some(container) => all_processes(node, &container)?,
+        None => Vec::new(),
+    };
+    Ok(if folder.report()?.lives_among(&processes) { Liveness::Running } else { Liveness::Absent })
 }
 
-impl Runtime for Exec {
+impl Runtime for ExistingContainer {
     fn launch(&mut self, launch: &LaunchSpec) -> Result<(), LaunchError> {
-        self.start(launch).map_err(runtime::launch_error)
+        self.start(launch).map_err(launch_error)
     }
 
     fn liveness(&mut self) -> Liveness {
-        self.site.liveness(|site| {
-            let (folder, Some((_, exec))) = (site.folder(), ids(site)?) else { return Ok(Liveness::Absent) };
-            let engine = site.engine()?;
-            if engine.exec_runs(&exec)? {
-                return Ok(Liveness::Running);
-            }
-            if let Some(liveness) = runtime::by_shim(folder)? {
-                return Ok(liveness);
-            }
-            if !folder.is_claimed()? && !folder.is_revoked()? {
-                let why = "the shim could not start in the container; its user must be root or you, so set docker.user";
-                return Ok(Liveness::Exited(Exit { not_started: Some(why.to_owned()), ..Exit::default() }));
-            }
-            let members = one_shot(site, engine)?.map(|one_shot| members(site, &one_shot)).transpose()?;
-            Ok(if folder.report()?.lives_among(&members.unwrap_or_default()) {
-                Liveness::Running
-            } else {
-                Liveness::Absent
-            })
-        })
+        self.node.liveness(liveness_from_engine)
     }
 
     fn signal(&mut self, request: &SignalRequest) -> Result<()> {
-        let folder = self.site.folder();
-        let asked = folder.request_signal(request);
-        if asked.is_ok() && (folder.shim_holds_its_lock()? || self.site.is_remote()) {
+        let folder = self.node.folder();
+        // The lock of a shim on another host may not be visible from here, so that shim is assumed to be running.
+        if folder.request_signal(request).is_ok() && (folder.shim_holds_its_lock()? || self.node.is_remote()) {
             return Ok(());
         }
-        let one_shot = one_shot(&self.site, self.site.engine()?)?.context("its container is not running")?;
-        one_shot.signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
+        let container =
+            enter_job_container(&self.node, self.node.engine()?)?.context("its container is not running")?;
+        container.signal(folder, &folder.file(protocol::SIGNALLED).to_string_lossy(), request)
     }
 
     fn kill(&mut self) -> Result<()> {
-        self.site.kill(|site| kill_members(site).map(drop))
+        self.node.kill(|node| kill_all(node).map(drop))
     }
 
     fn kill_directly(&mut self) -> Result<bool> {
         let mut is_gone = true;
-        for engine in self.site.possible_engines() {
-            let Some(one_shot) = one_shot_in(&self.site, engine?, self.name.clone())? else { continue };
-            let members = family(&self.site, &one_shot, &[])?;
-            one_shot.run("kill", members.iter().map(ProcessId::to_string).collect())?;
-            is_gone &= members.is_empty();
+        for engine in self.node.possible_engines() {
+            // The container's id is in the node's folder, so its name has to do.
+            let Some(container) = enter_container(&self.node, engine?, self.name.clone())? else { continue };
+            let processes = find_processes(&self.node, &container, &[])?;
+            container.kill(&processes)?;
+            is_gone &= processes.is_empty();
         }
         Ok(is_gone)
     }
 
     fn clean_up(&mut self) -> Result<()> {
-        let (folder, deadline) = (self.site.folder(), Instant::now() + Duration::from_secs(60));
-        // The shim writes its record once nothing else is left.
-        let is_settled =
-            !folder.is_claimed()? || folder.report()?.exit.is_some() || folder.assumed_dead_by()?.is_some();
-        while !is_settled && kill_members(&self.site)? {
+        let folder = self.node.folder();
+        let deadline = Instant::now() + CLEAN_UP_TIMEOUT;
+        // The shim writes its exit record only once no other process of the job is left.
+        if !folder.is_claimed()? || folder.report()?.exit.is_some() || folder.assumed_dead_by()?.is_some() {
+            return Ok(());
+        }
+        while kill_all(&self.node)? {
             if Instant::now() > deadline {
                 bail!(
                     "processes of the job outlive SIGKILL in container {}; look for a hung mount or GPU in `dmesg`",
@@ -178,16 +226,17 @@ impl Runtime for Exec {
     }
 
     fn host_pids(&mut self, processes: &[ProcessId]) -> Vec<Option<u32>> {
-        match ids(&self.site).ok().flatten().filter(|_| !self.site.is_remote()) {
-            Some((id, _)) => {
-                runtime::host_pids_among(processes, |process| process.container_id().as_ref() == Some(&id))
+        match ExecIds::read(self.node.folder()) {
+            // Another host's processes are not in this machine's /proc.
+            Ok(Some(ids)) if !self.node.is_remote() => {
+                host_pids::find(processes, |process| process.container_id().as_ref() == Some(&ids.container))
             }
-            None => vec![None; processes.len()],
+            _ => vec![None; processes.len()],
         }
     }
 
     fn host_path(&self, path: &Path) -> Option<PathBuf> {
-        self.site.host_path(path)
+        self.node.host_path(path)
     }
 
     fn container(&self) -> Option<String> {

@@ -1,4 +1,4 @@
-//! Pulls a missing image, with the login that `docker login` stored.
+//! Pulls a missing image, with the credentials that `docker login` has stored.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -6,83 +6,102 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bollard::auth::DockerCredentials;
 use bollard::query_parameters::CreateImageOptions;
+use bytesize::ByteSize;
 use docker_credential::DockerCredential;
 use futures_util::TryStreamExt;
 
-use super::Engine;
+use super::engine::Engine;
 use crate::progress_sink::ProgressSink;
 
+/// The name under which `docker login` stores the credentials for Docker Hub.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
-/// How soon a Ctrl-C is noticed.
-const GLANCE: Duration = Duration::from_millis(200);
+/// How often a pull checks for a Ctrl-C.
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Returns a summary if there was a pull.
+/// Pulls `image` unless the engine has it already. Returns a summary of the pull, if there was one.
 pub fn ensure_image(engine: &Engine, image: &str, sink: &dyn ProgressSink) -> Result<Option<String>> {
     if engine.image(image)?.is_some() {
         return Ok(None);
     }
     sink.progress(&format!("pulling {image}"));
-    // With no tag at all, Docker would pull every one.
+    // With neither a tag nor a digest, Docker would pull every tag.
     let names_a_version = image.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
-    let options = CreateImageOptions {
-        from_image: Some(image.to_owned()),
-        tag: (!names_a_version).then(|| "latest".to_owned()),
-        ..Default::default()
-    };
+    let tag = if names_a_version { None } else { Some("latest".to_owned()) };
+    let options = CreateImageOptions { from_image: Some(image.to_owned()), tag, ..Default::default() };
 
-    let mut layers = Layers::default();
-    let pull = engine.api.create_image(Some(options), None, login(image)).try_for_each(|news| {
-        let bytes = news.progress_detail.and_then(|detail| detail.current?.try_into().ok());
-        if let Some((layer, status)) = news.id.zip(news.status) {
-            layers.note(layer, &status, bytes);
-            sink.progress(&format!("pulling {image}: {}", layers.summary()));
+    let mut progress = PullProgress::default();
+    let pull = engine.api.create_image(Some(options), None, credentials(image)).try_for_each(|event| {
+        let bytes = event.progress_detail.and_then(|detail| detail.current?.try_into().ok());
+        if let (Some(layer), Some(status)) = (event.id, event.status) {
+            progress.update(layer, &status, bytes);
+            sink.progress(&format!("pulling {image}: {}", progress.summary()));
         }
         std::future::ready(Ok(()))
     });
     let mut pull = std::pin::pin!(pull);
-    let pulled = loop {
+    let result = loop {
         sink.check_cancelled()?;
-        if let Ok(pulled) = engine.tokio.block_on(async { tokio::time::timeout(GLANCE, &mut pull).await }) {
-            break pulled.map_err(|error| engine.explain(error));
+        let waited = engine.tokio.block_on(async { tokio::time::timeout(CANCEL_POLL_INTERVAL, &mut pull).await });
+        if let Ok(result) = waited {
+            break result.map_err(|error| engine.explain(error));
         }
     };
-    pulled.map(|()| Some(layers.summary())).with_context(|| {
-        format!("the image {image} is not here and cannot be pulled (check docker.image, run `docker login`, or `docker load` it)")
-    })
+    result.with_context(|| {
+        format!(
+            "the image {image} is not here and cannot be pulled \
+             (check docker.image, run `docker login`, or `docker load` it)"
+        )
+    })?;
+    Ok(Some(progress.summary()))
 }
 
-/// Bytes downloaded, and whether the layer is unpacked.
 #[derive(Default)]
-struct Layers(HashMap<String, (u64, bool)>);
+struct PullProgress {
+    layers: HashMap<String, Layer>,
+}
 
-impl Layers {
-    fn note(&mut self, layer: String, status: &str, bytes: Option<u64>) {
+#[derive(Default)]
+struct Layer {
+    downloaded_bytes: u64,
+    is_unpacked: bool,
+}
+
+impl PullProgress {
+    fn update(&mut self, layer_id: String, status: &str, bytes: Option<u64>) {
+        let entry = self.layers.entry(layer_id);
         match status {
-            "Pulling fs layer" => drop(self.0.entry(layer).or_default()),
-            "Downloading" => self.0.entry(layer).or_default().0 = bytes.unwrap_or(0),
-            "Pull complete" | "Already exists" => self.0.entry(layer).or_default().1 = true,
+            "Pulling fs layer" => {
+                entry.or_default();
+            }
+            "Downloading" => entry.or_default().downloaded_bytes = bytes.unwrap_or(0),
+            "Pull complete" | "Already exists" => entry.or_default().is_unpacked = true,
             _ => {}
         }
     }
 
     fn summary(&self) -> String {
-        let downloaded = bytesize::ByteSize(self.0.values().map(|(bytes, _)| bytes).sum());
-        format!(
-            "{downloaded} downloaded, {} of {} layers ready",
-            self.0.values().filter(|(_, ready)| *ready).count(),
-            self.0.len()
-        )
+        let downloaded = ByteSize(self.layers.values().map(|layer| layer.downloaded_bytes).sum());
+        let ready = self.layers.values().filter(|layer| layer.is_unpacked).count();
+        format!("{downloaded} downloaded, {ready} of {} layers ready", self.layers.len())
     }
 }
 
-fn login(image: &str) -> Option<DockerCredentials> {
-    let is_host = |first: &&str| *first != "docker.io" && (first.contains(['.', ':']) || *first == "localhost");
-    let registry = image.split_once('/').map(|(first, _)| first).filter(is_host).unwrap_or(DOCKER_HUB);
-    let login = DockerCredentials { serveraddress: Some(registry.to_owned()), ..Default::default() };
+/// The stored credentials for the registry that `image` comes from.
+fn credentials(image: &str) -> Option<DockerCredentials> {
+    let registry = registry_of(image);
+    let base = DockerCredentials { serveraddress: Some(registry.to_owned()), ..Default::default() };
     Some(match docker_credential::get_credential(registry).ok()? {
-        DockerCredential::IdentityToken(token) => DockerCredentials { identitytoken: Some(token), ..login },
+        DockerCredential::IdentityToken(token) => DockerCredentials { identitytoken: Some(token), ..base },
         DockerCredential::UsernamePassword(name, password) => {
-            DockerCredentials { username: Some(name), password: Some(password), ..login }
+            DockerCredentials { username: Some(name), password: Some(password), ..base }
         }
     })
+}
+
+/// By Docker's rule, the first part of an image's name is a registry only if it looks like a host name.
+fn registry_of(image: &str) -> &str {
+    match image.split_once('/') {
+        Some((host, _)) if host != "docker.io" && (host.contains(['.', ':']) || host == "localhost") => host,
+        _ => DOCKER_HUB,
+    }
 }
