@@ -1,7 +1,13 @@
-"""recipe.py MODE WORLD_SIZE SCRIPT [ARGS]: runs a Megatron recipe until it calls `pretrain()`, and never further.
+"""Runs a Megatron recipe up to its call of `pretrain()`, and reports the settings that it would train with.
 
-There it reports the recipe's settings. With the MODE `index` or `rebuild`, it also has Megatron build its index cache.
-It reports `cannot_run` where the recipe may be sound, and only cannot be run like this: alone, and with no GPU.
+Usage: dry_run.py MODE WORLD_SIZE SCRIPT [ARGS]
+
+An import hook replaces `pretrain()` with a function that reads the config and exits, so no training ever starts. With
+the MODE `report`, that is all. With `index`, Megatron also builds the missing files of its index cache, and with
+`rebuild`, all of them.
+
+The recipe runs as a single rank with no GPU. If it fails only for that reason, the report is `cannot_run` and not an
+error. dry_run.rs reads the reports.
 """
 
 from __future__ import annotations
@@ -25,78 +31,81 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 MODE, WORLD_SIZE, SCRIPT = sys.argv[1:4]
-# Name, compute capability and MiB of memory, as nvidia-smi gives them.
+# The GPU to assume on a machine that has none: its name, compute capability and MiB, as nvidia-smi prints them.
 DEFAULT_GPU = "NVIDIA H200, 9.0, 143771"
-# What PyTorch, CUDA, NCCL, Triton and a recipe's own assertions say when no GPU is visible.
-NO_GPU = re.compile(
+# What PyTorch, CUDA, NCCL, Triton and a recipe's own assertions print when no GPU is visible.
+NEEDS_GPU = re.compile(
     r"no (CUDA |NVIDIA )?(GPUs?|driver)\b|no CUDA-capable device|not compiled with CUDA|libcuda\.so|0 active drivers"
     r"|CUDA driver version is insufficient|NCCL built in|(requires|needs) (CUDA|a GPU|GPUs)"
     r"|(CUDA|GPUs?) (is |are )?(not available|unavailable|required)|cuda\.(is_available|device_count)\(",
     re.IGNORECASE,
 )
-NO_OTHER_RANKS = re.compile(r"world.size", re.IGNORECASE)
+NEEDS_OTHER_RANKS = re.compile(r"world.size", re.IGNORECASE)
 
 
 def report(**fields: Any) -> None:
+    """Prints one report, on a line of its own even if the recipe has left a line unfinished."""
     os.write(1, f"\ntrainctl-report {json.dumps(fields, default=str)}\n".encode())
 
 
-def leave(status: int) -> NoReturn:
-    """Skips the recipe's own handlers, which would take this for the end of training."""
+def exit_now(status: int) -> NoReturn:
+    """Exits without running the recipe's own handlers, which would take this for the end of training."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
 
 
 def fail(why: str) -> NoReturn:
+    """Exits with a problem that the real job would have too."""
     report(error=why)
-    leave(1)
+    exit_now(1)
 
 
-def give_up(why: str) -> NoReturn:
+def exit_cannot_run(why: str) -> NoReturn:
+    """Exits because the recipe, which may well be correct, cannot be run in this way."""
     report(cannot_run=why)
-    leave(0)
+    exit_now(0)
 
 
-def die_of(error: BaseException) -> NoReturn:
-    """Tells an error of the recipe's own from one that comes of how it is run here."""
+def exit_on_exception(error: BaseException) -> NoReturn:
+    """Exits after an exception: with `cannot_run` if the dry run itself is the cause, and otherwise with a failure."""
     traceback.print_exception(type(error), error, error.__traceback__)
     cause: BaseException | None = error
     seen = []
     while cause and cause not in seen:
         seen.append(cause)
         frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if "importlib" not in frame.filename]
-        said = f"{type(cause).__name__}: {cause}".splitlines()[0].rstrip(": ")[:300]
-        # A bare assertion has no text but its line.
+        summary = f"{type(cause).__name__}: {cause}".splitlines()[0].rstrip(": ")[:300]
+        # An assertion may have no message, so its line of source code is searched too.
         text = f"{cause}\n{frames[-1].line if frames and isinstance(cause, AssertionError) else ''}"
-        if NO_GPU.search(text):
-            give_up(f"it needs a GPU before it trains ({said})")
-        if NO_OTHER_RANKS.search(text) and os.environ.get("WORLD_SIZE") != WORLD_SIZE:
-            give_up(f"it needs its other ranks before pretrain() ({said})")
-        is_raised_here = frames and frames[-1].filename == die_of.__code__.co_filename
+        if NEEDS_GPU.search(text):
+            exit_cannot_run(f"it needs a GPU before it trains ({summary})")
+        if NEEDS_OTHER_RANKS.search(text) and os.environ.get("WORLD_SIZE") != WORLD_SIZE:
+            exit_cannot_run(f"it needs its other ranks before pretrain() ({summary})")
+        is_raised_here = frames and frames[-1].filename == exit_on_exception.__code__.co_filename
         if is_raised_here and isinstance(cause, (AttributeError, ImportError, TypeError)):
-            give_up(f"trainctl does not know this version of Megatron, or this kind of recipe ({said})")
+            exit_cannot_run(f"trainctl does not know this version of Megatron, or this kind of recipe ({summary})")
         cause = cause.__cause__
-    leave(1)
+    exit_now(1)
 
 
 @functools.lru_cache(maxsize=None)
 def gpu_properties() -> SimpleNamespace:
-    """Those of this machine's first GPU, which nvidia-smi gives without taking it, or else of an H200."""
-    line = ["nvidia-smi", "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits"]
+    """The properties of this machine's first GPU, or else of an H200. Asking nvidia-smi does not occupy the GPU."""
+    argv = ["nvidia-smi", "--query-gpu=name,compute_cap,memory.total", "--format=csv,noheader,nounits"]
     try:
-        said = subprocess.run(line, capture_output=True, timeout=30).stdout.decode(errors="replace")
+        output = subprocess.run(argv, capture_output=True, timeout=30).stdout.decode(errors="replace")
     except (OSError, subprocess.SubprocessError):
-        said = ""
-    name, major, minor, memory = re.findall(r"(?m)^(.+), (\d+)\.(\d+), (\d+)$", f"{said}\n{DEFAULT_GPU}")[0]
-    # nvidia-smi does not give the count of processors. This one is an H200's.
+        output = ""
+    name, major, minor, memory = re.findall(r"(?m)^(.+), (\d+)\.(\d+), (\d+)$", f"{output}\n{DEFAULT_GPU}")[0]
+    # nvidia-smi does not report the number of multiprocessors, so an H200's is used.
     return SimpleNamespace(
         name=name, major=int(major), minor=int(minor), total_memory=int(memory) << 20, multi_processor_count=132
     )
 
 
-def answer_for_the_gpu(cuda: ModuleType) -> None:
-    """Bridge's recipes with experts ask what kind of GPU they have. `is_available()` stays false, so none is used."""
+def fake_gpu_queries(cuda: ModuleType) -> None:
+    """Answers Bridge's MoE recipes when they ask for the kind of GPU. `is_available()` stays false, so none is used."""
     vars(cuda).update(
         get_device_properties=lambda device=None: gpu_properties(),
         current_device=lambda: 0,
@@ -105,6 +114,7 @@ def answer_for_the_gpu(cuda: ModuleType) -> None:
 
 
 def report_data(blend: Any, per_split: Any) -> None:
+    """Reports each dataset of Megatron's `blend` or `blend_per_split`, and whether it exists."""
     splits = zip(("train", "valid", "test"), per_split) if per_split else [("all", blend)]
     for split, listed in splits:
         prefixes, weights = listed or ([], None)
@@ -114,7 +124,7 @@ def report_data(blend: Any, per_split: Any) -> None:
 
 
 def report_settings(train: Any, checkpoint: Any, cache: Any, is_mock: bool, defaults: dict[str, Any]) -> None:
-    """`defaults` are the variables that the recipe will set, where the environment has not."""
+    """Reports what `DryRun` in dry_run.rs holds. `defaults` are variables that the recipe sets if they are unset."""
 
     def absolute(path: Any) -> str | None:
         return os.path.realpath(path) if path else None
@@ -138,8 +148,11 @@ def report_settings(train: Any, checkpoint: Any, cache: Any, is_mock: bool, defa
     )
 
 
-def save_whole_or_not_at_all() -> None:
-    """Megatron writes its index in place, and later trusts any file that exists."""
+def patch_numpy_io() -> None:
+    """Makes `numpy.save` atomic, and reports each file that is saved or loaded.
+
+    Megatron writes its index files in place, and later trusts any that exists, even if its writer was killed.
+    """
     numpy: Any = importlib.import_module("numpy")
     save, load = numpy.save, numpy.load
 
@@ -156,14 +169,15 @@ def save_whole_or_not_at_all() -> None:
             fail(f"cannot write to {partial.parent}, which has {free} MiB free: {error}; make room, or move the cache")
         report(built=str(path))
 
-    def load_and_tell(path: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_and_report(path: Any, *args: Any, **kwargs: Any) -> Any:
         report(reused=str(path))
         return load(path, *args, **kwargs)
 
-    numpy.save, numpy.load = save_atomically, load_and_tell
+    numpy.save, numpy.load = save_atomically, load_and_report
 
 
-def drop_what_was_cut_short(cache: Path) -> None:
+def delete_truncated_index_files(cache: Path) -> None:
+    """Deletes the index files that an interrupted build has left incomplete."""
     numpy: Any = importlib.import_module("numpy")
     for file in cache.glob("*Dataset-*_index.npy"):
         try:
@@ -172,37 +186,42 @@ def drop_what_was_cut_short(cache: Path) -> None:
             file.unlink()
 
 
-def be_rank_0() -> None:
-    """Before 0.18, megatron-core asks for its rank while it blends, even with no process group."""
+def fake_rank_0() -> None:
+    """Before 0.18, megatron-core asks for its rank while it builds a blend, even if there is no process group."""
     distributed: Any = importlib.import_module("torch.distributed")
     if not distributed.is_initialized():
         distributed.get_rank = lambda *_, **__: 0
 
 
 def build_index(cache: str | None, samples: Any, build: Callable[[str], object]) -> None:
+    """Prepares the folder `cache`, and calls `build` with the folder that Megatron should write its index to."""
     if not cache:
         fail("the recipe has no folder for its index cache; pass the data.cache placeholder as dataset.path_to_cache")
     folder = Path(cache).absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    if "TRAINCTL_JOB_LIVES" not in os.environ:  # its first rank may be writing one
-        drop_what_was_cut_short(folder)
-    # Each sample takes at least this much, over the files that index it.
-    needed, free = 12 * sum(samples), shutil.disk_usage(folder).free
+    if "TRAINCTL_JOB_LIVES" not in os.environ:  # Otherwise the running job may be writing one of the files.
+        delete_truncated_index_files(folder)
+    # The index files together take at least 12 bytes for each sample.
+    needed = 12 * sum(samples)
+    free = shutil.disk_usage(folder).free
     if needed > free and (MODE == "rebuild" or not any(folder.glob("*.npy"))):
         fail(f"the index takes over {needed >> 20} MiB, and {folder} has {free >> 20} MiB free; make room")
-    save_whole_or_not_at_all()
-    be_rank_0()
+    patch_numpy_io()
+    fake_rank_0()
     if MODE == "index":
         build(str(folder))
         return
-    # The cache's own place is not in its key. A rank that has a file mapped keeps the old one.
-    with tempfile.TemporaryDirectory(prefix=".rebuild-", dir=folder) as anew:
-        build(anew)
-        for file in Path(anew).iterdir():
+    # The files' names do not depend on their folder, so they can be built elsewhere and renamed into place. A rank
+    # that has an old file mapped keeps using it.
+    with tempfile.TemporaryDirectory(prefix=".rebuild-", dir=folder) as new_folder:
+        build(new_folder)
+        for file in Path(new_folder).iterdir():
             file.replace(folder / file.name)
 
 
-def bridge(config: Any, *_: Any, **__: Any) -> None:
+def inspect_bridge(config: Any, *_: Any, **__: Any) -> None:
+    """Takes the place of Megatron-Bridge's `pretrain()`."""
+
     def module(name: str) -> Any:
         return importlib.import_module(f"megatron.bridge.{name}")
 
@@ -215,7 +234,8 @@ def bridge(config: Any, *_: Any, **__: Any) -> None:
     report_data(getattr(dataset, "blend", None), getattr(dataset, "blend_per_split", None))
     if MODE == "report":
         return
-    # What validate() does to these counts is done here, since the rest of it may need a GPU.
+    # The number of samples depends on values that config.validate() fills in. They are filled in here where possible,
+    # because the rest of validate() may need a GPU.
     for name in vars(getattr(config, "validation", SimpleNamespace())):
         if getattr(config.train, name, None) is not None:
             setattr(config.validation, name, getattr(config.train, name))
@@ -228,20 +248,22 @@ def bridge(config: Any, *_: Any, **__: Any) -> None:
     samples = module("data.loaders").get_train_valid_test_num_samples(config)
 
     def build(folder: str) -> object:
-        # These two only read a cache, and are not in its key.
+        # The last two options only work with a finished cache. Turning them off does not change the cache's key.
         dataset.path_to_cache, dataset.fast_cache_load, dataset.defer_npy_index_mmap = folder, False, False
         return module("data.utils").get_dataset_provider(dataset)(samples, dataset)
 
     build_index(cache, samples, build)
 
 
-def megatron_lm(*given: Any, **named: Any) -> None:
+def inspect_megatron_lm(*pretrain_args: Any, **pretrain_kwargs: Any) -> None:
+    """Takes the place of Megatron-LM's `pretrain()`."""
+
     def module(name: str) -> Any:
         return importlib.import_module(f"megatron.training.{name}")
 
     variables = module("global_vars")
     if variables._GLOBAL_ARGS is None:
-        give_up("this Megatron-LM reads its arguments inside pretrain(), where they cannot be caught")
+        exit_cannot_run("this Megatron-LM reads its arguments inside pretrain(), where they cannot be caught")
     args = variables.get_args()
     report_settings(args, args, args.data_cache_path, bool(args.mock_data), {})
     report_data(*module("utils").get_blend_and_blend_per_split(args))
@@ -251,87 +273,96 @@ def megatron_lm(*given: Any, **named: Any) -> None:
     config.finalize()
     if variables._GLOBAL_TOKENIZER is None:
         variables.initialize_runtime_services(args, training=False)
-    provider = named.get("train_valid_test_dataset_provider") or given[1]
+    provider = pretrain_kwargs.get("train_valid_test_dataset_provider") or pretrain_args[1]
     samples = module("training").get_train_valid_test_num_samples()
     builder = importlib.import_module("megatron.core.datasets.blended_megatron_dataset_builder")
-    make = builder.BlendedMegatronDatasetBuilder.__init__
+    original_init = builder.BlendedMegatronDatasetBuilder.__init__
 
     def build(folder: str) -> object:
-        def make_here(self: Any, kind: Any, sizes: Any, _is_built_on_rank: Any, dataset: Any) -> None:
+        def init_with_cache_folder(self: Any, kind: Any, sizes: Any, _is_built_on_rank: Any, dataset: Any) -> None:
             dataset.path_to_cache, dataset.fast_cache_load, dataset.defer_npy_index_mmap = folder, False, False
-            make(self, kind, sizes, lambda: True, dataset)
+            original_init(self, kind, sizes, lambda: True, dataset)
 
-        builder.BlendedMegatronDatasetBuilder.__init__ = make_here
+        builder.BlendedMegatronDatasetBuilder.__init__ = init_with_cache_folder
         return provider(samples)
 
     build_index(args.data_cache_path, samples, build)
 
 
-def instead(catch: Callable[..., None]) -> Callable[..., NoReturn]:
+def as_pretrain(inspect: Callable[..., None]) -> Callable[..., NoReturn]:
+    """Wraps `inspect` so that it sees the real world size, and exits instead of returning to the recipe."""
+
     def call(*args: Any, **kwargs: Any) -> NoReturn:
         os.environ["WORLD_SIZE"] = WORLD_SIZE
         try:
-            catch(*args, **kwargs)
+            inspect(*args, **kwargs)
         except BaseException as error:
-            die_of(error)
-        leave(0)
+            exit_on_exception(error)
+        exit_now(0)
 
     return call
 
 
-def own_loop(*_: Any, **__: Any) -> NoReturn:
-    give_up("it sets up training without calling pretrain(), so its config cannot be caught")
+def reject_custom_loop(*_: Any, **__: Any) -> NoReturn:
+    """Takes the place of the setup functions that a recipe with a training loop of its own would call."""
+    exit_cannot_run("it sets up training without calling pretrain(), so its config cannot be caught")
 
 
 def replace(name: str, function: Callable[..., NoReturn]) -> Callable[[ModuleType], None]:
+    """Returns a patch that replaces a module's function `name`."""
     return lambda module: setattr(module, name, function)
 
 
-CATCHES: dict[str, Callable[[ModuleType], None]] = {
-    "torch.cuda": answer_for_the_gpu,
-    "megatron.bridge.training.pretrain": replace("pretrain", instead(bridge)),
-    "megatron.bridge.training.setup": replace("setup", own_loop),
-    "megatron.training.training": replace("pretrain", instead(megatron_lm)),
-    "megatron.training.initialize": replace("initialize_megatron", own_loop),
+# What is done to each of these modules right after it is imported.
+PATCHES: dict[str, Callable[[ModuleType], None]] = {
+    "torch.cuda": fake_gpu_queries,
+    "megatron.bridge.training.pretrain": replace("pretrain", as_pretrain(inspect_bridge)),
+    "megatron.bridge.training.setup": replace("setup", reject_custom_loop),
+    "megatron.training.training": replace("pretrain", as_pretrain(inspect_megatron_lm)),
+    "megatron.training.initialize": replace("initialize_megatron", reject_custom_loop),
 }
 
 
-class CatchOnImport:
+class PatchOnImport:
+    """An import hook that lets the usual finders load a module, and then applies its entry in `PATCHES`."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        specs = (finder.find_spec(name, path, target) for finder in others if name in CATCHES)
+        specs = (finder.find_spec(name, path, target) for finder in others if name in PATCHES)
         spec = next(filter(None, specs), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_catch(module: ModuleType) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                CATCHES[name](module)
+                PATCHES[name](module)
 
-            vars(spec.loader)["exec_module"] = execute_and_catch
+            vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
 
 
 def main() -> None:
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
-    # A recipe that joins its ranks before pretrain() must find itself alone. Megatron-LM only divides by the number.
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(listener.getsockname()[1]))
+    # A Bridge recipe may create its process group before pretrain(), and would then wait for the other ranks. So it
+    # sees the real world size only from pretrain() on. Megatron-LM only computes with the number.
     is_bridge = os.environ.pop("TRAINCTL_FRAMEWORK") == "bridge"
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1" if is_bridge else WORLD_SIZE)
-    sys.meta_path.insert(0, CatchOnImport())
-    for name in CATCHES.keys() & sys.modules.keys():  # an image's sitecustomize may have imported it
-        CATCHES[name](sys.modules[name])
-    sys.argv, sys.path[0] = sys.argv[3:], os.path.dirname(os.path.realpath(SCRIPT))
+    sys.meta_path.insert(0, PatchOnImport())
+    for name in PATCHES.keys() & sys.modules.keys():  # The image's sitecustomize may have imported it already.
+        PATCHES[name](sys.modules[name])
+    sys.argv = sys.argv[3:]
+    sys.path[0] = os.path.dirname(os.path.realpath(SCRIPT))
     try:
         runpy.run_path(SCRIPT, run_name="__main__")
-    except SystemExit as ending:
-        if isinstance(ending.code, str):
-            die_of(ending)
-        if ending.code:
+    except SystemExit as system_exit:
+        if isinstance(system_exit.code, str):
+            exit_on_exception(system_exit)
+        if system_exit.code:
             raise
     except Exception as error:
-        die_of(error)
+        exit_on_exception(error)
     fail("the script ended without calling pretrain()")
 
 

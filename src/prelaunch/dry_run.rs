@@ -1,4 +1,7 @@
-//! The user's recipe, run as one rank with no GPU until it calls `pretrain()`.
+//! Runs the user's recipe as a single rank with no GPU, up to its call of `pretrain()`, and reads its config there.
+//!
+//! `dry_run.py` does the running. `trainctl check --recipe` compares what it reports with trainctl's config, and the
+//! megatron-index prewarm has it build Megatron's index as well.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,164 +10,226 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::Prelaunch;
+use super::checks::{Findings, background_saves};
 use crate::config::{Blend, Config, FrameworkName, HumanDuration, Scalar, Signal};
-use crate::prelaunch::checks::{Findings, background_saves};
+use crate::data::indexed;
 use crate::runtime::{Task, TaskOutput};
 use crate::store::Snapshot;
 
-/// What the job would do.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(900);
+const MAX_MISSING_DATASETS_REPORTED: usize = 5;
+
+/// The settings with which the recipe would train. `check --recipe` prints them, so the field names are fixed.
 #[derive(Serialize, Deserialize)]
 pub struct DryRun {
+    /// Whether the recipe saves and exits on a signal.
     pub handler: bool,
+    /// That signal's name or number.
     pub signal: String,
+    /// The folder that checkpoints are saved to.
     pub save: Option<PathBuf>,
+    /// The folder that checkpoints are loaded from.
     pub load: Option<PathBuf>,
     pub save_interval: Option<u64>,
+    /// How many steps it trains for.
     pub steps: Option<u64>,
+    /// The folder for Megatron's index.
     pub cache: Option<PathBuf>,
     pub mock_data: bool,
     pub async_save: bool,
     /// The settings of PyTorch's allocator.
     pub allocator: String,
     #[serde(default)]
-    pub data: Vec<Dataset>,
+    pub data: Vec<RecipeDataset>,
 }
 
+/// One dataset that the recipe would read.
 #[derive(Serialize, Deserialize)]
-pub struct Dataset {
-    /// `all` where the job cuts its splits out of one blend.
+pub struct RecipeDataset {
+    /// `train`, `valid` or `test`, or `all` if the job cuts its splits out of one blend.
     pub split: String,
     pub prefix: PathBuf,
     pub weight: Option<f64>,
+    /// Whether its index file exists where the job runs.
     pub exists: bool,
 }
 
-/// Why a recipe that may well be sound cannot be run like this. It never blocks a launch.
+/// What `dry_run.py` does once the recipe has called `pretrain()`. It reports the settings in every mode.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mode {
+    Report,
+    /// It also builds those of Megatron's index files that are missing.
+    BuildIndex,
+    /// It also builds all of Megatron's index files anew.
+    RebuildIndex,
+}
+
+impl Mode {
+    fn argument(self) -> &'static str {
+        match self {
+            Self::Report => "report",
+            Self::BuildIndex => "index",
+            Self::RebuildIndex => "rebuild",
+        }
+    }
+}
+
+/// The error for a recipe that may be correct, but cannot be run alone and with no GPU. It never blocks a launch.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct CannotRun(String);
 
 impl Prelaunch<'_> {
-    /// `mode` is one of `recipe.py`'s.
+    /// Dry-runs the recipe, and adds to `findings` wherever its settings do not suit the config.
+    pub fn rehearse(&self, snapshot: &Snapshot, findings: &mut Findings) -> Option<DryRun> {
+        match self.read_recipe_settings(snapshot) {
+            Ok(recipe) => {
+                recipe.check_stop_handler(&snapshot.config, findings);
+                recipe.check_checkpoint_folders(&snapshot.config, findings);
+                recipe.check_data(&snapshot.config, findings);
+                self.recheck_background_saves(snapshot, &recipe, findings);
+                Some(recipe)
+            }
+            Err(error) if error.is::<CannotRun>() => {
+                findings.warnings.push(format!("the recipe is not checked, since {error}"));
+                None
+            }
+            Err(error) => {
+                findings.add_error(&error);
+                None
+            }
+        }
+    }
+
+    /// Runs `dry_run.py` on the recipe, as a task called `task_name`.
     pub(super) fn run_recipe(
         &self,
-        name: &str,
+        task_name: &str,
         snapshot: &Snapshot,
-        mode: &str,
+        mode: Mode,
         timeout: HumanDuration,
     ) -> Result<TaskOutput> {
-        let job = &snapshot.config.job;
-        let script = job.script.as_deref().filter(|_| snapshot.config.has_a_recipe());
-        let Some(script) = script.filter(|script| script.ends_with(".py")) else {
-            bail!(CannotRun(
+        let config = &snapshot.config;
+        let job = &config.job;
+        let script = match &job.script {
+            Some(script) if config.has_a_recipe() && script.ends_with(".py") => script,
+            _ => bail!(CannotRun(
                 "only a Megatron recipe in a .py file that job.script names can be run up to pretrain()".to_owned()
-            ));
+            )),
         };
-        let ranks = (job.nproc_per_node.unwrap_or(1) as usize * snapshot.config.node_count()).to_string();
-        let line =
-            [job.python(), "-c", include_str!("dry_run.py"), mode, &ranks, script].map(|word| Scalar(word.to_owned()));
+        let world_size = (job.nproc_per_node.unwrap_or(1) as usize * config.node_count()).to_string();
+        let argv = [job.python(), "-c", include_str!("dry_run.py"), mode.argument(), &world_size, script]
+            .map(|word| Scalar(word.to_owned()));
         let framework = if job.framework == FrameworkName::MegatronBridge { "bridge" } else { "lm" };
         let mut env = vec![("TRAINCTL_FRAMEWORK", framework.to_owned()), ("WANDB_MODE", "disabled".to_owned())];
-        env.extend(self.live.is_some().then(|| ("TRAINCTL_JOB_LIVES", "1".to_owned())));
-        let mut snapshot = snapshot.clone();
-        // Whatever the script does before pretrain(), a container cannot do it to the checkpoints.
-        let is_only_a_look = mode == "report" || self.live.is_some();
-        snapshot.protected = snapshot.protected.or(snapshot.config.checkpoints.dir.clone().filter(|_| is_only_a_look));
-        let task = Task { env, ..Task::new(name, [&line, &job.args[..]].concat(), timeout) };
-        let ran = task.run(self.store, &snapshot, self.sink)?;
-        if let Some(why) = ran.reports.iter().find_map(|report| report["cannot_run"].as_str()) {
-            bail!(CannotRun(format!("{why}. Its log is {}", ran.log.display())));
+        if self.live.is_some() {
+            env.push(("TRAINCTL_JOB_LIVES", "1".to_owned()));
         }
-        Ok(ran)
+
+        // The script may do anything before pretrain(). So a container gets the checkpoints read-only if this is only a
+        // check, or if the run's job is using them.
+        let mut snapshot = snapshot.clone();
+        if snapshot.protected.is_none() && (mode == Mode::Report || self.live.is_some()) {
+            snapshot.protected.clone_from(&config.checkpoints.dir);
+        }
+        let task = Task { env, ..Task::new(task_name, [&argv, &job.args[..]].concat(), timeout) };
+        let output = task.run(self.store, &snapshot, self.sink)?;
+        if let Some(why) = output.texts("cannot_run").next() {
+            bail!(CannotRun(format!("{why}. Its log is {}", output.log.display())));
+        }
+        Ok(output)
     }
 
-    pub fn rehearse(&self, snapshot: &Snapshot, findings: &mut Findings) -> Option<DryRun> {
-        let rehearse = || {
-            let ran = self.run_recipe("the recipe", snapshot, "report", HumanDuration(Duration::from_secs(900)))?;
-            let settings =
-                ran.reports.iter().find_map(|report| report.get("settings")).context("the recipe reported nothing")?;
-            let data = ran.reports.iter().filter_map(|report| Dataset::deserialize(report).ok()).collect();
-            anyhow::Ok(DryRun { data, ..DryRun::deserialize(settings)? })
-        };
-        let tell = |error: anyhow::Error| match error.is::<CannotRun>() {
-            true => findings.warnings.push(format!("the recipe is not checked, since {error}")),
-            false => findings.problems.push(format!("{error:#}")),
-        };
-        let recipe = rehearse().map_err(tell).ok()?;
-        recipe.judge(&snapshot.config, findings);
-        self.check_its_saves(snapshot, &recipe, findings);
-        Some(recipe)
+    fn read_recipe_settings(&self, snapshot: &Snapshot) -> Result<DryRun> {
+        let reports = self.run_recipe("the recipe", snapshot, Mode::Report, HumanDuration(CHECK_TIMEOUT))?.reports;
+        let settings =
+            reports.iter().find_map(|report| report.get("settings")).context("the recipe reported nothing")?;
+        let data = reports.iter().filter_map(|report| RecipeDataset::deserialize(report).ok()).collect();
+        Ok(DryRun { data, ..DryRun::deserialize(settings)? })
     }
 
-    /// The recipe settles what the config alone may have left open.
-    fn check_its_saves(&self, snapshot: &Snapshot, recipe: &DryRun, findings: &mut Findings) {
-        findings.warnings.retain(|warning| !warning.contains(background_saves::IF_IT_DOES));
-        let intent = background_saves::Intent {
+    /// Repeats the check of background saves with the recipe's real settings, which the config alone may not show.
+    fn recheck_background_saves(&self, snapshot: &Snapshot, recipe: &DryRun, findings: &mut Findings) {
+        findings.warnings.retain(|warning| !warning.contains(background_saves::UNCERTAIN_PREFIX));
+        let settings = background_saves::SaveSettings {
             saves_in_background: Some(recipe.async_save),
             allocator: recipe.allocator.clone(),
         };
-        let mut own = Findings::default();
-        background_saves::check(self.store, snapshot, &intent, &mut own, self.sink);
-        for (all, new) in [(&mut findings.problems, own.problems), (&mut findings.warnings, own.warnings)] {
-            // It may have been said already, after the name of a node.
-            let new: Vec<String> = new.into_iter().filter(|new| !all.iter().any(|said| said.ends_with(new))).collect();
-            all.extend(new);
-        }
+        let mut new = Findings::default();
+        background_saves::check(self.store, snapshot, &settings, &mut new, self.sink);
+        // The first check may have found the same, and put a node's name in front of it.
+        new.problems.retain(|problem| !findings.problems.iter().any(|earlier| earlier.ends_with(problem)));
+        new.warnings.retain(|warning| !findings.warnings.iter().any(|earlier| earlier.ends_with(warning)));
+        findings.append(new);
     }
 }
 
 impl DryRun {
-    fn judge(&self, config: &Config, findings: &mut Findings) {
-        let problems = &mut findings.problems;
-        let is_bridge = config.job.framework == FrameworkName::MegatronBridge;
-        let option =
-            |of_bridge: &'static str, of_megatron_lm: &'static str| if is_bridge { of_bridge } else { of_megatron_lm };
+    fn check_stop_handler(&self, config: &Config, findings: &mut Findings) {
         if !self.handler {
-            let flag = option("train.exit_signal_handler=true", "--exit-signal-handler");
-            problems.push(format!("the recipe has its stop handler off, so a stop cannot save; pass {flag}"));
+            let flag = option_name(config, "train.exit_signal_handler=true", "--exit-signal-handler");
+            findings.problems.push(format!("the recipe has its stop handler off, so a stop cannot save; pass {flag}"));
         } else if self.signal.parse::<Signal>().ok() != Some(config.stop.signal) {
-            problems.push(format!(
+            findings.problems.push(format!(
                 "the recipe stops on {}, and stop.signal is {}; make them the same",
                 self.signal, config.stop.signal
             ));
         }
-        let (save, load) = (option("checkpoint.save", "--save"), option("checkpoint.load", "--load"));
-        for (verb, folder, key) in [("saves to", &self.save, save), ("loads from", &self.load, load)] {
-            if folder.is_none() || config.checkpoints.dir.is_some() && *folder != config.checkpoints.dir {
+    }
+
+    fn check_checkpoint_folders(&self, config: &Config, findings: &mut Findings) {
+        let expected = &config.checkpoints.dir;
+        for (verb, folder, key) in [
+            ("saves to", &self.save, option_name(config, "checkpoint.save", "--save")),
+            ("loads from", &self.load, option_name(config, "checkpoint.load", "--load")),
+        ] {
+            if folder.is_none() || (expected.is_some() && folder != expected) {
                 let folder = folder.as_ref().map_or("no folder".into(), |folder| folder.to_string_lossy());
-                problems.push(format!(
+                findings.problems.push(format!(
                     "the recipe {verb} {folder}, not checkpoints.dir; pass {{{{checkpoints.dir}}}} as {key}"
                 ));
             }
         }
+    }
+
+    fn check_data(&self, config: &Config, findings: &mut Findings) {
         if self.mock_data {
-            if config.data.is_some() { &mut *problems } else { &mut findings.warnings }
-                .push("the recipe would train on mock data; pass it a blend".to_owned());
+            let finding = "the recipe would train on mock data; pass it a blend".to_owned();
+            if config.data.is_some() {
+                findings.problems.push(finding);
+            } else {
+                findings.warnings.push(finding);
+            }
         }
-        let is_to_come = |dataset: &&Dataset| dataset.prefix.ends_with(Blend::NOT_PREPARED);
-        for dataset in self.data.iter().filter(|dataset| !dataset.exists && !is_to_come(dataset)).take(5) {
-            let why = crate::data::indexed::find_prefix(&dataset.prefix).err().map(|error| error.to_string());
-            problems.push(format!(
-                "the recipe's data {} is missing: {}",
-                dataset.prefix.display(),
-                why.as_deref().unwrap_or("add its folder to docker.mounts")
-            ));
+
+        let is_missing = |dataset: &&RecipeDataset| !dataset.exists && !dataset.prefix.ends_with(Blend::NOT_PREPARED);
+        for dataset in self.data.iter().filter(is_missing).take(MAX_MISSING_DATASETS_REPORTED) {
+            let why = match indexed::find_prefix(&dataset.prefix) {
+                // The host has it, so the job's container does not see it.
+                Ok(_) => "add its folder to docker.mounts".to_owned(),
+                Err(error) => error.to_string(),
+            };
+            findings.problems.push(format!("the recipe's data {} is missing: {why}", dataset.prefix.display()));
         }
-        for (split, expected) in
-            config.blend.iter().flat_map(|blend| [("train", &blend.train), ("valid", &blend.valid)])
-        {
+
+        let Some(blend) = &config.blend else { return };
+        let splits: [(&str, &[&str], _); 2] =
+            [("train", &["train", "all"], &blend.train), ("validate", &["valid"], &blend.valid)];
+        for (verb, split_names, expected) in splits {
             let is_used = |prefix: &PathBuf| {
-                self.data.iter().any(|dataset| {
-                    dataset.prefix == *prefix && (dataset.split == split || dataset.split == "all" && split == "train")
-                })
+                self.data.iter().any(|used| used.prefix == *prefix && split_names.contains(&used.split.as_str()))
             };
             if let Some((_, unused)) = expected.iter().find(|(_, prefix)| !is_used(prefix)) {
-                problems.push(format!(
-                    "the recipe does not {} on {}; pass it {{{{data.blend_per_split}}}}",
-                    split.replace("valid", "validate"),
+                findings.problems.push(format!(
+                    "the recipe does not {verb} on {}; pass it {{{{data.blend_per_split}}}}",
                     unused.display()
                 ));
             }
         }
     }
+}
+
+/// Picks the spelling of an option that the job's framework uses.
+fn option_name(config: &Config, in_bridge: &'static str, in_megatron_lm: &'static str) -> &'static str {
+    if config.job.framework == FrameworkName::MegatronBridge { in_bridge } else { in_megatron_lm }
 }

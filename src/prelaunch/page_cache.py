@@ -1,7 +1,11 @@
-"""page_cache.py BUDGET FILE...: brings files into another host's page cache. A budget of 0 is half of what is free.
+"""Brings files into the page cache of another host, and reports how much of them is there afterwards.
 
-It maps them, because on BeeGFS a read caches nothing. Only the kernel touches the mappings, so a mount that fails gives
-an error rather than SIGBUS.
+Usage: page_cache.py BUDGET FILE...
+
+The files are read in order, up to BUDGET bytes. A budget of 0 means half of the available memory.
+
+The files are memory-mapped, because on BeeGFS a plain read caches nothing. Only the kernel touches the mappings, so a
+mount that fails gives an error rather than SIGBUS.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-PIECE = 32 << 20
+CHUNK_BYTES = 32 << 20
 THREADS = 8
 MADV_SEQUENTIAL, MADV_POPULATE_READ = 2, 22
 
@@ -33,19 +37,20 @@ def report(**fields: object) -> None:
     print(f"trainctl-report {json.dumps(fields)}")
 
 
-def available() -> int:
+def available_memory() -> int:
     with open("/proc/meminfo") as meminfo:
         return int(meminfo.read().split("MemAvailable:")[1].split()[0]) * 1024
 
 
 def last_error(path: str) -> OSError:
+    """The error of the last call to libc. EFAULT means here that a mapped page could not be read."""
     number = errno.EIO if ctypes.get_errno() == errno.EFAULT else ctypes.get_errno()
     return OSError(number, os.strerror(number), path)
 
 
 @contextmanager
 def mapped(path: str, start: int, length: int) -> Iterator[int | None]:
-    """None where the file system cannot map."""
+    """Maps part of a file, and yields its address, or None if the file system cannot map files."""
     with open(path, "rb", buffering=0) as file:
         address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), start)
         if address != ctypes.c_void_p(-1).value:
@@ -57,25 +62,27 @@ def mapped(path: str, start: int, length: int) -> Iterator[int | None]:
             raise last_error(path)
 
 
-def read_in(path: str, start: int, length: int) -> int:
+def populate(path: str, start: int, length: int) -> int:
+    """Reads part of a file into the page cache, and returns how many bytes that was."""
     with mapped(path, start, length) as address:
         if address is None:
             return 0
         libc.madvise(address, length, MADV_SEQUENTIAL)
         if libc.madvise(address, length, MADV_POPULATE_READ) == 0:
             return length
-        # Linux before 5.14 lacks that. Sending a byte of each page through a pipe does the same.
-        drain, pipe = os.pipe()
+        # Linux before 5.14 has no MADV_POPULATE_READ. Writing a byte of each page to a pipe has the same effect.
+        read_end, write_end = os.pipe()
         for offset in range(0, length, mmap.PAGESIZE):
-            if libc.write(pipe, address + offset, 1) != 1:
+            if libc.write(write_end, address + offset, 1) != 1:
                 raise last_error(path)
-            os.read(drain, 1)
-        os.close(drain)
-        os.close(pipe)
+            os.read(read_end, 1)
+        os.close(read_end)
+        os.close(write_end)
         return length
 
 
-def resident(path: str, start: int, length: int) -> int:
+def resident_bytes(path: str, start: int, length: int) -> int:
+    """How much of this part of a file is in the page cache, according to mincore()."""
     pages = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
     with mapped(path, start, length) as address:
         if address is not None and libc.mincore(address, length, pages) != 0:
@@ -83,28 +90,30 @@ def resident(path: str, start: int, length: int) -> int:
     return min(length, (len(pages) - pages.raw.count(0)) * mmap.PAGESIZE)
 
 
-def pieces(path: str, size: int) -> list[tuple[str, int, int]]:
-    return [(path, start, min(PIECE, size - start)) for start in range(0, size, PIECE)]
+def chunks(path: str, size: int) -> list[tuple[str, int, int]]:
+    """Splits the first `size` bytes of a file into (path, start, length) for the functions above."""
+    return [(path, start, min(CHUNK_BYTES, size - start)) for start in range(0, size, CHUNK_BYTES)]
 
 
 def main() -> None:
-    left = budget = int(sys.argv[1]) or available() // 2
+    remaining = budget = int(sys.argv[1]) or available_memory() // 2
     sizes = {path: os.path.getsize(path) for path in sys.argv[2:]}
     wanted = []
     for path, size in sizes.items():
-        wanted += pieces(path, min(size, left))
-        left -= min(size, left)
+        wanted += chunks(path, min(size, remaining))
+        remaining -= min(size, remaining)
     read = dict.fromkeys(sizes, 0)
     with ThreadPoolExecutor(THREADS) as pool:
-        for index, count in enumerate(pool.map(lambda piece: read_in(*piece), wanted)):
+        for index, count in enumerate(pool.map(lambda chunk: populate(*chunk), wanted)):
             read[wanted[index][0]] += count
     measured = unmeasured = 0
     for path, size in sizes.items():
-        # Of a file that this user may not write, the kernel calls every page resident, even far beyond its end.
-        if resident(path, (size // PIECE + 32) * PIECE, 1):
+        # For a file that this user may not write, mincore() calls every page resident. Asking about a page far beyond
+        # the file's end shows whether that is so.
+        if resident_bytes(path, (size // CHUNK_BYTES + 32) * CHUNK_BYTES, 1):
             unmeasured += read[path]
         else:
-            measured += sum(resident(*piece) for piece in pieces(path, size))
+            measured += sum(resident_bytes(*chunk) for chunk in chunks(path, size))
     report(bytes=sum(sizes.values()), resident=measured + unmeasured, unmeasured=unmeasured, budget=budget)
 
 

@@ -1,113 +1,153 @@
-//! The user's own `[[prepare]]` steps.
+//! Runs the user's `[[prepare]]` commands. As with `make`, a command is skipped while its outputs are up to date.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::Prelaunch;
+use super::{Prelaunch, records};
 use crate::config::{Config, PrepareCommand, placeholders};
 use crate::data::sources::{self, Stamp};
 use crate::data::{self, user_paths};
 use crate::runtime::{Task, docker};
 use crate::store::Snapshot;
 
+/// The record of a command's last successful run.
 #[derive(Serialize, Deserialize)]
-struct Done {
+struct CommandRecord {
+    /// The [`fingerprint`] that the command had then.
     key: String,
+    /// Every file and folder that it made.
     outputs: Vec<PathBuf>,
 }
 
-pub fn missing_inputs(step: &PrepareCommand, is_to_come: &dyn Fn(&Path) -> bool) -> Vec<String> {
-    let missing = step.inputs.iter().filter(|input| !is_to_come(input)).filter_map(|input| sources::files(input).err());
-    missing.map(|error| format!("an input of the step `{}`: {error:#}", step.name)).collect()
-}
-
-/// Hours of its work would go with its container.
-pub fn out_of_reach(snapshot: &Snapshot, step: &PrepareCommand) -> Option<String> {
-    let mounts = docker::mounts(snapshot, snapshot.config.docker.as_ref()?);
-    let is_mounted = |path: &&PathBuf| mounts.iter().any(|mount| path.starts_with(&mount.source));
-    let path = step.inputs.iter().chain(&step.outputs).find(|path| !is_mounted(path))?;
-    Some(format!("{} cannot reach {}; add its folder to docker.mounts", title(step), path.display()))
-}
-
-fn title(step: &PrepareCommand) -> String {
-    format!("the step `{}`", step.name)
-}
-
-/// Of its command, its image, its inputs, and the scripts that the command names.
-fn key(config: &Config, step: &PrepareCommand) -> Result<String> {
-    let words: Vec<String> = step.command.iter().filter_map(|word| placeholders::text(config, &word.0).ok()).collect();
-    let mut files = Vec::new();
-    for file in words.iter().map(|word| config.workdir.join(word)).filter(|file| file.starts_with(&config.workdir)) {
-        // A word need not be meant as a path.
-        let is_file = user_paths::is_file(&file).or_else(|why| if why.is_transient { Err(why) } else { Ok(false) })?;
-        files.extend(is_file.then_some(file));
-    }
-    for input in &step.inputs {
-        files.extend(sources::files(input)?.files);
-    }
-    files.retain(|file| !step.outputs.iter().any(|output| file.starts_with(output)));
-    let stamps = files.iter().map(|file| Ok((file.to_string_lossy(), Stamp::of(file)?))).collect::<Result<Vec<_>>>()?;
-    Ok(data::digest(&(words, config.docker.as_ref().map(|docker| &docker.image), &step.outputs, stamps)))
-}
-
 impl Prelaunch<'_> {
-    /// One that names neither inputs nor outputs always is. A step rewrites its outputs, so a failed read is no reason.
-    pub(super) fn is_due(&self, config: &Config, step: &PrepareCommand) -> Result<bool> {
-        let done = self.recall(&title(step))?.filter(|_| !step.inputs.is_empty() || !step.outputs.is_empty());
-        let Some(done): Option<Done> = done else { return Ok(true) };
-        match key(config, step) {
-            Err(error) if user_paths::has_failed(&error) => Err(error),
-            Ok(key) if key == done.key => {
-                done.outputs.iter().try_fold(false, |due, file| Ok(due || !user_paths::exists(file)?))
-            }
-            _ => Ok(true),
+    /// Whether the command has to run: it never has, or it or its inputs have changed, or an output is missing.
+    ///
+    /// A command that names neither inputs nor outputs is always due. A failed read is an error and not a reason to
+    /// run, because running the command rewrites its outputs.
+    pub(super) fn is_due(&self, config: &Config, command: &PrepareCommand) -> Result<bool> {
+        let Some(record) = records::load::<CommandRecord>(self.store, &title(command))? else { return Ok(true) };
+        if command.inputs.is_empty() && command.outputs.is_empty() {
+            return Ok(true);
         }
+        match fingerprint(config, command) {
+            Ok(fingerprint) if fingerprint == record.key => {}
+            Err(error) if user_paths::has_failed(&error) => return Err(error),
+            _ => return Ok(true),
+        }
+        for output in &record.outputs {
+            if !user_paths::exists(output)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
-    pub(super) fn run_step(&self, snapshot: &Snapshot, step: &PrepareCommand, is_one_of_many: bool) -> Result<()> {
-        let title = title(step);
-        if !self.is_due(&snapshot.config, step)? || is_one_of_many && step.outputs.is_empty() {
-            return Ok(());
-        }
-        if is_one_of_many {
+    /// For `prepare --shard`, which runs on many machines at once, and so must not run a command on each of them.
+    pub(super) fn require_up_to_date(&self, config: &Config, command: &PrepareCommand) -> Result<()> {
+        if self.is_due(config, command)? && !command.outputs.is_empty() {
+            let title = title(command);
             bail!(
                 "{title} is due, and --shard would run it on every machine; run `trainctl prepare --steps-only` first"
             );
         }
-        if self.live.is_some() && step.outputs.is_empty() {
+        Ok(())
+    }
+
+    /// Runs the command unless it is up to date. It is never run while the run's job is running.
+    pub(super) fn run_if_due(&self, snapshot: &Snapshot, command: &PrepareCommand) -> Result<()> {
+        if !self.is_due(&snapshot.config, command)? {
+            return Ok(());
+        }
+        let title = title(command);
+        if self.live.is_some() && command.outputs.is_empty() {
             self.sink.note(&format!("skipped {title}, which names no outputs and might harm the live job"));
             return Ok(());
         }
-        if let Some(problem) = out_of_reach(snapshot, step) {
-            bail!(problem);
-        }
+        require_mounted(snapshot, command)?;
         if self.live.is_some() {
             bail!(
-                "{title} would rewrite its outputs under the live job; stop the run first, with `trainctl graceful-stop`"
+                "{title} would rewrite its outputs under the live job; \
+                 stop the run first, with `trainctl graceful-stop`"
             );
         }
-        let key = key(&snapshot.config, step).with_context(|| format!("an input of {title}"))?;
-        self.remember(&title, None::<Done>)?;
+
+        let key = fingerprint(&snapshot.config, command).with_context(|| format!("an input of {title}"))?;
+        // If the command fails halfway, its outputs must not pass for up to date.
+        records::delete(self.store, &title)?;
         self.sink.note(&format!("running {title}"));
-        let task = Task { takes_gpus: true, ..Task::new(&title, step.command.clone(), step.timeout) };
-        let ran = task.run(self.store, snapshot, self.sink)?;
-        let mut outputs = Vec::new();
-        for output in &step.outputs {
-            let made =
-                sources::files_without_dead_links(output).map_err(|error| match user_paths::has_failed(&error) {
-                    true => error,
-                    false => {
-                        error.context(format!("{title} did not make its output; its log is {}", ran.log.display()))
-                    }
-                })?;
-            outputs.extend(
-                made.into_iter()
-                    .chain(user_paths::exists(output)?.then(|| output.clone()))
-                    .filter(|file| file.to_str().is_some()),
-            );
-        }
-        self.remember(&title, Some(Done { key, outputs }))
+        let task = Task { uses_gpus: true, ..Task::new(&title, command.command.clone(), command.timeout) };
+        let log = task.run(self.store, snapshot, self.sink)?.log;
+        let outputs = list_outputs(command, &log)?;
+        records::save(self.store, &title, &CommandRecord { key, outputs })
     }
+}
+
+/// Returns a problem for each input that is missing, except for those that an earlier stage will create.
+pub fn missing_inputs(command: &PrepareCommand, will_be_created: &dyn Fn(&Path) -> bool) -> Vec<String> {
+    let inputs = command.inputs.iter().filter(|input| !will_be_created(input));
+    let errors = inputs.filter_map(|input| sources::files(input).err());
+    errors.map(|error| format!("an input of {}: {error:#}", title(command))).collect()
+}
+
+/// Fails if the command's container would lack one of its inputs or outputs. An output that is not on a mount would be
+/// deleted with the container, perhaps after hours of work.
+pub fn require_mounted(snapshot: &Snapshot, command: &PrepareCommand) -> Result<()> {
+    let Some(settings) = &snapshot.config.docker else { return Ok(()) };
+    let mounts = docker::job_mounts(snapshot, settings);
+    for path in command.inputs.iter().chain(&command.outputs) {
+        if !mounts.iter().any(|mount| path.starts_with(&mount.source)) {
+            bail!("{} cannot reach {}; add its folder to docker.mounts", title(command), path.display());
+        }
+    }
+    Ok(())
+}
+
+/// What messages call the command. It also names the command's record, so rewording it makes every command run again.
+fn title(command: &PrepareCommand) -> String {
+    format!("the step `{}`", command.name)
+}
+
+/// A digest of the command line, the image, the outputs' names, the inputs, and any script that the command line names.
+fn fingerprint(config: &Config, command: &PrepareCommand) -> Result<String> {
+    let words: Vec<String> =
+        command.command.iter().filter_map(|word| placeholders::text(config, &word.0).ok()).collect();
+    let mut files = Vec::new();
+    for path in words.iter().map(|word| config.workdir.join(word)).filter(|path| path.starts_with(&config.workdir)) {
+        match user_paths::is_file(&path) {
+            Ok(true) => files.push(path),
+            Err(why) if why.is_transient => return Err(why.into()),
+            // The word need not be meant as a path at all.
+            Ok(false) | Err(_) => {}
+        }
+    }
+    for input in &command.inputs {
+        files.extend(sources::files(input)?.files);
+    }
+    files.retain(|file| !command.outputs.iter().any(|output| file.starts_with(output)));
+    let stamps = files.iter().map(|file| Ok((file.to_string_lossy(), Stamp::of(file)?))).collect::<Result<Vec<_>>>()?;
+    let image = config.docker.as_ref().map(|docker| &docker.image);
+    Ok(data::digest(&(words, image, &command.outputs, stamps)))
+}
+
+/// Lists each output of a command that has just run, and the files in it. Fails if an output is missing.
+fn list_outputs(command: &PrepareCommand, log: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for output in &command.outputs {
+        match sources::files_without_dead_links(output) {
+            Ok(files) => paths.extend(files),
+            Err(error) if user_paths::has_failed(&error) => return Err(error),
+            Err(error) => {
+                let title = title(command);
+                return Err(error.context(format!("{title} did not make its output; its log is {}", log.display())));
+            }
+        }
+        if user_paths::exists(output)? {
+            paths.push(output.clone());
+        }
+    }
+    // The record is JSON, which cannot hold a path that is not UTF-8.
+    paths.retain(|path| path.to_str().is_some());
+    Ok(paths)
 }

@@ -1,4 +1,9 @@
-//! Whether the data can be prepared, is whole, suits the tokenizer, and reaches the job.
+//! Checks that the data can be prepared, is complete, suits the tokenizer, and is passed to the job.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::Result;
 
 use super::Findings;
 use crate::config::placeholders::{BLEND, BLEND_FILE, BLEND_PER_SPLIT, VALIDATION};
@@ -8,117 +13,181 @@ use crate::data::prepare::DataPlan;
 use crate::data::{Manifest, Prefix, Tokenizer, user_paths};
 use crate::sys::parallel;
 
+/// How many documents of a dataset are compared with the tokenizer, and how many tokens of each at most.
 const SAMPLED_DOCUMENTS: u64 = 16;
 const SAMPLED_TOKENS: u64 = 2048;
+const MAX_THREADS: usize = 8;
 
-/// Returns the datasets that are there already, and their manifest if that is all of them.
-pub fn check(
+/// Returns the datasets that exist already, and their manifest if no more are needed.
+///
+/// `has_all_sources` is false while a download or a preparation command has yet to run.
+pub(super) fn check(
     config: &Config,
     plan: &DataPlan<'_>,
-    is_all_there: bool,
+    has_all_sources: bool,
     findings: &mut Findings,
 ) -> (Vec<Prefix>, Option<Manifest>) {
-    findings.problems.extend(plan.problems.iter().map(in_words));
-    findings.warnings.extend(plan.warnings.iter().cloned());
-    check_that_the_job_gets_it(config, plan.data, findings);
+    findings.add_errors(&plan.problems);
+    findings.warnings.extend_from_slice(&plan.warnings);
+    check_passed_to_job(config, plan.data, findings);
     let is_converted = plan.to_do().is_ok_and(|to_do| to_do.is_empty());
-    if !is_converted && !plan.shelf.method.is_empty() {
-        findings.problems.extend(plan.rehearse().err().map(|error| format!("{error:#}")));
+    if !is_converted
+        && !plan.shelf.method.is_empty()
+        && let Err(error) = plan.rehearse()
+    {
+        findings.add_error(&error);
     }
-    let checked = plan.datasets();
-    let prefixes = checked.prefixes.clone();
-    let manifest = match is_converted && is_all_there && plan.problems.is_empty() {
-        true => plan.manifest(checked, None).map(|(manifest, _)| Some(manifest)),
-        false => Err(checked.problems),
-    };
-    let manifest = manifest.map_err(|problems| findings.problems.extend(problems.iter().map(in_words))).ok().flatten();
-    check_against_the_tokenizer(plan, &prefixes, findings);
+
+    let datasets = plan.datasets();
+    let prefixes = datasets.prefixes.clone();
+    let mut manifest = None;
+    if is_converted && has_all_sources && plan.problems.is_empty() {
+        match plan.manifest(datasets, None) {
+            Ok((complete, _warnings)) => manifest = Some(complete),
+            Err(errors) => findings.add_errors(&errors),
+        }
+    } else {
+        findings.add_errors(&datasets.problems);
+    }
+    check_against_tokenizer(plan, &prefixes, findings);
     (prefixes, manifest)
 }
 
-fn in_words(problem: &anyhow::Error) -> String {
-    format!("{problem:#}")
-}
-
-fn check_that_the_job_gets_it(config: &Config, data: &DataConfig, findings: &mut Findings) {
-    let gets_both = config.mentions(BLEND_PER_SPLIT) || config.mentions(BLEND_FILE);
-    if !gets_both && !config.mentions(BLEND) {
+/// Checks that the job's arguments use the placeholders for the training data and for the validation data.
+fn check_passed_to_job(config: &Config, data: &DataConfig, findings: &mut Findings) {
+    // Either of these passes both.
+    if config.mentions(BLEND_PER_SPLIT) || config.mentions(BLEND_FILE) {
+        return;
+    }
+    let gets_training_data = config.mentions(BLEND);
+    if !gets_training_data {
         findings.warnings.push(format!(
             "the job is not handed the data; unless its script finds it by itself, pass {BLEND_PER_SPLIT} or {BLEND}"
         ));
     }
-    let is_named = |path: &std::path::PathBuf| {
-        config.mentions(&path.strip_prefix(&config.workdir).unwrap_or(path).to_string_lossy())
-    };
-    if !gets_both && !config.mentions(VALIDATION) && !data.validation.iter().all(is_named) {
-        // With the one and not the other, it would validate on a slice of the training data.
-        if config.mentions(BLEND) { &mut findings.problems } else { &mut findings.warnings }.push(format!(
-            "data.validation is never handed to the job; pass {BLEND_PER_SPLIT}, {BLEND_FILE} or {VALIDATION}"
-        ));
+    let is_named = |path: &Path| config.mentions(&path.strip_prefix(&config.workdir).unwrap_or(path).to_string_lossy());
+    if config.mentions(VALIDATION) || data.validation.iter().all(|path| is_named(path)) {
+        return;
+    }
+    let finding =
+        format!("data.validation is never handed to the job; pass {BLEND_PER_SPLIT}, {BLEND_FILE} or {VALIDATION}");
+    if gets_training_data {
+        // The job would silently validate on a slice of the training data.
+        findings.problems.push(finding);
+    } else {
+        findings.warnings.push(finding);
     }
 }
 
-/// Only data that was indexed elsewhere can be another tokenizer's.
-fn check_against_the_tokenizer(plan: &DataPlan<'_>, prefixes: &[Prefix], findings: &mut Findings) {
-    let attached_job: Vec<&Prefix> =
+/// Compares the datasets that the user has tokenized elsewhere with `data.tokenizer`. Those of trainctl's own making
+/// cannot differ from it.
+fn check_against_tokenizer(plan: &DataPlan<'_>, prefixes: &[Prefix], findings: &mut Findings) {
+    let Some(path) = &plan.data.tokenizer else { return };
+    let pretokenized: Vec<&Prefix> =
         prefixes.iter().filter(|entry| plan.indexed.iter().any(|listed| listed.prefix == entry.prefix)).collect();
-    let Some(path) = plan.data.tokenizer.as_ref().filter(|_| !attached_job.is_empty()) else { return };
+    if pretokenized.is_empty() {
+        return;
+    }
     let tokenizer = match Tokenizer::load(path) {
         Ok(tokenizer) => tokenizer,
-        Err(error) if path.exists() && !user_paths::has_failed(&error) => {
-            return findings.warnings.push(format!("the data is not checked against its tokenizer: {error:#}"));
+        Err(error) => {
+            // The job may be able to use a kind of tokenizer that trainctl cannot load.
+            if path.exists() && !user_paths::has_failed(&error) {
+                findings.warnings.push(format!("the data is not checked against its tokenizer: {error:#}"));
+            } else {
+                findings.add_error(&error);
+            }
+            return;
         }
-        Err(error) => return findings.problems.push(format!("{error:#}")),
     };
-    let eod = tokenizer.eod(plan.data.eod_token.as_deref(), "").ok().filter(|_| plan.data.append_eod);
+    let eod = if plan.data.append_eod { tokenizer.eod(plan.data.eod_token.as_deref(), "").ok() } else { None };
     let compare = |(): &mut (), entry: &&Prefix| mismatch(&Dataset::open(&entry.prefix).ok()?, &tokenizer, eod);
-    let found: Vec<(bool, String)> =
-        parallel::map(&attached_job, parallel::cores().min(8), || (), compare).into_iter().flatten().collect();
-    for (is_certain, list) in [(true, &mut findings.problems), (false, &mut findings.warnings)] {
-        let mut alike = found.iter().filter(|(certain, _)| *certain == is_certain);
-        let first = alike.next().map(|(_, first)| first);
-        let more = Some(alike.count()).filter(|more| *more > 0).map(|more| format!(" ({more} more are like it)"));
-        list.extend(first.map(|first| format!("{first}{}", more.unwrap_or_default())));
+    let mismatches = parallel::map(&pretokenized, parallel::cores().min(MAX_THREADS), || (), compare);
+
+    let mut certain = Vec::new();
+    let mut suspected = Vec::new();
+    for (is_certain, message) in mismatches.into_iter().flatten() {
+        if is_certain {
+            certain.push(message);
+        } else {
+            suspected.push(message);
+        }
+    }
+    push_first_with_count(&mut findings.problems, &certain);
+    push_first_with_count(&mut findings.warnings, &suspected);
+}
+
+/// Adds the first of `messages` to `list`, with a count of the others.
+fn push_first_with_count(list: &mut Vec<String>, messages: &[String]) {
+    match messages {
+        [] => {}
+        [only] => list.push(only.clone()),
+        [first, others @ ..] => list.push(format!("{first} ({} more are like it)", others.len())),
     }
 }
 
-/// From a sample, with whether it is certain.
+/// Checks a sample of `dataset` for signs that it was made with another tokenizer.
+///
+/// Returns whether the mismatch is certain or only likely, and a message. With `eod`, documents should end in that
+/// token.
 pub fn mismatch(dataset: &Dataset, tokenizer: &Tokenizer, eod: Option<u32>) -> Option<(bool, String)> {
-    let (name, size) = (dataset.prefix.display(), tokenizer.size());
-    let count = dataset.documents.min(SAMPLED_DOCUMENTS);
-    let sampled = (0..count).map(|index| dataset.document(dataset.documents / count * index, SAMPLED_TOKENS));
-    let mut sampled = match sampled.collect::<anyhow::Result<Vec<Vec<i64>>>>() {
-        Ok(sampled) => sampled,
-        Err(error) => return Some((true, format!("{error:#}; check its mount"))),
+    let certain = |message| Some((true, message));
+    let likely = |message| Some((false, message));
+    let documents = match sample_documents(dataset) {
+        Ok(documents) => documents,
+        Err(error) => return certain(format!("{error:#}; check its mount")),
     };
-    sampled.retain(|ids| !ids.is_empty());
+    let name = dataset.prefix.display();
+    let size = tokenizer.size();
     let fix = "convert it with this tokenizer, or correct the tokenizer's path";
-    if let Some(id) = sampled.iter().flatten().find(|id| !usize::try_from(**id).is_ok_and(|id| id < size)) {
-        return Some((true, format!("{name} has the token id {id}, and the tokenizer has {size}; {fix}")));
+    if let Some(id) = documents.iter().flatten().find(|id| !usize::try_from(**id).is_ok_and(|id| id < size)) {
+        return certain(format!("{name} has the token id {id}, and the tokenizer has {size}; {fix}"));
     }
     if dataset.dtype.bytes < 4 && size > 1 << (8 * dataset.dtype.bytes) {
-        return Some((
-            true,
-            format!("{name} holds {}, too narrow for a tokenizer of {size} tokens; {fix}", dataset.dtype.name),
+        let dtype = dataset.dtype.name;
+        return certain(format!("{name} holds {dtype}, too narrow for a tokenizer of {size} tokens; {fix}"));
+    }
+    if !survives_round_trip(&documents, tokenizer)? {
+        return likely(format!("{name} looks like another tokenizer's: its text encodes to other ids; {fix}"));
+    }
+    if let Some(eod) = eod
+        && !documents.is_empty()
+        && documents.iter().all(|ids| ids.last() != Some(&i64::from(eod)))
+    {
+        return likely(format!(
+            "the documents of {name} do not end in the tokenizer's EOD, {eod}; \
+             if that is meant, set data.append_eod = false"
         ));
     }
-    // A tokenizer gives back its own ids for the text that they stand for.
-    let (mut pairs, mut kept) = (0, 0);
-    for ids in &sampled {
+    None
+}
+
+/// The token ids of some evenly spaced documents, leaving out any that are empty.
+fn sample_documents(dataset: &Dataset) -> Result<Vec<Vec<i64>>> {
+    let count = dataset.documents.min(SAMPLED_DOCUMENTS);
+    let mut documents = Vec::new();
+    for index in 0..count {
+        let ids = dataset.document(dataset.documents / count * index, SAMPLED_TOKENS)?;
+        if !ids.is_empty() {
+            documents.push(ids);
+        }
+    }
+    Ok(documents)
+}
+
+/// Whether decoding the documents and encoding them again gives nearly the same ids, as it does for the tokenizer that
+/// made them. `None` if the tokenizer fails.
+///
+/// At least 90% of the pairs of adjacent ids must come back. A sample of fewer than 100 pairs always passes.
+fn survives_round_trip(documents: &[Vec<i64>], tokenizer: &Tokenizer) -> Option<bool> {
+    let mut pairs = 0;
+    let mut surviving = 0;
+    for ids in documents {
         let ids: Vec<u32> = ids.iter().filter_map(|id| u32::try_from(*id).ok()).collect();
-        let again = tokenizer.encode(&tokenizer.decode(&ids).ok()?, false).ok()?;
-        let again: std::collections::HashSet<&[u32]> = again.windows(2).collect();
-        (pairs, kept) = (pairs + ids.len() - 1, kept + ids.windows(2).filter(|pair| again.contains(pair)).count());
+        let encoded_again = tokenizer.encode(&tokenizer.decode(&ids).ok()?, false).ok()?;
+        let new_pairs: HashSet<&[u32]> = encoded_again.windows(2).collect();
+        pairs += ids.len() - 1;
+        surviving += ids.windows(2).filter(|pair| new_pairs.contains(pair)).count();
     }
-    if pairs >= 100 && kept * 10 < pairs * 9 {
-        return Some((false, format!("{name} looks like another tokenizer's: its text encodes to other ids; {fix}")));
-    }
-    let eod =
-        eod.filter(|eod| !sampled.is_empty() && sampled.iter().all(|ids| ids.last() != Some(&i64::from(*eod))))?;
-    Some((
-        false,
-        format!(
-            "the documents of {name} do not end in the tokenizer's EOD, {eod}; if that is meant, set data.append_eod = false"
-        ),
-    ))
+    Some(pairs < 100 || surviving * 10 >= pairs * 9)
 }

@@ -1,6 +1,6 @@
-//! Whether the job's accelerators are there, healthy and free.
+//! Checks that the job's GPUs or NPUs are present, healthy and free.
 
-use super::{Findings, late};
+use super::{Findings, environment, late};
 use crate::config::{Backend, Config, Gpus, HumanDuration, Scalar};
 use crate::progress_sink::ProgressSink;
 use crate::runtime::accelerator::{self, Device, Silence, Terms};
@@ -9,83 +9,25 @@ use crate::store::{Snapshot, Store};
 use crate::sys::holders;
 use crate::text;
 
-/// What to make of a device that somebody is using.
+/// What to do about a device that is in use.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Busy {
+    /// Report a problem, which blocks the launch.
     Refuse,
     Warn,
-    /// It is the run's own job.
+    /// Report nothing, because the run's own job is using it.
     Expect,
 }
 
-/// One node: this machine, or the only one that `snapshot` has.
+/// The devices of one node: this machine, or the first node of `snapshot`.
 pub struct Node<'a> {
     pub store: &'a Store,
     pub snapshot: &'a Snapshot,
     pub sink: &'a dyn ProgressSink,
 }
 
-fn visible(config: &Config) -> Option<Vec<String>> {
-    let name = accelerator::of(config).terms().visible_variable;
-    let own = || std::env::var(name).ok();
-    let is_inherited = config.docker.is_none() && !config.is_remote();
-    let passed = own().filter(|_| config.job.pass_env.iter().any(|passed| passed == name));
-    let visible = passed
-        .or_else(|| config.job.env.get(name).map(|word| word.0.clone()))
-        .or_else(|| own().filter(|_| is_inherited));
-    visible.map(|list| {
-        list.split(',').map(|id| id.trim().to_owned()).filter(|id| !["", "-1"].contains(&id.as_str())).collect()
-    })
-}
-
-pub(super) fn has_none_to_check(config: &Config) -> bool {
-    runtime::cluster(config).is_some_and(|cluster| cluster.minds(config.job.accelerator))
-        || config.docker.as_ref().is_some_and(|docker| docker.gpus == Gpus::None)
-        || visible(config).is_some_and(|ids| ids.is_empty())
-}
-
-pub fn has_all(config: &Config) -> bool {
-    config.docker.as_ref().is_none_or(|docker| docker.gpus == Gpus::All) && visible(config).is_none()
-}
-
-/// Whether a launch is refused if one of the job's devices is sick.
-pub fn are_checked(config: &Config) -> bool {
-    let tool = accelerator::of(config).terms().tool;
-    let is_on_the_path =
-        || std::env::var_os("PATH").iter().flat_map(std::env::split_paths).any(|folder| folder.join(tool).is_file());
-    match config.place() {
-        _ if has_none_to_check(config) => false,
-        Backend::Here => is_on_the_path(),
-        Backend::Hosts(_) => true,
-        Backend::Slurm(_) | Backend::Ray(_) => false,
-    }
-}
-
 impl Node<'_> {
-    fn ask(&self, arguments: &[&str]) -> Result<String, Silence> {
-        let config = &self.snapshot.config;
-        let tool = accelerator::of(config).terms().tool;
-        if !config.is_remote() {
-            return accelerator::ask_here(tool, arguments);
-        }
-        let line = std::iter::once(&tool).chain(arguments).map(|word| Scalar((*word).to_owned())).collect();
-        let task = Task { takes_gpus: true, ..Task::new(tool, line, HumanDuration(accelerator::PATIENCE)) };
-        let ran = task.run(self.store, self.snapshot, self.sink);
-        let said = ran.and_then(|ran| Ok(std::fs::read(ran.log)?));
-        said.map(|said| String::from_utf8_lossy(&said).into_owned())
-            .map_err(|error| Silence::Failed(format!("fails: {error:#}")))
-    }
-
-    pub fn describe(&self) -> String {
-        let Terms { tool, report, .. } = accelerator::of(&self.snapshot.config).terms();
-        match (!has_none_to_check(&self.snapshot.config)).then(|| self.ask(report)) {
-            None => "trainctl sees none of the job's.".to_owned(),
-            Some(Ok(said)) => said,
-            Some(Err(Silence::NoProgram)) => format!("There is no {tool} here."),
-            Some(Err(Silence::Failed(why))) => format!("{tool} {why}"),
-        }
-    }
-
+    /// Adds a finding for each of the job's devices that is missing, faulty, in use or not ready yet.
     pub fn check(&self, busy: Busy, findings: &mut Findings) {
         let config = &self.snapshot.config;
         if has_none_to_check(config) {
@@ -93,14 +35,17 @@ impl Node<'_> {
         }
         let vendor = accelerator::of(config);
         let Terms { noun, tool, .. } = vendor.terms();
-        match vendor.inventory(&|arguments| self.ask(arguments)) {
+        match vendor.inventory(&|arguments| self.run_tool(arguments)) {
             Ok(Some(all)) => {
-                let chosen = choose(config, all, findings);
-                chosen.iter().for_each(|one| judge(config, one, busy, findings));
-                findings.problems.extend(not_ready(noun, &chosen));
+                let devices = select_job_devices(config, all, findings);
+                for device in &devices {
+                    check_health(noun, device, findings);
+                    check_free(config, device, busy, findings);
+                }
+                check_ready(noun, &devices, findings);
             }
             Ok(None) => findings.warnings.push(format!("{tool} lists no {noun}, so they are not checked")),
-            // Plain processes may well be meant for the CPU.
+            // A job of plain processes may well be meant for the CPU.
             Err(Silence::NoProgram) if config.docker.is_none() => {}
             Err(Silence::NoProgram) => findings.problems.push(format!(
                 "there is no {tool} here; install the driver, correct job.accelerator, or set docker.gpus = \"none\""
@@ -110,76 +55,188 @@ impl Node<'_> {
             )),
         }
     }
+
+    /// The vendor tool's output on the devices' current state, for the report on a hung job.
+    pub fn describe(&self) -> String {
+        let config = &self.snapshot.config;
+        if has_none_to_check(config) {
+            return "trainctl sees none of the job's.".to_owned();
+        }
+        let Terms { tool, report_arguments, .. } = accelerator::of(config).terms();
+        match self.run_tool(report_arguments) {
+            Ok(output) => output,
+            Err(Silence::NoProgram) => format!("There is no {tool} here."),
+            Err(Silence::Failed(why)) => format!("{tool} {why}"),
+        }
+    }
+
+    /// Runs the vendor's tool: directly on this machine, and as a task on any other node.
+    fn run_tool(&self, arguments: &[&str]) -> Result<String, Silence> {
+        let config = &self.snapshot.config;
+        let tool = accelerator::of(config).terms().tool;
+        if !config.is_remote() {
+            return accelerator::ask_here(tool, arguments);
+        }
+        let argv = std::iter::once(&tool).chain(arguments).map(|word| Scalar((*word).to_owned())).collect();
+        let task = Task { uses_gpus: true, ..Task::new(tool, argv, HumanDuration(accelerator::TOOL_TIMEOUT)) };
+        match task.run(self.store, self.snapshot, self.sink).and_then(|output| Ok(std::fs::read(output.log)?)) {
+            Ok(log) => Ok(String::from_utf8_lossy(&log).into_owned()),
+            Err(error) => Err(Silence::Failed(format!("fails: {error:#}"))),
+        }
+    }
 }
 
-/// Those that the job will use.
-fn choose(config: &Config, mut devices: Vec<Device>, findings: &mut Findings) -> Vec<Device> {
-    let Terms { noun, visible_variable, .. } = accelerator::of(config).terms();
-    // On another host the tool ran in the container, which has only these.
-    let given = match config.docker.as_ref().filter(|_| !config.is_remote()).map(|docker| &docker.gpus) {
-        Some(Gpus::Only(ids)) => Some(ids.clone()),
-        _ => None,
-    };
-    // Docker goes by the host's numbers, the variable counts within what is left, and a MIG device's id is no GPU's.
-    for (ids, by_position) in [(given, false), (visible(config), true)] {
-        let Some(ids) = ids.filter(|ids| !ids.iter().any(|id| id.starts_with("MIG-") || id.contains(':'))) else {
-            continue;
-        };
-        let find = |id: &String| match id.parse::<usize>() {
-            Ok(position) if by_position => devices.get(position),
-            _ => devices
-                .iter()
-                .find(|one| one.index == *id || one.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(id))),
-        };
-        let absent = ids.iter().filter(|id| find(id).is_none());
-        findings
-            .problems
-            .extend(absent.map(|id| format!("there is no {noun} {id}; correct docker.gpus or {visible_variable}")));
-        devices = ids.iter().filter_map(find).cloned().collect();
+/// Whether the job has no devices, or its scheduler is responsible for them.
+pub(super) fn has_none_to_check(config: &Config) -> bool {
+    runtime::cluster(config).is_some_and(|cluster| cluster.manages(config.job.accelerator))
+        || config.docker.as_ref().is_some_and(|docker| docker.gpus == Gpus::None)
+        || visible_ids(config).is_some_and(|ids| ids.is_empty())
+}
+
+/// Whether the job can use every device of its nodes.
+pub fn has_all(config: &Config) -> bool {
+    config.docker.as_ref().is_none_or(|docker| docker.gpus == Gpus::All) && visible_ids(config).is_none()
+}
+
+/// Whether a launch would be refused if one of the job's devices were faulty.
+pub fn are_checked(config: &Config) -> bool {
+    if has_none_to_check(config) {
+        return false;
     }
-    let ranks = config.job.nproc_per_node.unwrap_or(1);
-    if devices.len() < ranks as usize {
+    match config.place() {
+        Backend::Here => is_on_path(accelerator::of(config).terms().tool),
+        Backend::Hosts(_) => true,
+        Backend::Slurm(_) | Backend::Ray(_) => false,
+    }
+}
+
+fn is_on_path(program: &str) -> bool {
+    std::env::var_os("PATH").is_some_and(|path| std::env::split_paths(&path).any(|dir| dir.join(program).is_file()))
+}
+
+/// The ids in the job's `CUDA_VISIBLE_DEVICES`, or in its vendor's equivalent. `None` if the variable is not set.
+fn visible_ids(config: &Config) -> Option<Vec<String>> {
+    let name = accelerator::of(config).terms().visible_variable;
+    let own_value = std::env::var(name).ok();
+    let list = if own_value.is_some() && config.job.pass_env.iter().any(|passed| passed == name) {
+        own_value?
+    } else if let Some(configured) = config.job.env.get(name) {
+        configured.0.clone()
+    } else if environment::is_inherited(config) {
+        own_value?
+    } else {
+        return None;
+    };
+    Some(list.split(',').map(str::trim).filter(|id| !["", "-1"].contains(id)).map(str::to_owned).collect())
+}
+
+/// What a number in a list of devices refers to.
+#[derive(Clone, Copy, PartialEq)]
+enum Numbering {
+    /// The index that the device has on the host, as in `docker.gpus`.
+    HostIndex,
+    /// The device's position among those that the job can see, as in `CUDA_VISIBLE_DEVICES`.
+    Position,
+}
+
+/// Narrows a node's devices to those that the job will use, and reports any that it needs and would not get.
+fn select_job_devices(config: &Config, mut devices: Vec<Device>, findings: &mut Findings) -> Vec<Device> {
+    // On another host the tool ran in the job's container, so its list is limited to `docker.gpus` already.
+    if !config.is_remote()
+        && let Some(Gpus::Only(ids)) = config.docker.as_ref().map(|docker| &docker.gpus)
+    {
+        devices = select(config, devices, ids, Numbering::HostIndex, findings);
+    }
+    if let Some(ids) = visible_ids(config) {
+        devices = select(config, devices, &ids, Numbering::Position, findings);
+    }
+
+    let ranks = config.job.nproc_per_node.unwrap_or(1) as usize;
+    if devices.len() < ranks {
+        let Terms { noun, visible_variable, .. } = accelerator::of(config).terms();
         let found = text::count(devices.len() as u64, noun);
         findings.problems.push(format!(
-            "job.nproc_per_node is {ranks}, and the job gets {found}; if one has fallen off the bus, reboot. For a job on the CPU, set job.env.{visible_variable} = \"\""
+            "job.nproc_per_node is {ranks}, and the job gets {found}; if one has fallen off the bus, reboot. \
+             For a job on the CPU, set job.env.{visible_variable} = \"\""
         ));
     }
-    // A job leaves alone those that it has no rank for.
-    devices.truncate(if config.job.script.is_some() { ranks as usize } else { usize::MAX });
+    // A script uses one device for each rank. A `job.command` may use any of them.
+    if config.job.script.is_some() {
+        devices.truncate(ranks);
+    }
     devices
 }
 
-/// They all wait for the same thing, so it is said once.
-fn not_ready(noun: &str, devices: &[Device]) -> Option<String> {
-    let what = devices.iter().find_map(|device| device.awaits.as_ref())?;
-    let waiting: Vec<&str> = devices.iter().filter(|one| one.awaits.is_some()).map(|one| one.index.as_str()).collect();
-    let verb = if waiting.len() == 1 { "is" } else { "are" };
-    Some(format!(
-        "{noun}{} {} {verb} {}: {what}",
-        if waiting.len() == 1 { "" } else { "s" },
-        waiting.join(", "),
-        late::NOT_READY
-    ))
+/// Returns the devices that `ids` names, in that order. An id is a number, or the start of a UUID.
+fn select(
+    config: &Config,
+    devices: Vec<Device>,
+    ids: &[String],
+    numbering: Numbering,
+    findings: &mut Findings,
+) -> Vec<Device> {
+    // The id of a MIG device matches no GPU, so such a list cannot be applied.
+    if ids.iter().any(|id| id.starts_with("MIG-") || id.contains(':')) {
+        return devices;
+    }
+    let Terms { noun, visible_variable, .. } = accelerator::of(config).terms();
+    let mut selected = Vec::new();
+    for id in ids {
+        let has_id =
+            |device: &&Device| device.index == *id || device.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(id));
+        let device = match id.parse::<usize>() {
+            Ok(position) if numbering == Numbering::Position => devices.get(position),
+            _ => devices.iter().find(has_id),
+        };
+        match device {
+            Some(device) => selected.push(device.clone()),
+            None => {
+                findings.problems.push(format!("there is no {noun} {id}; correct docker.gpus or {visible_variable}"))
+            }
+        }
+    }
+    selected
 }
 
-fn judge(config: &Config, device: &Device, busy: Busy, findings: &mut Findings) {
-    let noun = accelerator::of(config).terms().noun;
-    let name = format!("{noun} {}", device.index);
-    match (&device.fault, &device.caution) {
-        (Some(fault), _) => findings.problems.push(format!("{name} {fault}")),
-        (None, caution) => findings.warnings.extend(caution.as_ref().map(|caution| format!("{name} {caution}"))),
+fn check_health(noun: &str, device: &Device, findings: &mut Findings) {
+    if let Some(fault) = &device.fault {
+        findings.problems.push(format!("{noun} {} {fault}", device.index));
+    } else if let Some(warning) = &device.warning {
+        findings.warnings.push(format!("{noun} {} {warning}", device.index));
     }
+}
+
+fn check_free(config: &Config, device: &Device, busy: Busy, findings: &mut Findings) {
     if !device.is_busy || busy == Busy::Expect {
         return;
     }
+    // A pid of another host cannot be looked up here.
     let describe = |pid: &u32| if config.is_remote() { format!("pid {pid}") } else { holders::describe(*pid) };
-    let holders = match device.holders.iter().map(describe).collect::<Vec<_>>() {
-        none if none.is_empty() => "a process that cannot be seen from here".to_owned(),
-        holders => holders.join(" and "),
+    let users = if device.pids.is_empty() {
+        "a process that cannot be seen from here".to_owned()
+    } else {
+        device.pids.iter().map(describe).collect::<Vec<_>>().join(" and ")
     };
+    let noun = accelerator::of(config).terms().noun;
     let finding = format!(
-        "{name} has {} MiB in use, by {holders}; end that, choose other {noun}s, or pass --ignore-other-jobs",
-        device.used_mebibytes
+        "{noun} {} has {} MiB in use, by {users}; end that, choose other {noun}s, or pass --ignore-other-jobs",
+        device.index, device.used_mebibytes
     );
-    if busy == Busy::Warn { &mut findings.warnings } else { &mut findings.problems }.push(finding);
+    if busy == Busy::Warn {
+        findings.warnings.push(finding);
+    } else {
+        findings.problems.push(finding);
+    }
+}
+
+/// Reports all devices that are not ready yet as one transient problem, since they wait for the same thing.
+fn check_ready(noun: &str, devices: &[Device], findings: &mut Findings) {
+    let Some(reason) = devices.iter().find_map(|device| device.waits_for.as_ref()) else { return };
+    let waiting = devices.iter().filter(|device| device.waits_for.is_some());
+    let indexes: Vec<&str> = waiting.map(|device| device.index.as_str()).collect();
+    let subject = match indexes[..] {
+        [index] => format!("{noun} {index} is"),
+        _ => format!("{noun}s {} are", indexes.join(", ")),
+    };
+    findings.problems.push(format!("{subject} {}: {reason}", late::NOT_READY));
 }

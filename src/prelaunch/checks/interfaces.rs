@@ -1,26 +1,39 @@
-//! The network interfaces that the job's variables name.
+//! Checks that the network interfaces which the job's variables name exist on a node.
 
 use crate::runtime::Variables;
 
-/// These take prefixes, `=` for whole names, and `^` to leave out. Gloo takes whole names alone.
-const BY_PREFIX: [&str; 3] = ["NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "MCCL_SOCKET_IFNAME"];
-const BY_NAME: [&str; 2] = ["GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"];
+/// These variables list prefixes of names, of which one must match. A leading `=` makes them whole names, and a leading
+/// `^` excludes them instead.
+const PREFIX_VARIABLES: [&str; 3] = ["NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "MCCL_SOCKET_IFNAME"];
+/// These variables list whole names, which must all exist.
+const NAME_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"];
 
+/// Returns a problem for each variable in `env` that does not match the node's `interfaces`.
 pub fn missing(env: &Variables, interfaces: &[&str]) -> Vec<String> {
-    let is_wrong = |(variable, value): &(&String, &String)| {
-        let has = |name: &str| interfaces.contains(&name);
-        match value.strip_prefix('=') {
-            _ if value.is_empty() || interfaces.is_empty() => false,
-            _ if BY_NAME.contains(&variable.as_str()) => !value.split(',').all(has),
-            _ if !BY_PREFIX.contains(&variable.as_str()) || value.starts_with('^') => false,
-            Some(names) => !names.split(',').any(has),
-            None => !value.split(',').any(|prefix| interfaces.iter().any(|name| name.starts_with(prefix))),
-        }
-    };
-    let say = |(variable, value)| {
-        format!("{variable} is {value}, and there is no such interface; choose among {}", interfaces.join(", "))
-    };
-    env.iter().filter(is_wrong).map(say).collect()
+    // An empty list means that the interfaces could not be read.
+    if interfaces.is_empty() {
+        return Vec::new();
+    }
+    env.iter()
+        .filter(|(variable, value)| !is_satisfied(variable, value, interfaces))
+        .map(|(variable, value)| {
+            format!("{variable} is {value}, and there is no such interface; choose among {}", interfaces.join(", "))
+        })
+        .collect()
+}
+
+fn is_satisfied(variable: &str, value: &str, interfaces: &[&str]) -> bool {
+    if value.is_empty() {
+        true
+    } else if NAME_VARIABLES.contains(&variable) {
+        value.split(',').all(|name| interfaces.contains(&name))
+    } else if !PREFIX_VARIABLES.contains(&variable) || value.starts_with('^') {
+        true
+    } else if let Some(names) = value.strip_prefix('=') {
+        names.split(',').any(|name| interfaces.contains(&name))
+    } else {
+        value.split(',').any(|prefix| interfaces.iter().any(|name| name.starts_with(prefix)))
+    }
 }
 
 #[cfg(test)]

@@ -1,46 +1,56 @@
-//! Waits for devices that are only late, as GPUs are after a boot, so that no launch is spent on them.
+//! Waits for devices that are not ready yet, as GPUs are just after a boot, so that no launch is wasted on them.
 
 use std::time::{Duration, Instant};
 
+use super::Findings;
 use crate::progress_sink::ProgressSink;
 use crate::text;
 
-/// Marks a problem that may pass by itself.
+/// A problem whose message has this text is transient, and worth waiting for.
 pub(super) const NOT_READY: &str = "not ready yet";
 
-/// Fabric Manager takes a minute or two. One that is down must end in a refusal, which alerts.
-const PATIENCE: Duration = Duration::from_secs(600);
-const LONGEST_PAUSE: Duration = Duration::from_secs(20);
+/// NVIDIA's Fabric Manager takes a minute or two. If it is down, the wait must end in a refusal, which sends an alert.
+const MAX_WAIT: Duration = Duration::from_secs(600);
+const MIN_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(20);
 
+/// Whether a problem may go away by itself.
 pub fn may_pass(problem: &str) -> bool {
     problem.contains(NOT_READY)
 }
 
-/// Repeats `check` while `awaited` finds a problem in its result that is worth the wait, and returns the last result.
+/// Returns the first problem if all of the problems are transient, so that waiting could let the launch go ahead.
+pub fn all_that_is_wrong(findings: &Findings) -> Option<&String> {
+    if findings.problems.iter().all(|problem| may_pass(problem)) { findings.problems.first() } else { None }
+}
+
+/// Repeats `check` for up to ten minutes, while `reason_to_wait` finds a problem in its result. Returns the last
+/// result.
+///
+/// `announce` gets a message for the user when the waiting begins.
 pub fn wait_out<T>(
     mut check: impl FnMut() -> T,
-    awaited: impl Fn(&T) -> Option<&String>,
+    reason_to_wait: impl Fn(&T) -> Option<&String>,
     sink: &dyn ProgressSink,
-    say: impl FnOnce(String),
+    announce: impl FnOnce(String),
 ) -> T {
-    let (began, mut say) = (Instant::now(), Some(say));
+    let began = Instant::now();
+    let mut announce = Some(announce);
     loop {
         let result = check();
-        let Some(problem) = awaited(&result).filter(|_| began.elapsed() < PATIENCE) else { return result };
-        if let Some(say) = say.take() {
-            say(format!("the launch waits for up to {}, since {problem}", text::span(PATIENCE)));
+        let Some(problem) = reason_to_wait(&result) else { return result };
+        if began.elapsed() >= MAX_WAIT {
+            return result;
         }
-        let again = Instant::now() + (began.elapsed() / 4).clamp(Duration::from_secs(1), LONGEST_PAUSE);
-        while Instant::now() < again {
+        if let Some(announce) = announce.take() {
+            announce(format!("the launch waits for up to {}, since {problem}", text::span(MAX_WAIT)));
+        }
+        let next_check = Instant::now() + (began.elapsed() / 4).clamp(MIN_PAUSE, MAX_PAUSE);
+        while Instant::now() < next_check {
             if sink.is_cancelled() {
                 return result;
             }
             std::thread::sleep(Duration::from_millis(100));
         }
     }
-}
-
-/// The first problem, if waiting may mend them all.
-pub fn all_that_is_wrong(findings: &super::Findings) -> Option<&String> {
-    findings.problems.first().filter(|_| findings.problems.iter().all(|problem| may_pass(problem)))
 }

@@ -1,25 +1,30 @@
-//! The checks that are made where the job runs.
+//! Runs the checks that have to be made where the job runs: on this machine, on a cluster, or on each Docker host.
 
 use std::sync::OnceLock;
 
-use super::Prelaunch;
+use super::background_saves::{self, SaveSettings};
+use super::devices::{self, Busy};
+use super::inside::{self, Role};
+use super::{Findings, engine, hosts};
 use crate::config::{Backend, Host};
-use crate::prelaunch::checks::devices::{self, Busy};
-use crate::prelaunch::checks::{self, Findings, background_saves, hosts, inside};
+use crate::prelaunch::Prelaunch;
 use crate::runtime;
 use crate::store::Snapshot;
 
 impl Prelaunch<'_> {
+    /// Checks that the devices of the job's first node are present, healthy and free.
     pub fn check_devices(&self, snapshot: &Snapshot, ignore_other_jobs: bool, findings: &mut Findings) {
-        let busy = match self.live {
-            Some(_) => Busy::Expect,
-            None if ignore_other_jobs => Busy::Warn,
-            None => Busy::Refuse,
+        let busy = if self.live.is_some() {
+            Busy::Expect
+        } else if ignore_other_jobs {
+            Busy::Warn
+        } else {
+            Busy::Refuse
         };
         devices::Node { store: self.store, snapshot, sink: self.sink }.check(busy, findings);
     }
 
-    /// Returns Bridge's version. A spare takes the place in `snapshot` of a host that is unfit.
+    /// Returns the version of Megatron-Bridge that the nodes have, if that is known.
     pub(super) fn check_nodes(
         &self,
         snapshot: &mut Snapshot,
@@ -27,43 +32,81 @@ impl Prelaunch<'_> {
         findings: &mut Findings,
     ) -> Option<String> {
         if let Some(cluster) = runtime::cluster(&snapshot.config) {
-            findings.warnings.extend(cluster.warning());
-            cluster.check(snapshot).map_err(|error| findings.problems.push(format!("{error:#}"))).ok()?;
+            if let Some(warning) = cluster.warning() {
+                findings.warnings.push(warning);
+            }
+            if let Err(error) = cluster.check(snapshot) {
+                findings.add_error(&error);
+                return None;
+            }
+            // A check would have to wait in the queue, and might then run on other nodes than the job.
             if cluster.has_a_queue() {
                 return None;
             }
             self.check_devices(snapshot, ignore_other_jobs, findings);
         }
-        let role = inside::Role::in_job(&snapshot.config);
-        let check_inside = |snapshot: &Snapshot, role, findings: &mut Findings| {
-            let version = inside::check(self.store, snapshot, role, findings, self.sink);
-            let intent = background_saves::Intent::in_the_config(&snapshot.config);
-            background_saves::check(self.store, snapshot, &intent, findings, self.sink);
-            version
-        };
-        let Backend::Hosts(settings) = snapshot.config.place() else { return check_inside(snapshot, role, findings) };
-        let version = OnceLock::new();
-        let examine = |host: &Host| {
-            let (alone, mut findings) = (hosts::alone(snapshot, host), Findings::default());
-            checks::check_docker(&alone, &mut findings, self.sink);
+        match snapshot.config.place() {
+            Backend::Hosts(_) => self.check_docker_hosts(snapshot, ignore_other_jobs, findings),
+            _ => self.check_inside(snapshot, Role::in_job(&snapshot.config), findings),
+        }
+    }
+
+    /// Checks every host and spare. In `snapshot`, a host that fails changes places with a spare that passes.
+    fn check_docker_hosts(
+        &self,
+        snapshot: &mut Snapshot,
+        ignore_other_jobs: bool,
+        findings: &mut Findings,
+    ) -> Option<String> {
+        let settings = snapshot.config.docker.as_ref()?;
+        let bridge_version = OnceLock::new();
+        let check_host = |host: &Host| {
+            let on_host = hosts::alone(snapshot, host);
+            let mut findings = Findings::default();
+            engine::check_docker(&on_host, &mut findings, self.sink);
             if findings.problems.is_empty() {
-                let listens = settings.hosts.len() > 1 && *host == settings.hosts[0] && self.live.is_none();
-                let port = listens.then_some(snapshot.config.master_port());
-                check_inside(&alone, role.listening_on(port), &mut findings)
-                    .inspect(|found| _ = version.set(found.clone()));
+                let mut role = Role::in_job(&snapshot.config);
+                // The first of several hosts listens on the rendezvous port. A job that is running holds it already.
+                if settings.hosts.len() > 1 && *host == settings.hosts[0] && self.live.is_none() {
+                    role.port = Some(snapshot.config.master_port());
+                }
+                if let Some(version) = self.check_inside(&on_host, role, &mut findings) {
+                    bridge_version.get_or_init(|| version);
+                }
             }
             if findings.problems.is_empty() {
-                self.check_devices(&alone, ignore_other_jobs, &mut findings);
+                self.check_devices(&on_host, ignore_other_jobs, &mut findings);
             }
             findings
         };
-        let choice = hosts::choose(settings, &[], examine);
+        let choice = hosts::choose(settings, &[], check_host);
         findings.warnings.extend(choice.warnings);
-        let chosen = choice.hosts.map_err(|problems| findings.problems.extend(problems)).ok()?;
-        let spares =
-            settings.spares.iter().chain(&settings.hosts).filter(|host| !chosen.contains(host)).cloned().collect();
+        let chosen = match choice.hosts {
+            Ok(chosen) => chosen,
+            Err(problems) => {
+                findings.problems.extend(problems);
+                return None;
+            }
+        };
+        let unused = settings.spares.iter().chain(&settings.hosts).filter(|host| !chosen.contains(host));
+        let spares = unused.cloned().collect();
+
         let settings = snapshot.config.docker.as_mut()?;
-        (settings.hosts, settings.spares) = (chosen, spares);
-        version.into_inner()
+        settings.hosts = chosen;
+        settings.spares = spares;
+        bridge_version.into_inner()
+    }
+
+    /// Runs the checks that need the job's own environment on the first node of `snapshot`. Returns Bridge's version.
+    fn check_inside(&self, snapshot: &Snapshot, role: Role, findings: &mut Findings) -> Option<String> {
+        let bridge_version = inside::check(self.store, snapshot, role, findings, self.sink);
+        background_saves::check(
+            self.store,
+            snapshot,
+            &SaveSettings::from_config(&snapshot.config),
+            findings,
+            self.sink,
+        );
+        bridge_version
     }
 }

@@ -1,6 +1,6 @@
-//! Jobs that trainctl did not launch, and that a launch could collide with.
+//! Looks for jobs that trainctl did not launch, and that could write the same checkpoints as a new one.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, bail};
 
@@ -13,44 +13,50 @@ use crate::store::Store;
 use crate::store::active_file::{self, ExternalFile};
 use crate::sys::procfs::Table;
 
-/// A job between two saves has no checkpoint open, so any that uses this run's folders counts.
+/// Returns a problem for each job on this machine that uses the run's folders, or might.
+///
+/// It is not enough to look for open checkpoint files, because a job has none open between two saves.
 pub fn find_other_jobs(store: &Store, config: &Config) -> Vec<String> {
     let clues = Clues::of_run(store, config);
-    let describe = |job: attached::Candidate| {
-        format!(
-            "a training job that trainctl did not launch ({job}) has this folder, and may write the same checkpoints. \
-             Take it over with `{}` and `trainctl graceful-stop`, or pass --ignore-other-jobs",
-            job.attach_command()
-        )
-    };
-    let found: Vec<String> = attached::candidates()
-        .into_iter()
-        .filter(|job| job.matches(&clues) || job.may_use(&clues))
-        .map(describe)
-        .collect();
-    // Its script may not have got as far as torchrun yet.
-    let container =
-        clues.active_file.as_ref().filter(|_| found.is_empty()).and_then(running_container_in).map(|name| {
-            let file = active_file::path(store);
-            format!("{} names container {name}, which is running; stop it, or pass --ignore-other-jobs", file.display())
-        });
-    found.into_iter().chain(container).collect()
+    let mut problems = Vec::new();
+    for job in attached::candidates() {
+        if job.matches(&clues) || job.may_use(&clues) {
+            problems.push(format!(
+                "a training job that trainctl did not launch ({job}) has this folder, and may write the same \
+                 checkpoints. Take it over with `{}` and `trainctl graceful-stop`, or pass --ignore-other-jobs",
+                job.attach_command()
+            ));
+        }
+    }
+    // The user's launch script may have started its container, which has not got as far as torchrun yet.
+    if problems.is_empty()
+        && let Some(name) = clues.active_file.as_ref().and_then(running_container_named_in)
+    {
+        let file = active_file::path(store);
+        problems.push(format!(
+            "{} names container {name}, which is running; stop it, or pass --ignore-other-jobs",
+            file.display()
+        ));
+    }
+    problems
 }
 
-fn running_container_in(file: &ExternalFile) -> Option<String> {
-    let running = Engine::connect(&docker::resolve_host().ok()?).ok()?.running().ok()?;
+fn running_container_named_in(file: &ExternalFile) -> Option<String> {
+    let running = Engine::connect(&docker::resolve_host().ok()?).ok()?.running_containers().ok()?;
     running.into_iter().find(|(id, name)| file.names_container(id, name)).map(|(_, name)| name)
 }
 
-/// Sees the processes that this user may look into: its own, or for root all.
+/// Fails if a process on this machine has a file of a checkpoint open for writing.
+///
+/// Only root can see the open files of other users' processes.
 pub fn nobody_writes_to(checkpoints: &Path, framework: &dyn Framework) -> Result<()> {
-    // Logs are often kept in the same folder.
-    let is_in_a_checkpoint = |file: &&PathBuf| {
-        let mut names = file.strip_prefix(checkpoints).into_iter().flatten();
-        names.any(|name| framework.checkpoint_step(&name.to_string_lossy()).is_some())
+    // Other files do not count, since logs are often kept in the checkpoint folder.
+    let is_in_a_checkpoint = |file: &Path| {
+        let Ok(relative) = file.strip_prefix(checkpoints) else { return false };
+        relative.iter().any(|name| framework.checkpoint_step(&name.to_string_lossy()).is_some())
     };
     for process in Table::read().all() {
-        if let Some(file) = process.files_being_written().iter().find(is_in_a_checkpoint) {
+        if let Some(file) = process.files_being_written().iter().find(|file| is_in_a_checkpoint(file)) {
             bail!(
                 "{} (pid {}) is writing {}; wait for it to finish, or stop it",
                 process.comm,
@@ -62,21 +68,24 @@ pub fn nobody_writes_to(checkpoints: &Path, framework: &dyn Framework) -> Result
     Ok(())
 }
 
-/// The file of the user's own launcher is kept under another name once its job is gone, and never before.
-/// Returns why it stays, if it does.
+/// Renames an active file that the user's own launch script has written, but only if that script's job is gone.
+///
+/// Returns a warning if such a file has to stay.
 pub fn retire_stale_active_file(store: &Store, config: &Config) -> Option<String> {
-    // A file that cannot be read may be trainctl's own, or name a job that lives.
-    let unread = user_paths::text_bytes(&active_file::path(store)).err();
-    let why = match active_file::external(store)?.live_pid() {
-        Some(pid) => format!("pid {pid}, which it names, is running"),
-        None if !find_other_jobs(store, config).is_empty() => "its job may be running".to_owned(),
-        None => match unread {
-            Some(why) => why.to_string(),
-            None => active_file::retire_external(store).err()?.to_string(),
-        },
+    let path = active_file::path(store);
+    let read_error = user_paths::text_bytes(&path).err();
+    let why = if let Some(pid) = active_file::external(store)?.live_pid() {
+        format!("pid {pid}, which it names, is running")
+    } else if !find_other_jobs(store, config).is_empty() {
+        "its job may be running".to_owned()
+    } else if let Some(error) = read_error {
+        // A file that cannot be read may be trainctl's own, or may name a job that is running.
+        error.to_string()
+    } else {
+        match active_file::retire_external(store) {
+            Ok(_) => return None,
+            Err(error) => error.to_string(),
+        }
     };
-    Some(format!(
-        "{} is another launcher's, and does not describe this run. It stays: {why}",
-        active_file::path(store).display()
-    ))
+    Some(format!("{} is another launcher's, and does not describe this run. It stays: {why}", path.display()))
 }

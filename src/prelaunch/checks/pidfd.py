@@ -1,4 +1,7 @@
-"""Tries `pidfd_getfd`, by which PyTorch hands memory in expandable segments to another process."""
+"""Tries the system call `pidfd_getfd`, by which PyTorch hands memory in expandable segments to another process.
+
+It reports the name of the error, or null, for a call on the process itself (`own`) and on its parent (`parents`).
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,11 @@ import os
 PIDFD_OPEN, PIDFD_GETFD = 434, 438
 
 
-def take_a_file_of(pid: int) -> str | None:
-    """Returns the name of the error, if there is one."""
-    call = ctypes.CDLL(None, use_errno=True).syscall
-    process = call(PIDFD_OPEN, pid, 0)
-    if process >= 0 and call(PIDFD_GETFD, process, 1, 0) >= 0:
+def try_pidfd_getfd(pid: int) -> str | None:
+    """Tries to duplicate the standard output of `pid`, and returns the name of the error if that fails."""
+    syscall = ctypes.CDLL(None, use_errno=True).syscall
+    pidfd = syscall(PIDFD_OPEN, pid, 0)
+    if pidfd >= 0 and syscall(PIDFD_GETFD, pidfd, 1, 0) >= 0:
         return None
     return errno.errorcode.get(ctypes.get_errno(), "an unknown error")
 
@@ -23,6 +26,6 @@ def take_a_file_of(pid: int) -> str | None:
 if os.fork():
     os.wait()
 else:
-    # Only a seccomp filter or an old kernel keeps a process from its own files. Yama may keep it from its parent's.
-    errors = {"own": take_a_file_of(os.getpid()), "parents": take_a_file_of(os.getppid())}
+    # Only a seccomp filter or an old kernel makes the call fail on the process itself. On its parent, Yama can too.
+    errors = {"own": try_pidfd_getfd(os.getpid()), "parents": try_pidfd_getfd(os.getppid())}
     print("trainctl-report", json.dumps(errors), flush=True)

@@ -1,37 +1,48 @@
-//! The port on which torchrun's ranks meet.
+//! Checks that torchrun's rendezvous port is free on this machine.
 
 use crate::config::Config;
-use crate::sys::holders;
+use crate::sys::{self, holders};
 
-const TORCHRUNS_OWN: u16 = 29_500;
+const TORCHRUN_DEFAULT_PORT: u16 = 29_500;
 
+/// Returns a problem if the job needs a fixed port of this machine, and another process is listening on it.
 pub fn taken(config: &Config) -> Option<String> {
-    (!config.is_remote() && config.docker.iter().all(|docker| docker.network == "host")).then_some(())?;
-    let port = fixed_port(config)?;
-    Some(format!(
-        "the rendezvous port {port} is taken by {}; end that, or give torchrun another --master-port",
-        holders::of_port(port)?
-    ))
-}
-
-/// `None` where torchrun picks a free one, or another host listens.
-fn fixed_port(config: &Config) -> Option<u16> {
-    let job = &config.job;
-    let line = job.command.iter().flatten().chain(&job.torchrun_args).flat_map(|word| word.0.split(['=', ' ']));
-    let words: Vec<String> = line.map(|word| word.replace('_', "-")).collect();
-    let value = |flag: &str| words.iter().skip_while(|word| *word != flag).nth(1);
-    let has = |text: &str| words.iter().any(|word| word.ends_with(text));
-    if has("--standalone") || value("--node-rank").is_some_and(|rank| rank != "0") {
+    // The port of another host is checked there. A container with a network of its own has all ports to itself.
+    let uses_this_network = !config.is_remote() && config.docker.as_ref().is_none_or(|docker| docker.network == "host");
+    if !uses_this_network {
         return None;
     }
-    let local = |endpoint: &String| {
-        let (host, port) = endpoint.rsplit_once(':')?;
-        ["localhost", "127.0.0.1", &crate::sys::host_name()].contains(&host).then(|| port.parse().ok())?
-    };
-    match (value("--rdzv-endpoint"), value("--master-port")) {
-        (Some(endpoint), _) => local(endpoint),
-        (_, Some(port)) => port.parse().ok(),
-        _ if has("--master-addr") || has("--nnodes") && value("--rdzv-backend").is_none() => Some(TORCHRUNS_OWN),
-        _ => job.env.get("MASTER_PORT").filter(|_| job.command.is_some())?.0.parse().ok(),
+    let port = fixed_port(config)?;
+    let holder = holders::of_port(port)?;
+    Some(format!("the rendezvous port {port} is taken by {holder}; end that, or give torchrun another --master-port"))
+}
+
+/// The port that torchrun will listen on. `None` if it picks a free one, or if another machine hosts the rendezvous.
+fn fixed_port(config: &Config) -> Option<u16> {
+    let job = &config.job;
+    let words = job.command.iter().flatten().chain(&job.torchrun_args).flat_map(|word| word.0.split(['=', ' ']));
+    // torchrun takes both `--master_port` and `--master-port`.
+    let words: Vec<String> = words.map(|word| word.replace('_', "-")).collect();
+    let value_of = |flag: &str| words.iter().skip_while(|word| *word != flag).nth(1);
+    let has = |flag: &str| words.iter().any(|word| word.ends_with(flag));
+
+    if has("--standalone") || value_of("--node-rank").is_some_and(|rank| rank != "0") {
+        None
+    } else if let Some(endpoint) = value_of("--rdzv-endpoint") {
+        port_if_local(endpoint)
+    } else if let Some(port) = value_of("--master-port") {
+        port.parse().ok()
+    } else if has("--master-addr") || (has("--nnodes") && value_of("--rdzv-backend").is_none()) {
+        Some(TORCHRUN_DEFAULT_PORT)
+    } else if job.command.is_some() {
+        job.env.get("MASTER_PORT")?.0.parse().ok()
+    } else {
+        None
     }
+}
+
+/// The port of a `HOST:PORT` whose host is this machine.
+fn port_if_local(endpoint: &str) -> Option<u16> {
+    let (host, port) = endpoint.rsplit_once(':')?;
+    if ["localhost", "127.0.0.1", &sys::host_name()].contains(&host) { port.parse().ok() } else { None }
 }

@@ -1,108 +1,135 @@
-//! Every check in one pass.
+//! Runs all the checks in order, and skips those that an earlier problem would make meaningless.
 
 use std::path::{Path, PathBuf};
 
-use super::Prelaunch;
-use crate::checkpoint::manager::CheckpointManager;
-use crate::config::{Blend, Config};
+use super::{Findings, datasets, engine, file_systems, free_space, job_files, mounts, parallelism, port};
+use crate::alert;
+use crate::config::Config;
+use crate::data::download;
 use crate::data::prepare::DataPlan;
-use crate::data::{Prefix, Split, download};
-use crate::prelaunch::checks::{self, Findings, datasets, port};
+use crate::prelaunch::{Prelaunch, blend, prepare_commands};
 use crate::store::Snapshot;
-use crate::sys::disk;
-
-/// For the journal and the first of the log.
-const LEAST_RUNTIME_ROOM: u64 = 64 << 20;
 
 impl Prelaunch<'_> {
-    /// It gives `snapshot` the blend of the data as far as that is there, and returns Bridge's version.
+    /// Runs every check, and returns the version of Megatron-Bridge that the job would use, if that is known.
+    ///
+    /// It also updates `snapshot`. The blend is set, provisionally if the data is not prepared yet, and a spare takes
+    /// the place of any Docker host that fails its checks.
     pub fn check(&self, snapshot: &mut Snapshot, ignore_other_jobs: bool, findings: &mut Findings) -> Option<String> {
         snapshot.config.blend = None;
-        // Every other finding would be about the empty folder underneath, and some checks create folders.
-        let missing = checks::mounts::missing(&snapshot.config);
-        if !missing.is_empty() {
-            findings.problems.extend(missing.iter().map(ToString::to_string));
+        // With a mount missing, the other checks would examine the empty mount point, and some would create folders
+        // there.
+        let missing_mounts = mounts::missing(&snapshot.config);
+        if !missing_mounts.is_empty() {
+            findings.problems.extend(missing_mounts.iter().map(ToString::to_string));
             return None;
         }
-        let mut of_the_host = checks::check_files(snapshot, self.live);
+
+        let mut basics = job_files::check_files(snapshot, self.live);
+        // For a job on other hosts, `check_nodes` makes these checks there.
         if !snapshot.config.is_remote() {
-            checks::check_docker(snapshot, &mut of_the_host, self.sink);
+            engine::check_docker(snapshot, &mut basics, self.sink);
             self.check_devices(snapshot, ignore_other_jobs, findings);
         }
-        let can_run = of_the_host.problems.is_empty() || checks::can_run_a_task(snapshot);
-        findings.problems.extend(of_the_host.problems);
-        findings.warnings.extend(of_the_host.warnings);
+        let can_run_tasks = basics.problems.is_empty() || can_run_a_task(snapshot);
+        findings.append(basics);
 
-        let config = &snapshot.config;
-
-        let urls = config
-            .alert
-            .iter()
-            .filter(|alert| alert.command.is_empty())
-            .map(|alert| ("an [[alert]]", &alert.url, &alert.url_file));
-        for (table, url, file) in
-            urls.chain(config.heartbeat.iter().map(|beat| ("[heartbeat]", &beat.url, &beat.url_file)))
+        check_alert_urls(&snapshot.config, findings);
+        // A job that is running holds the port itself.
+        if self.live.is_none()
+            && let Some(problem) = port::taken(&snapshot.config)
         {
-            findings.problems.extend(
-                crate::alert::url(url.as_deref(), file.as_deref()).err().map(|why| format!("{table}: {why:#}")),
-            );
+            findings.problems.push(problem);
         }
-        findings.problems.extend(port::taken(config).filter(|_| self.live.is_none()));
-        check_room(snapshot, findings);
-        super::layout::check(config, findings);
-        let mut to_come = Vec::new();
+        free_space::check(snapshot, findings);
+        parallelism::check(&snapshot.config, findings);
+        let pending = self.check_preparation(snapshot, findings);
+        check_data_and_set_blend(&mut snapshot.config, &pending, findings);
+
+        // The store is opened before any file system is tried out, because that makes root act as the run's owner.
+        let store_is_open =
+            can_run_tasks && self.store.open_for_writing().inspect_err(|error| findings.add_error(error)).is_ok();
+        let runtime_dir_works = file_systems::check(&snapshot.config, findings);
+        if !store_is_open || !runtime_dir_works {
+            return None;
+        }
+        self.check_nodes(snapshot, ignore_other_jobs, findings)
+    }
+
+    /// Checks the downloads and the preparation commands, and returns the outputs that they have yet to create.
+    fn check_preparation(&self, snapshot: &Snapshot, findings: &mut Findings) -> PendingOutputs {
+        let config = &snapshot.config;
+        let mut pending = PendingOutputs::default();
         for wanted in &config.download {
-            let is_done = download::is_done(wanted).map_err(|error| findings.problems.push(format!("{error:#}")));
-            to_come.extend((is_done != Ok(true)).then_some(&wanted.output));
+            let is_done = download::is_done(wanted).inspect_err(|error| findings.add_error(error)).unwrap_or(false);
+            if !is_done {
+                pending.0.push(wanted.output.clone());
+            }
         }
-        for step in &config.prepare {
-            findings.problems.extend(super::prepare_commands::missing_inputs(step, &|path| is_to_come(&to_come, path)));
-            findings.problems.extend(super::prepare_commands::out_of_reach(snapshot, step));
-            let is_due = self.is_due(config, step).map_err(|error| findings.problems.push(format!("{error:#}")));
-            to_come.extend((is_due != Ok(false)).then_some(&step.outputs).into_iter().flatten());
+        for command in &config.prepare {
+            findings.problems.extend(prepare_commands::missing_inputs(command, &|path| pending.overlaps(path)));
+            if let Err(error) = prepare_commands::require_mounted(snapshot, command) {
+                findings.add_error(&error);
+            }
+            let is_due = self.is_due(config, command).inspect_err(|error| findings.add_error(error)).unwrap_or(true);
+            if is_due {
+                pending.0.extend_from_slice(&command.outputs);
+            }
         }
-        if let Some(data) = &config.data {
-            let plan = DataPlan::of(config, data, &|path| is_to_come(&to_come, path));
-            let (prefixes, manifest) = datasets::check(config, &plan, to_come.is_empty(), findings);
-            let blend = manifest.map_or_else(|| so_far(config, &prefixes), |manifest| manifest.blend(&data.output));
-            snapshot.config.blend = Some(super::with_its_folders(blend, config));
-        }
-        // This comes first because it makes root act as the run's owner.
-        let open = || self.store.open_for_writing().map_err(|error| findings.problems.push(format!("{error:#}")));
-        let is_open = can_run.then(open) == Some(Ok(()));
-        let can_execute = checks::file_systems::check(&snapshot.config, findings);
-        (is_open && can_execute).then(|| self.check_nodes(snapshot, ignore_other_jobs, findings))?
+        pending
     }
 }
 
-fn is_to_come(outputs: &[&PathBuf], path: &Path) -> bool {
-    outputs.iter().any(|output| path.starts_with(output) || output.starts_with(path))
+/// The paths that downloads and preparation commands will create before the launch. They may be missing for now.
+#[derive(Default)]
+struct PendingOutputs(Vec<PathBuf>);
+
+impl PendingOutputs {
+    /// Whether `path` is one of the outputs, lies inside one, or contains one.
+    fn overlaps(&self, path: &Path) -> bool {
+        self.0.iter().any(|output| path.starts_with(output) || output.starts_with(path))
+    }
 }
 
-/// Stands in for a blend that is yet to be prepared.
-fn so_far(config: &Config, prefixes: &[Prefix]) -> Blend {
-    let output = config.data.as_ref().map(|data| data.output.clone()).unwrap_or_default();
-    let of = |split: Split, is_declared: bool| {
-        let there: Vec<_> =
-            prefixes.iter().filter(|entry| entry.split == split).map(|entry| (1.0, entry.prefix.clone())).collect();
-        if there.is_empty() && is_declared { vec![(1.0, output.join(Blend::NOT_PREPARED))] } else { there }
+/// Whether a command could be run in the job's environment, whatever else may be wrong with the job.
+pub fn can_run_a_task(snapshot: &Snapshot) -> bool {
+    let config = &snapshot.config;
+    let has_folders = config.workdir.is_dir() && !config.checkpoints.dir.as_ref().is_some_and(|dir| dir.is_file());
+    if !has_folders || !mounts::missing(config).is_empty() {
+        return false;
+    }
+    match &config.docker {
+        // The engines of other hosts are checked later, each on its own.
+        Some(settings) if !config.is_remote() => {
+            engine::is_ready(snapshot, settings) && job_files::missing_mount_sources(settings).is_empty()
+        }
+        _ => true,
+    }
+}
+
+/// Checks that the URL of each alert and of the heartbeat can be read. Nothing is sent.
+fn check_alert_urls(config: &Config, findings: &mut Findings) {
+    let mut check = |table: &str, url: Option<&str>, url_file: Option<&Path>| {
+        if let Err(why) = alert::url(url, url_file) {
+            findings.problems.push(format!("{table}: {why:#}"));
+        }
     };
-    let has_validation = config.data.as_ref().is_some_and(|data| !data.validation.is_empty());
-    let (file, cache) = (output.join(Blend::NOT_PREPARED), output.join(Blend::NOT_PREPARED));
-    Blend { train: of(Split::Train, true), valid: of(Split::Valid, has_validation), file, cache, ..Blend::default() }
+    for alert in config.alert.iter().filter(|alert| alert.command.is_empty()) {
+        check("an [[alert]]", alert.url.as_deref(), alert.url_file.as_deref());
+    }
+    if let Some(heartbeat) = &config.heartbeat {
+        check("[heartbeat]", heartbeat.url.as_deref(), heartbeat.url_file.as_deref());
+    }
 }
 
-/// A launch prunes first, and refuses only if that does not help.
-fn check_room(snapshot: &Snapshot, findings: &mut Findings) {
-    let forecast = CheckpointManager::new(snapshot).and_then(|manager| manager.forecast()).ok().flatten();
-    findings.warnings.extend(forecast.and_then(|forecast| forecast.warning()));
-
-    let runtime_dir = &snapshot.config.runtime_dir;
-    let free = runtime_dir.ancestors().find_map(|folder| disk::free(folder).ok()).flatten();
-    if let Some((free, _)) = free.filter(|(free, _)| *free < LEAST_RUNTIME_ROOM) {
-        let (folder, free) = (runtime_dir.display(), bytesize::ByteSize(free));
-        findings
-            .warnings
-            .push(format!("{folder} has {free} free, and the job's log goes there; make room, or move runtime_dir"));
-    }
+fn check_data_and_set_blend(config: &mut Config, pending: &PendingOutputs, findings: &mut Findings) {
+    let Some(data) = &config.data else { return };
+    let plan = DataPlan::of(config, data, &|path| pending.overlaps(path));
+    let has_all_sources = pending.0.is_empty();
+    let (existing, manifest) = datasets::check(config, &plan, has_all_sources, findings);
+    let blend = match manifest {
+        Some(manifest) => manifest.blend(&data.output),
+        None => blend::provisional(data, &existing),
+    };
+    config.blend = Some(blend::with_folders(blend, config));
 }
