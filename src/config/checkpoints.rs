@@ -1,23 +1,46 @@
-//! `[checkpoints]`: where they lie, and which are kept.
+//! The `[checkpoints]` table: where the job saves, and which checkpoints are kept.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::problems::Problems;
 use super::{HumanDuration, Size};
 
+/// A `keep_at_most` below this many bytes was surely meant as a number of checkpoints.
+const MIN_SIZE_CAP: u64 = 1000;
+
+/// The `[checkpoints]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct CheckpointsConfig {
+    /// The folder in which the job saves. Pass it to the job as `{{checkpoints.dir}}`. Without this key, trainctl
+    /// learns the folder from the job's log, and cannot keep a second job from writing there. The `keep_*` keys and
+    /// `state_dir` need it.
     pub dir: Option<PathBuf>,
+    /// The folder for the owner record, pins, checksums and checkpoints that were set aside. The default is `dir` with
+    /// `.trainctl` appended, such as `ckpt.trainctl`. It must be on the same file system as `dir`, so if `dir` is a
+    /// mount point, use a folder `.trainctl` inside `dir`. Runs that share `dir` must share this folder too. Scratch
+    /// runs save in its subfolder `scratch`, or in `trainctl-scratch` if its name does not end in `.trainctl`.
     pub state_dir: Option<PathBuf>,
+    /// Keeps this many of the newest periodic checkpoints. A checkpoint saved by a stop does not displace any of them,
+    /// and is itself kept while it is among this many newest of all.
     pub keep_last: Option<usize>,
+    /// Keeps the checkpoints whose step is a multiple of this number.
     pub keep_every: Option<u64>,
+    /// Keeps this many checkpoints with the lowest validation loss. The job must validate at the steps at which it
+    /// saves. If this is the only rule, everything is kept until a validation loss is known.
     pub keep_best: Option<usize>,
+    /// Keeps the checkpoints that were written within this time, such as `"7d"`.
     pub keep_within: Option<HumanDuration>,
+    /// A cap on the total size of the good checkpoints, such as `"5TB"`. Over the cap, trainctl first deletes those
+    /// kept only by `keep_within`, then by `keep_last`, by `keep_every` and by `keep_best`. In each group the oldest
+    /// goes first. The newest good checkpoint and pinned ones are never deleted.
     pub keep_at_most: Option<Size>,
+    /// Has the supervisor record checksums of each new checkpoint, so that later damage can be detected.
     pub checksums: bool,
+    /// Stops the job gracefully with the last save that fits on the disk. If it is off, trainctl only warns.
     pub stop_when_full: bool,
 }
 
@@ -38,22 +61,51 @@ impl Default for CheckpointsConfig {
 }
 
 impl CheckpointsConfig {
-    /// Some key says which checkpoints to keep, and not only how much.
+    /// Whether a key selects checkpoints to keep. `keep_at_most` does not count, since it only limits their size.
     pub fn chooses(&self) -> bool {
         self.keep_last.is_some() || self.keep_every.is_some() || self.keep_best.is_some() || self.keep_within.is_some()
     }
 
+    /// Whether any `keep_*` key is set, so that checkpoints may be deleted.
     pub fn prunes(&self) -> bool {
         self.chooses() || self.keep_at_most.is_some()
     }
 
-    /// Where trainctl keeps what it knows of the checkpoints: beside them, out of the trainer's sight.
+    /// `checkpoints.state_dir`, or its default. The default is next to `dir`, where the trainer does not see it.
     pub fn state_dir(&self) -> Option<PathBuf> {
-        let beside = |dir: &Path| {
-            let mut name = dir.as_os_str().to_owned();
-            name.push(".trainctl");
-            PathBuf::from(name)
-        };
-        self.state_dir.clone().or_else(|| self.dir.as_deref().map(beside))
+        if self.state_dir.is_some() {
+            return self.state_dir.clone();
+        }
+        let mut path = self.dir.clone()?.into_os_string();
+        path.push(".trainctl");
+        Some(path.into())
     }
+
+    pub(super) fn check(&self, problems: &mut Problems) {
+        // Other tools read 0 as "keep all", and here it would mean the opposite.
+        for (key, is_zero) in [
+            ("keep_last", self.keep_last == Some(0)),
+            ("keep_every", self.keep_every == Some(0)),
+            ("keep_best", self.keep_best == Some(0)),
+            ("keep_within", self.keep_within.is_some_and(|within| within.0.is_zero())),
+        ] {
+            if is_zero {
+                problems.add(format!("checkpoints.{key} must be more than 0; to do without it, leave it out"));
+            }
+        }
+        if self.keep_at_most.is_some_and(|cap| cap.0 < MIN_SIZE_CAP) {
+            problems
+                .add("checkpoints.keep_at_most is a size, such as \"2TB\"; for a number of checkpoints use keep_last");
+        }
+        if self.dir.is_none() && (self.prunes() || self.state_dir.is_some()) {
+            problems.add("checkpoints.state_dir and the keep_* keys need checkpoints.dir");
+        }
+    }
+}
+
+/// Validates this table alone, for commands that apply `--set` to it without parsing a whole config.
+pub fn check_checkpoints(checkpoints: &CheckpointsConfig) -> Result<(), String> {
+    let mut problems = Problems::default();
+    checkpoints.check(&mut problems);
+    problems.report_all()
 }

@@ -1,66 +1,82 @@
-//! The keys that put a job on other machines: Docker hosts, `[slurm]` and `[ray]`.
+//! Where a job runs: the `[slurm]` and `[ray]` tables, and the choice between them, Docker hosts and this machine.
 
-use std::fmt;
+use std::collections::HashSet;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Config, DockerConfig, HumanDuration, Scalar};
+use super::problems::Problems;
+use super::{Config, DockerConfig, Host, HumanDuration, Route, Scalar, read_hostfile};
 
-const MOST_NODES: u32 = 4096;
-const DOCKER_TLS_PORT: u16 = 2376;
+const MAX_NODES: usize = 4096;
+/// Slurm may send the signal that announces the time limit up to this much early.
+const SLURM_SIGNAL_SLACK: Duration = Duration::from_secs(60);
+/// Options of sbatch and srun that trainctl sets itself, or that would keep it from following the job.
+const RESERVED_SLURM_OPTIONS: [&str; 12] = [
+    "--job-name",
+    "--nodes",
+    "--ntasks",
+    "--ntasks-per-node",
+    "--signal",
+    "--array",
+    "--wrap",
+    "--wait",
+    "--export",
+    "--clusters",
+    "--cluster",
+    "--time",
+];
+const RESERVED_SHORT_SLURM_OPTIONS: [&str; 7] = ["-J", "-N", "-n", "-a", "-W", "-M", "-t"];
 
+/// Where a job runs, with the table that describes that place.
 pub enum Backend<'a> {
+    /// On this machine, as plain processes or in a container.
     Here,
+    /// In containers on the machines of `docker.hosts` or `docker.hostfile`.
     Hosts(&'a DockerConfig),
     Slurm(&'a SlurmConfig),
     Ray(&'a RayConfig),
 }
 
-/// A machine with a Docker engine.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Host {
-    /// What the other nodes call it.
-    pub name: String,
-    pub route: Route,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Route {
-    Ssh {
-        user: Option<String>,
-        port: Option<u16>,
-    },
-    Tls {
-        port: u16,
-    },
-    /// One that somebody forwards here. The file has the node's name.
-    Socket(PathBuf),
-}
-
+/// The `[slurm]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct SlurmConfig {
+    /// The number of nodes, from 1 to 4096. One task runs on each.
     pub nodes: u32,
+    /// The partition to submit to. The default is Slurm's.
     pub partition: Option<String>,
+    /// The time limit of each batch job. The run saves before the limit, and is then submitted again. The default is
+    /// Slurm's.
     pub time: Option<HumanDuration>,
-    /// How long before the time limit the job is told to save.
+    /// How long before the time limit the job is asked to save, up to 18 hours. Allow for a step and a save. Slurm may
+    /// send the signal up to a minute early.
     pub save_before: HumanDuration,
+    /// More options for `sbatch`, such as `--gpus-per-node=8`, `--exclusive` or `--account=NAME`. Options that trainctl
+    /// controls, such as `--nodes`, `--time` and `--signal`, are refused.
     pub sbatch_args: Vec<Scalar>,
+    /// More options for `srun`. The same options are refused as in `sbatch_args`.
     pub srun_args: Vec<Scalar>,
 }
 
+/// The `[ray]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RayConfig {
+    /// The address of Ray's dashboard, such as `"http://head:8265"`. trainctl connects to it without a proxy.
     pub address: String,
+    /// A `runtime_env.yaml` for the job. A local `working_dir` or `py_modules` in it is not uploaded, but added to
+    /// `PYTHONPATH`. `job.env` overrides its `env_vars`.
     pub runtime_env: Option<PathBuf>,
+    /// A file with the cluster's token. Without it, trainctl tries `RAY_AUTH_TOKEN`, `RAY_AUTH_TOKEN_PATH` and
+    /// `~/.ray/auth_token`. The token is sent only if Ray asks for one. The value of `RAY_AUTH_TOKEN` is kept in the
+    /// run's private copy of the config.
     pub token_file: Option<PathBuf>,
-    /// The least that must be up.
+    /// The number of nodes that must be alive before the job is submitted.
     pub nodes: Option<u32>,
+    /// A file that lists the nodes which must be alive, one on each line.
     pub hostfile: Option<PathBuf>,
 }
 
@@ -71,100 +87,69 @@ impl Default for SlurmConfig {
     }
 }
 
-impl FromStr for Host {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let wrong =
-            || format!("`{text}` is not a host; write it like \"node1\" or \"me@node1:22\", or as a tcp or unix URL");
-        let (scheme, rest) = text.split_once("://").unwrap_or(("ssh", text));
-        let (user, address) = rest.split_once('@').map_or((None, rest), |(user, address)| (Some(user), address));
-        let (name, port) = match address.rsplit_once(':') {
-            Some((name, port)) => (name, Some(port.parse().map_err(|_| wrong())?)),
-            None => (address, None),
-        };
-        let (name, route) = match scheme {
-            "ssh" => (name, Route::Ssh { user: user.map(str::to_owned), port }),
-            "tcp" if user.is_none() => (name, Route::Tls { port: port.unwrap_or(DOCKER_TLS_PORT) }),
-            "unix" if rest.starts_with('/') => {
-                (rest.rsplit('/').next().unwrap_or(rest).trim_end_matches(".sock"), Route::Socket(rest.into()))
-            }
-            _ => return Err(wrong()),
-        };
-        // Anything else could be taken for an option of ssh's.
-        let is_plain = |word: &str| {
-            word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-                && word.chars().all(|character| character.is_ascii_alphanumeric() || "._-".contains(character))
-        };
-        (is_plain(name) && user.is_none_or(is_plain)).then(|| Self { name: name.to_owned(), route }).ok_or_else(wrong)
-    }
-}
-
-impl fmt::Display for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.route {
-            Route::Ssh { user, port } => {
-                let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
-                write!(f, "ssh://{user}{}{}", self.name, port.map(|port| format!(":{port}")).unwrap_or_default())
-            }
-            Route::Tls { port } => write!(f, "tcp://{}:{port}", self.name),
-            Route::Socket(path) => write!(f, "unix://{}", path.display()),
+impl SlurmConfig {
+    fn check(&self, problems: &mut Problems) {
+        if let Some(time) = self.time {
+            problems.require(
+                time.0 > self.save_before.0 + SLURM_SIGNAL_SLACK,
+                "slurm.time leaves no time to train; raise it, or lower slurm.save_before",
+            );
+        }
+        // Slurm stores the signal's lead time as 16 bits of seconds.
+        problems.require(self.save_before.0.as_secs() <= u16::MAX.into(), "slurm.save_before can be 18 hours at most");
+        if let Some(arg) = self.sbatch_args.iter().chain(&self.srun_args).find(|arg| is_reserved_slurm_option(&arg.0)) {
+            problems.add(format!(
+                "trainctl cannot run with `{}` among Slurm's options; remove it, and use the keys of [slurm] or SLURM_CLUSTERS",
+                arg.0
+            ));
         }
     }
 }
 
-/// Lines of `host slots=8`. Returns the hosts, and the fewest slots that any has.
-pub fn read_hostfile(text: &str) -> Result<(Vec<Host>, Option<u32>), String> {
-    let (mut hosts, mut fewest) = (Vec::new(), None::<u32>);
-    for (number, line) in (1..).zip(text.lines()) {
-        let line = line.split('#').next().unwrap_or_default().replace('=', " = ");
-        let words: Vec<&str> = line.split_whitespace().collect();
-        let Some((host, options)) = words.split_first() else { continue };
-        hosts.push(host.parse().map_err(|why| format!("line {number}: {why}"))?);
-        for option in options.chunks(3) {
-            match (option, option.last().and_then(|count| count.parse::<u32>().ok())) {
-                (["slots", "=", _], Some(slots @ 1..)) => {
-                    fewest = Some(fewest.map_or(slots, |fewest| fewest.min(slots)))
-                }
-                (["max_slots" | "max-slots", "=", _], Some(_)) => {}
-                _ => return Err(format!("line {number} is not like `node1 slots=8`")),
-            }
-        }
-    }
-    if hosts.is_empty() {
-        Err("it lists no host; write one line like `node1 slots=8` for each".to_owned())
-    } else {
-        Ok((hosts, fewest))
-    }
+fn is_reserved_slurm_option(arg: &str) -> bool {
+    let option = arg.split('=').next().unwrap_or_default();
+    RESERVED_SLURM_OPTIONS.contains(&option)
+        || RESERVED_SHORT_SLURM_OPTIONS.iter().any(|short| option.starts_with(short))
 }
 
 impl RayConfig {
+    /// The host name of the head node, taken from `address`.
     pub fn head(&self) -> &str {
         let address = self.address.split_once("://").map_or(self.address.as_str(), |(_, rest)| rest);
         address.split([':', '/']).next().unwrap_or(address)
     }
-}
 
-impl DockerConfig {
-    pub fn hosts_and_spares(&self) -> impl Iterator<Item = &Host> {
-        self.hosts.iter().chain(&self.spares)
+    fn check(&self, problems: &mut Problems) {
+        let is_http = self.address.starts_with("http://") || self.address.starts_with("https://");
+        problems.require(
+            is_http && !self.address.contains('@') && !self.head().is_empty(),
+            "ray.address is the dashboard's, such as \"http://head:8265\"",
+        );
     }
 }
 
 impl Config {
+    /// Where the job runs.
     pub fn place(&self) -> Backend<'_> {
-        match (&self.slurm, &self.ray, &self.docker) {
-            (Some(slurm), ..) => Backend::Slurm(slurm),
-            (_, Some(ray), _) => Backend::Ray(ray),
-            (.., Some(docker)) if !docker.hosts.is_empty() || docker.hostfile.is_some() => Backend::Hosts(docker),
-            _ => Backend::Here,
+        if let Some(slurm) = &self.slurm {
+            Backend::Slurm(slurm)
+        } else if let Some(ray) = &self.ray {
+            Backend::Ray(ray)
+        } else if let Some(docker) = &self.docker
+            && (!docker.hosts.is_empty() || docker.hostfile.is_some())
+        {
+            Backend::Hosts(docker)
+        } else {
+            Backend::Here
         }
     }
 
+    /// Whether the job runs on Docker hosts or under a scheduler, and so not directly on this machine.
     pub fn is_remote(&self) -> bool {
         !matches!(self.place(), Backend::Here)
     }
 
+    /// The number of nodes that trainctl launches on. A Ray job counts as one, since Ray starts its workers.
     pub fn node_count(&self) -> usize {
         match self.place() {
             Backend::Hosts(docker) => docker.hosts.len().max(1),
@@ -173,7 +158,8 @@ impl Config {
         }
     }
 
-    /// As far as they are known before a launch. `None` for this machine.
+    /// The names of the nodes, or `None` for a job on this machine. Slurm chooses its nodes only after the launch, so
+    /// they are called `node0`, `node1` and so on.
     pub fn node_names(&self) -> Option<Vec<String>> {
         match self.place() {
             Backend::Here => None,
@@ -183,140 +169,80 @@ impl Config {
         }
     }
 
-    /// For work that one node does: the given host, or else the first.
+    /// A copy for work that needs only one node. On Docker hosts that node is `host`, or else the first host.
     pub fn on_one_node(&self, host: Option<&Host>) -> Self {
         let mut config = self.clone();
-        config.slurm.iter_mut().for_each(|slurm| slurm.nodes = 1);
+        if let Some(slurm) = &mut config.slurm {
+            slurm.nodes = 1;
+        }
         if let Some(docker) = &mut config.docker {
-            (docker.hosts, docker.spares) = (host.or(docker.hosts.first()).cloned().into_iter().collect(), Vec::new());
+            docker.hosts = host.or(docker.hosts.first()).cloned().into_iter().collect();
+            docker.spares.clear();
         }
         config
     }
 
-    /// `text` is that of `docker.hostfile`.
+    /// Replaces `docker.hostfile` by the hosts that it lists. `text` is the content of that file.
     pub fn take_hostfile(&mut self, text: &str) -> Result<(), String> {
         let (hosts, slots) = read_hostfile(text)?;
-        match (slots, self.job.nproc_per_node) {
-            (Some(slots), Some(ranks)) if ranks > slots => {
+        if let Some(slots) = slots {
+            let ranks = *self.job.nproc_per_node.get_or_insert(slots);
+            if ranks > slots {
                 return Err(format!(
                     "a host has {slots} slots, and job.nproc_per_node is {ranks}; correct one of them"
                 ));
             }
-            (slots, ranks) => self.job.nproc_per_node = ranks.or(slots),
         }
-        self.docker.iter_mut().for_each(|docker| (docker.hosts, docker.hostfile) = (hosts.clone(), None));
-        problems(self).into_iter().next().map_or(Ok(()), Err)
+        if let Some(docker) = &mut self.docker {
+            docker.hosts = hosts;
+            docker.hostfile = None;
+        }
+        let mut problems = Problems::default();
+        check(self, &mut problems);
+        problems.report_first()
     }
 }
 
-pub(super) fn problems(config: &Config) -> Vec<String> {
-    let mut problems = Vec::new();
-    let mut require = |holds: bool, problem: &str| problems.extend((!holds).then(|| problem.to_owned()));
+/// Checks the keys that say where the job runs.
+pub(super) fn check(config: &Config, problems: &mut Problems) {
     let tables = [config.docker.is_some(), config.slurm.is_some(), config.ray.is_some()];
-    require(
-        tables.iter().filter(|is_there| **is_there).count() <= 1,
+    problems.require(
+        tables.iter().filter(|is_present| **is_present).count() <= 1,
         "only one of [docker], [slurm] and [ray] can say where the job runs; remove the others",
     );
-    require((1..=MOST_NODES as usize).contains(&config.node_count()), "a job takes from 1 to 4096 nodes");
+    problems.require((1..=MAX_NODES).contains(&config.node_count()), "a job takes from 1 to 4096 nodes");
     if let Some(docker) = &config.docker {
-        require(
-            docker.hosts.is_empty() || docker.hostfile.is_none(),
-            "[docker] has both `hosts` and `hostfile`; remove one",
-        );
-        require(docker.spares.is_empty() || config.is_remote(), "docker.spares needs docker.hosts or docker.hostfile");
-        require(
-            docker.tls.is_some() || !docker.hosts_and_spares().any(|host| matches!(host.route, Route::Tls { .. })),
-            "a tcp host needs docker.tls, the folder with ca.pem, cert.pem and key.pem",
-        );
-        require(
-            config.node_count() == 1 || docker.network == "host",
-            "several nodes need docker.network = \"host\" to reach each other",
-        );
-        let mut names = std::collections::HashSet::new();
-        if let Some(twice) = docker.hosts_and_spares().find(|host| !names.insert(&host.name)) {
-            require(false, &format!("the host {} is listed twice; remove one", twice.name));
-        }
+        check_docker_hosts(config, docker, problems);
     }
     if let Some(slurm) = &config.slurm {
-        // Slurm may send the signal up to a minute early.
-        let leaves_time = |time: HumanDuration| time.0 > slurm.save_before.0 + Duration::from_secs(60);
-        require(
-            slurm.time.is_none_or(leaves_time),
-            "slurm.time leaves no time to train; raise it, or lower slurm.save_before",
-        );
-        require(slurm.save_before.0.as_secs() <= u16::MAX.into(), "slurm.save_before can be 18 hours at most");
-        let is_ours = |word: &&Scalar| {
-            let flag = word.0.split('=').next().unwrap_or_default();
-            [
-                "--job-name",
-                "--nodes",
-                "--ntasks",
-                "--ntasks-per-node",
-                "--signal",
-                "--array",
-                "--wrap",
-                "--wait",
-                "--export",
-                "--clusters",
-                "--cluster",
-                "--time",
-            ]
-            .contains(&flag)
-                || ["-J", "-N", "-n", "-a", "-W", "-M", "-t"].iter().any(|short| flag.starts_with(short))
-        };
-        if let Some(word) = slurm.sbatch_args.iter().chain(&slurm.srun_args).find(is_ours) {
-            require(
-                false,
-                &format!(
-                    "trainctl cannot run with `{}` among Slurm's options; remove it, and use the keys of [slurm] or SLURM_CLUSTERS",
-                    word.0
-                ),
-            );
-        }
+        slurm.check(problems);
     }
     if let Some(ray) = &config.ray {
-        require(
-            ["http://", "https://"].iter().any(|scheme| ray.address.starts_with(scheme))
-                && !ray.address.contains('@')
-                && !ray.head().is_empty(),
-            "ray.address is the dashboard's, such as \"http://head:8265\"",
-        );
+        ray.check(problems);
     }
-    problems
+}
+
+fn check_docker_hosts(config: &Config, docker: &DockerConfig, problems: &mut Problems) {
+    if !docker.hosts.is_empty() && docker.hostfile.is_some() {
+        problems.add("[docker] has both `hosts` and `hostfile`; remove one");
+    }
+    if !docker.spares.is_empty() && !config.is_remote() {
+        problems.add("docker.spares needs docker.hosts or docker.hostfile");
+    }
+    if docker.tls.is_none() && docker.hosts_and_spares().any(|host| matches!(host.route, Route::Tls { .. })) {
+        problems.add("a tcp host needs docker.tls, the folder with ca.pem, cert.pem and key.pem");
+    }
+    if config.node_count() != 1 && docker.network != "host" {
+        problems.add("several nodes need docker.network = \"host\" to reach each other");
+    }
+    let mut seen = HashSet::new();
+    if let Some(duplicate) = docker.hosts_and_spares().find(|host| !seen.insert(&host.name)) {
+        problems.add(format!("the host {} is listed twice; remove one", duplicate.name));
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
-    #[test]
-    fn a_host_is_read_back_as_it_is_written() {
-        for (text, name) in
-            [("n1", "n1"), ("me@10.0.0.1:2222", "10.0.0.1"), ("tcp://n2", "n2"), ("unix:///run/n3.sock", "n3")]
-        {
-            let host: Host = text.parse().unwrap();
-            assert_eq!((host.name.as_str(), host.to_string().parse()), (name, Ok(host.clone())));
-        }
-        for text in ["", "-oProxyCommand=x", "-l@n1", "a b", "n1:ssh", "http://n1", "tcp://me@n1", "unix://n1"] {
-            assert!(text.parse::<Host>().is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_hostfile_is_read_as_people_write_it() {
-        let (hosts, slots) =
-            read_hostfile("# rack 1\r\nn1 slots=8\r\n\r\n\tn2\tslots = 4 max_slots=8 # slow\nn3").unwrap();
-        assert_eq!(
-            (hosts.iter().map(|host| host.name.as_str()).collect::<Vec<_>>(), slots),
-            (vec!["n1", "n2", "n3"], Some(4))
-        );
-        for (text, cause) in
-            [("n1\nn2 slot=8", "line 2"), ("n1 slots=0", "line 1"), ("n1 n2", "line 1"), ("# none", "no host")]
-        {
-            assert!(read_hostfile(text).unwrap_err().contains(cause), "{text}");
-        }
-    }
-
     #[test]
     fn what_cannot_work_is_refused() {
         let cases = [

@@ -1,37 +1,57 @@
-//! The keys for what comes before a launch: `[data]`, `[[download]]`, `[[prepare]]` and `[[prewarm]]`.
+//! The `[data]` table: the training data, and how it is tokenized and blended.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Count, HumanDuration, Scalar, ShardRanges, Size};
+use super::problems::Problems;
+use super::{Count, Scalar};
 
-const DEFAULT_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(6 * 3600));
-
+/// The `[data]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct DataConfig {
+    /// Text to tokenize: files, folders or globs of Parquet or JSON Lines, which may be compressed with gzip or zstd.
+    /// To give all rows of an entry one category, write it as `{ path = "proofs/", category = "math" }`.
     pub sources: Vec<Source>,
+    /// Data that is already in Megatron's indexed format: prefixes, folders or globs. A prefix is a dataset's path
+    /// without `.bin` or `.idx`. An entry can have a category, as in `sources`.
     pub prefixes: Vec<Source>,
+    /// A JSON file in which another tool lists the prefixes of indexed data.
     pub manifest: Option<PathBuf>,
+    /// A JSON file in which another tool lists the categories of those prefixes. It needs `manifest` or `prefixes`.
     pub category_stats: Option<PathBuf>,
+    /// Validation data, as text or in the indexed format. It is left out of training, even if `sources` includes it.
     pub validation: Vec<PathBuf>,
+    /// A Hugging Face `tokenizer.json`, or the folder that holds it. It is required with `sources`.
     pub tokenizer: Option<PathBuf>,
+    /// The folder for the tokenized data, its manifest and Megatron's index cache.
     pub output: PathBuf,
+    /// The column or JSON field that holds each document's text. A dotted name, such as `meta.body`, selects a nested
+    /// field.
     pub text_column: String,
+    /// Appends the end-of-document token to each document.
     pub append_eod: bool,
+    /// The end-of-document token. The default is the `eos_token` in the tokenizer's config.
     pub eod_token: Option<String>,
-    /// What the tokenizer itself puts around each text, such as BOS.
+    /// Keeps the tokens that the tokenizer itself puts around each text, such as BOS.
     pub add_special_tokens: bool,
+    /// The column or JSON field that holds each document's category, for `mix`. A dotted name, such as `meta.source`,
+    /// selects a nested field.
     pub category_column: Option<String>,
+    /// Each category's share of the training data, in any unit, such as `{ web = 50, code = 30, math = 20 }`. Every
+    /// category needs a share, and `0` leaves a category out. By default, the shares follow the numbers of tokens.
     pub mix: BTreeMap<String, f64>,
-    /// How many the run trains on, for the epochs that are shown.
+    /// The number of tokens that the run trains on, such as `"200B"`. It does not limit training. `trainctl prepare`
+    /// uses it to show the epochs of each category, and `trainctl plan` to estimate the run's length. By default,
+    /// `prepare` works it out from the job's arguments.
     pub train_tokens: Option<Count>,
+    /// Skips and counts rows that are invalid, or that have no text or no category. Otherwise such a row is an error.
     pub skip_bad_rows: bool,
+    /// The number of threads that tokenize. The default is one for each core. The output does not depend on it.
     pub workers: Option<usize>,
 }
 
@@ -58,7 +78,7 @@ impl Default for DataConfig {
     }
 }
 
-/// A path, alone or as `{ path = ..., category = ... }`.
+/// An entry of `data.sources` or `data.prefixes`: a path, written alone or as `{ path = ..., category = ... }`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Source {
     pub path: PathBuf,
@@ -77,153 +97,32 @@ impl<'de> Deserialize<'de> for Source {
         match toml::Value::deserialize(deserializer)? {
             toml::Value::String(path) => Ok(Self { path: path.into(), category: None }),
             other => match Table::deserialize(other) {
-                Ok(Table { path, category }) => Ok(Self { path, category: category.map(|word| word.0) }),
+                Ok(Table { path, category }) => Ok(Self { path, category: category.map(|category| category.0) }),
                 Err(error) => Err(D::Error::custom(error.message())),
             },
         }
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct DownloadConfig {
-    /// With a range in braces for numbered files.
-    pub url: Option<String>,
-    /// A Hugging Face dataset.
-    pub repo: Option<String>,
-    #[serde(default)]
-    pub include: Vec<String>,
-    pub revision: Option<String>,
-    pub shards: Option<ShardRanges>,
-    pub output: PathBuf,
-}
-
-/// One of the user's own.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PrepareCommand {
-    pub name: String,
-    pub command: Vec<Scalar>,
-    #[serde(default)]
-    pub inputs: Vec<PathBuf>,
-    #[serde(default)]
-    pub outputs: Vec<PathBuf>,
-    #[serde(default = "default_timeout")]
-    pub timeout: HumanDuration,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PrewarmConfig {
-    pub kind: PrewarmKind,
-    #[serde(default, alias = "path", deserialize_with = "one_or_many")]
-    pub paths: Vec<PathBuf>,
-    pub max_size: Option<Size>,
-    /// Keyword arguments of `load_dataset`.
-    #[serde(default)]
-    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
-    pub options: toml::Table,
-    #[serde(default)]
-    pub command: Vec<Scalar>,
-    #[serde(default = "default_timeout")]
-    pub timeout: HumanDuration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum PrewarmKind {
-    PageCache,
-    HfDatasets,
-    MegatronIndex,
-    Command,
-}
-
-fn default_timeout() -> HumanDuration {
-    DEFAULT_TIMEOUT
-}
-
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
-    match toml::Value::deserialize(deserializer)? {
-        toml::Value::String(path) => Ok(vec![path.into()]),
-        other => Vec::deserialize(other).map_err(|error| D::Error::custom(error.message())),
-    }
-}
-
 impl DataConfig {
-    pub(super) fn anchor(&mut self, workdir: &Path, resolve: impl Fn(&Path) -> PathBuf) {
-        self.output = resolve(&workdir.join(&self.output));
-        // Not resolved: a link's own name may be all that tells what it is.
-        let sources = self.sources.iter_mut().chain(&mut self.prefixes).map(|source| &mut source.path);
-        let single = [&mut self.manifest, &mut self.category_stats, &mut self.tokenizer].into_iter().flatten();
-        for path in sources.chain(single).chain(&mut self.validation) {
-            *path = workdir.join(&path).components().collect();
+    pub(super) fn check(&self, problems: &mut Problems) {
+        let has_text = !self.sources.is_empty();
+        let has_indexed = !self.prefixes.is_empty() || self.manifest.is_some();
+        problems.require(has_text || has_indexed, "[data] needs `sources`, `prefixes` or `manifest`");
+        if has_text {
+            problems.require(self.tokenizer.is_some(), "data.sources needs data.tokenizer");
+        }
+        if self.category_stats.is_some() {
+            problems.require(has_indexed, "data.category_stats needs data.manifest or data.prefixes");
+        }
+        if !self.mix.is_empty() {
+            let all_are_valid = self.mix.values().all(|weight| weight.is_finite() && *weight >= 0.0);
+            let some_are_used = self.mix.values().any(|weight| *weight > 0.0);
+            problems.require(all_are_valid && some_are_used, "data.mix takes numbers of 0 or more, not all of them 0");
+        }
+        problems.require(self.workers != Some(0), "data.workers must be 1 or more");
+        if self.category_column.as_ref() == Some(&self.text_column) {
+            problems.add("data.category_column is the text's column");
         }
     }
-
-    pub(super) fn problems(&self) -> impl Iterator<Item = &'static str> {
-        let has_indexed = !self.prefixes.is_empty() || self.manifest.is_some();
-        let is_weight = |weight: &f64| weight.is_finite() && *weight >= 0.0;
-        let is_mix = self.mix.values().all(is_weight) && self.mix.values().any(|weight| *weight > 0.0);
-        broken([
-            (has_indexed || !self.sources.is_empty(), "[data] needs `sources`, `prefixes` or `manifest`"),
-            (self.sources.is_empty() || self.tokenizer.is_some(), "data.sources needs data.tokenizer"),
-            (has_indexed || self.category_stats.is_none(), "data.category_stats needs data.manifest or data.prefixes"),
-            (self.mix.is_empty() || is_mix, "data.mix takes numbers of 0 or more, not all of them 0"),
-            (self.workers != Some(0), "data.workers must be 1 or more"),
-            (self.category_column.as_ref() != Some(&self.text_column), "data.category_column is the text's column"),
-        ])
-    }
-}
-
-impl DownloadConfig {
-    pub fn problems(&self) -> impl Iterator<Item = &'static str> {
-        broken([
-            (self.url.is_some() != self.repo.is_some(), "a download needs either `url` or `repo`"),
-            (
-                self.repo.is_some() || self.include.is_empty() && self.revision.is_none(),
-                "`include` and `revision` need `repo`",
-            ),
-        ])
-    }
-}
-
-impl PrepareCommand {
-    pub(super) fn problems(&self) -> impl Iterator<Item = &'static str> {
-        broken([
-            (!self.name.trim().is_empty(), "a [[prepare]] step needs a `name`"),
-            (!self.command.is_empty(), "a [[prepare]] step needs a `command`, such as [\"bash\", \"convert.sh\"]"),
-        ])
-    }
-}
-
-impl PrewarmConfig {
-    pub(super) fn problems(&self, has_data: bool, has_a_recipe: bool) -> impl Iterator<Item = &'static str> {
-        use PrewarmKind::*;
-        let (kind, has_paths) = (self.kind, !self.paths.is_empty());
-        broken([
-            (
-                (kind == Command) != self.command.is_empty(),
-                "a [[prewarm]] has `command` if, and only if, that is its kind",
-            ),
-            (
-                kind != HfDatasets || has_paths,
-                "the hf-datasets prewarm needs `paths`, as the job gives them to `load_dataset`",
-            ),
-            (kind != PageCache || has_paths || has_data, "the page-cache prewarm needs `paths`, or a [data] table"),
-            (
-                matches!(kind, PageCache | HfDatasets) || !has_paths,
-                "only the page-cache and hf-datasets prewarms take `paths`",
-            ),
-            (kind == PageCache || self.max_size.is_none(), "only the page-cache prewarm takes `max_size`"),
-            (kind == HfDatasets || self.options.is_empty(), "only the hf-datasets prewarm takes `options`"),
-            (
-                kind != MegatronIndex || has_a_recipe,
-                "the megatron-index prewarm needs job.script, and a Megatron framework",
-            ),
-        ])
-    }
-}
-
-fn broken<const N: usize>(rules: [(bool, &'static str); N]) -> impl Iterator<Item = &'static str> {
-    rules.into_iter().filter_map(|(holds, problem)| (!holds).then_some(problem))
 }

@@ -1,62 +1,67 @@
-//! The command line and environment that a config stands for. Nothing passes through a shell.
+//! Builds the job's command line and environment from a config. No shell ever interprets the user's arguments.
 
 use std::collections::BTreeMap;
 
 use super::placeholders::{self, CHECKPOINTS_DIR};
 use super::{Accelerator, Config, PrewarmKind, Scalar};
 
+/// The script that sets up CANN, the toolkit for Ascend NPUs.
 const CANN_ENVIRONMENT: &str = "/usr/local/Ascend/ascend-toolkit/set_env.sh";
-/// Ends what [`SOURCE`] says of a file that is not there.
+/// The end of the error that [`SOURCE_AND_EXEC`] prints for an unreadable file. Callers recognise the error by it.
 pub const NO_SOURCE: &str = "; correct job.source";
-/// Sources `$1`, which must not see the job's arguments as its own, and becomes the rest.
-const SOURCE: &str = r#"_job=("${@:2}") _file=$1; set --; [ -r "$_file" ] || { echo "cannot read $_file; correct job.source" >&2; exit 127; }; . "$_file"; exec "${_job[@]}""#;
+/// A bash script that sources the file `$1`, and then executes its other arguments. It clears its arguments first, so
+/// that the sourced file does not take the job's arguments for its own.
+const SOURCE_AND_EXEC: &str = r#"_job=("${@:2}") _file=$1; set --; [ -r "$_file" ] || { echo "cannot read $_file; correct job.source" >&2; exit 127; }; . "$_file"; exec "${_job[@]}""#;
 
+/// The command that starts the job, with its placeholders expanded.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CommandLine {
     pub argv: Vec<String>,
-    /// The user's variables. See [`CommandLine::defaults`] for trainctl's own.
+    /// The variables of `job.env`. Those that trainctl adds are not among them.
     pub env: BTreeMap<String, String>,
 }
 
 impl CommandLine {
+    /// Fails if a placeholder cannot be expanded.
     pub fn of(config: &Config) -> Result<Self, String> {
         let job = &config.job;
-        let arguments = |words: &[Scalar]| {
-            let expanded = words.iter().map(|word| placeholders::arguments(config, &word.0));
-            expanded.collect::<Result<Vec<_>, _>>().map(|words| words.concat())
-        };
-        let mut argv = match &job.script {
-            Some(script) => [torchrun(config), arguments(&job.torchrun_args)?, vec![script.clone()]].concat(),
-            None => arguments(job.command.as_deref().unwrap_or_default())?,
-        };
-        argv.extend(arguments(&job.args)?);
-        let usual = Vec::from_iter((job.accelerator == Accelerator::Ascend).then(|| CANN_ENVIRONMENT.to_owned()));
-        let sources =
-            job.source.as_ref().unwrap_or(&usual).iter().map(|file| config.workdir.join(file).display().to_string());
-        argv.splice(..0, sources.flat_map(|file| ["bash", "-c", SOURCE, "bash", &file].map(str::to_owned)));
-        let env = job.env.iter().map(|(name, value)| Ok((name.clone(), placeholders::text(config, &value.0)?)));
-        Ok(Self { argv, env: env.collect::<Result<_, String>>()? })
+        let mut argv = source_prefix(config);
+        if let Some(script) = &job.script {
+            argv.extend(torchrun(config));
+            argv.extend(expand_all(config, &job.torchrun_args)?);
+            argv.push(script.clone());
+        } else if let Some(command) = &job.command {
+            argv.extend(expand_all(config, command)?);
+        }
+        argv.extend(expand_all(config, &job.args)?);
+
+        let mut env = BTreeMap::new();
+        for (name, value) in &job.env {
+            env.insert(name.clone(), placeholders::text(config, &value.0)?);
+        }
+        Ok(Self { argv, env })
     }
 
-    /// Variables that the user's own override.
+    /// The variables that trainctl sets for the job, unless `job.env` overrides them.
     pub fn defaults(config: &Config) -> BTreeMap<String, String> {
         let mut defaults = BTreeMap::from([
-            // A stop reads the current step from the log.
+            // A stop reads the current step from the log, so the log must not lag.
             ("PYTHONUNBUFFERED".to_owned(), "1".to_owned()),
-            // A backstop: if somebody does signal torchrun, it waits this long rather than 30 s.
+            // If somebody signals torchrun itself, it waits this long for the ranks to save, instead of 30 seconds.
             ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT".to_owned(), config.stop.timeout().as_secs().max(30).to_string()),
         ]);
         if config.job.save_on_signal {
             defaults.insert("TRAINCTL_SAVE_ON_SIGNAL".to_owned(), config.stop.signal.number().to_string());
         }
-        // Ray would fold lines that differ only in their numbers.
-        defaults.extend(config.ray.as_ref().map(|_| ("RAY_DEDUP_LOGS".to_owned(), "0".to_owned())));
-        // A container's own home goes with it.
-        let is_placed =
-            |name: &&str| config.job.env.contains_key(*name) || config.job.pass_env.iter().any(|passed| passed == name);
+        if config.ray.is_some() {
+            // Ray would merge log lines that differ only in their numbers, such as those of successive steps.
+            defaults.insert("RAY_DEDUP_LOGS".to_owned(), "0".to_owned());
+        }
+        // The usual cache is in the container's home folder, which would vanish with the container that prewarmed it.
         if config.docker.is_some()
             && config.prewarm.iter().any(|prewarm| prewarm.kind == PrewarmKind::HfDatasets)
-            && !["HF_HOME", "XDG_CACHE_HOME"].iter().any(is_placed)
+            && !sets_variable(config, "HF_HOME")
+            && !sets_variable(config, "XDG_CACHE_HOME")
         {
             let cache = config.workdir.join(".cache/huggingface/datasets");
             defaults.insert("HF_DATASETS_CACHE".to_owned(), cache.display().to_string());
@@ -64,40 +69,87 @@ impl CommandLine {
         defaults
     }
 
+    /// Whether the job gets the folder that it saves to from `{{checkpoints.dir}}`, so that changing the key redirects
+    /// its saves. It is not enough that the job loads from there.
     pub fn takes_checkpoints_dir(config: &Config) -> bool {
         let job = &config.job;
-        let words: Vec<&str> = job.command.iter().flatten().chain(&job.args).map(|word| word.0.as_str()).collect();
-        let saves_to = |(index, word): (usize, &&str)| match word.trim_start_matches('+').split_once('=') {
-            Some(("checkpoint.save" | "--save", _)) => Some(index),
-            _ => (*word == "--save").then_some(index + 1),
-        };
-        // It is not enough that the job loads from there.
-        match words.iter().enumerate().filter_map(saves_to).next_back() {
-            Some(index) => words.get(index).is_some_and(|word| word.contains(CHECKPOINTS_DIR)),
-            None => {
-                let env = job.env.iter().map(|(name, value)| (name.as_str(), value.0.as_str()));
-                let flags = std::iter::once("").chain(words.iter().copied());
-                let named = flags.zip(&words).map(|(flag, word)| word.split_once('=').unwrap_or((flag, word)));
-                let loads =
-                    |name: &str| ["load", "pretrained", "resume"].iter().any(|mark| name.to_lowercase().contains(mark));
-                named.chain(env).any(|(name, value)| value.contains(CHECKPOINTS_DIR) && !loads(name))
-            }
+        let args: Vec<&str> = job.command.iter().flatten().chain(&job.args).map(|arg| arg.0.as_str()).collect();
+        if let Some(index) = save_folder_index(&args) {
+            return args.get(index).is_some_and(|arg| arg.contains(CHECKPOINTS_DIR));
         }
+
+        // The job has none of Megatron's save options. Any use of the placeholder counts, unless it is for loading.
+        let mut previous = "";
+        for arg in args {
+            let (name, value) = arg.split_once('=').unwrap_or((previous, arg));
+            if may_set_save_folder(name, value) {
+                return true;
+            }
+            previous = arg;
+        }
+        job.env.iter().any(|(name, value)| may_set_save_folder(name, &value.0))
     }
 }
 
+fn expand_all(config: &Config, args: &[Scalar]) -> Result<Vec<String>, String> {
+    let mut expanded = Vec::new();
+    for arg in args {
+        expanded.extend(placeholders::arguments(config, &arg.0)?);
+    }
+    Ok(expanded)
+}
+
+/// The start of a command line that sources each file of `job.source`, and then executes the rest.
+fn source_prefix(config: &Config) -> Vec<String> {
+    let files = match &config.job.source {
+        Some(files) => files.iter().map(String::as_str).collect(),
+        None if config.job.accelerator == Accelerator::Ascend => vec![CANN_ENVIRONMENT],
+        None => Vec::new(),
+    };
+    let mut argv = Vec::new();
+    for file in files {
+        let path = config.workdir.join(file).display().to_string();
+        argv.extend(["bash", "-c", SOURCE_AND_EXEC, "bash", &path].map(str::to_owned));
+    }
+    argv
+}
+
+/// The torchrun command, with the options that trainctl chooses.
 fn torchrun(config: &Config) -> Vec<String> {
     let job = &config.job;
     let mut argv = vec![job.python().to_owned(), "-m".into(), "torch.distributed.run".into()];
     let sets_rendezvous =
-        |word: &Scalar| ["--rdzv", "--master", "--standalone", "--nnodes"].iter().any(|flag| word.0.starts_with(flag));
-    // Several nodes find each other by variables, which torchrun takes for its options.
+        |arg: &Scalar| ["--rdzv", "--master", "--standalone", "--nnodes"].iter().any(|flag| arg.0.starts_with(flag));
+    // A job on several nodes needs no option, since torchrun reads its rendezvous from the `PET_*` variables.
     if config.node_count() == 1 && !job.torchrun_args.iter().any(sets_rendezvous) {
-        // A free port on loopback: two runs cannot collide, and the host's name need not resolve.
+        // With a free port on loopback, two runs cannot collide, and the host's name need not resolve.
         argv.extend(["--standalone".into(), "--local-addr=127.0.0.1".into()]);
     }
     argv.push(format!("--nproc-per-node={}", job.nproc_per_node.unwrap_or(1)));
     argv
+}
+
+fn sets_variable(config: &Config, name: &str) -> bool {
+    config.job.env.contains_key(name) || config.job.pass_env.iter().any(|passed| passed == name)
+}
+
+/// The index of the argument that holds Megatron's save folder. If the option is repeated, the last one counts.
+fn save_folder_index(args: &[&str]) -> Option<usize> {
+    for (index, arg) in args.iter().enumerate().rev() {
+        if matches!(arg.trim_start_matches('+').split_once('='), Some(("checkpoint.save" | "--save", _))) {
+            return Some(index);
+        }
+        if *arg == "--save" {
+            return Some(index + 1);
+        }
+    }
+    None
+}
+
+/// Whether an option or a variable is given `{{checkpoints.dir}}`, and its name does not suggest loading.
+fn may_set_save_folder(name: &str, value: &str) -> bool {
+    let name = name.to_lowercase();
+    value.contains(CHECKPOINTS_DIR) && !["load", "pretrained", "resume"].iter().any(|hint| name.contains(hint))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! `[metrics]`
+//! The `[metrics]` table: how the supervisor publishes metrics for Prometheus.
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -8,40 +8,52 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::problems::Problems;
+use super::values::serde_as_text;
+
+/// The `[metrics]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MetricsConfig {
-    /// A port on loopback, or an address and a port.
+    /// Where the supervisor serves `/metrics`: a port on loopback, such as `9464`, or an address and a port, such as
+    /// `"0.0.0.0:9464"`. There is no authentication. The port closes when the run ends.
     pub listen: Option<Listen>,
-    /// For node_exporter's textfile collector.
+    /// A file that the supervisor rewrites every 5 seconds, for node_exporter's textfile collector. Its name must end
+    /// in `.prom`. It keeps the last state after the run has ended.
     pub textfile: Option<PathBuf>,
 }
 
+impl MetricsConfig {
+    pub(super) fn check(&self, problems: &mut Problems) {
+        match &self.textfile {
+            None => problems.require(self.listen.is_some(), "[metrics] needs `listen`, such as 9464, or `textfile`"),
+            Some(file) => problems.require(
+                file.extension().is_some_and(|extension| extension == "prom"),
+                "node_exporter reads only names that end in .prom; correct metrics.textfile",
+            ),
+        }
+    }
+}
+
+/// The address on which metrics are served. A bare port means that port on loopback.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Listen(pub SocketAddr);
 
-impl MetricsConfig {
-    pub(super) fn problem(&self) -> Option<String> {
-        let problem = match &self.textfile {
-            None if self.listen.is_none() => "[metrics] needs `listen`, such as 9464, or `textfile`",
-            Some(file) if file.extension().is_none_or(|ending| ending != "prom") => {
-                "node_exporter reads only names that end in .prom; correct metrics.textfile"
-            }
-            _ => return None,
-        };
-        Some(problem.to_owned())
-    }
-}
+serde_as_text!(Listen);
 
 impl FromStr for Listen {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let port = text.trim().trim_start_matches("localhost").trim_start_matches(':').parse::<u16>();
-        let address =
-            port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.trim().parse::<SocketAddr>());
-        let wrong = || format!("`{text}` is nothing to listen on; write a port, such as 9464, or \"0.0.0.0:9464\"");
-        address.ok().filter(|address| address.port() != 0).map(Self).ok_or_else(wrong)
+        let trimmed = text.trim();
+        let address = match trimmed.trim_start_matches("localhost").trim_start_matches(':').parse::<u16>() {
+            Ok(port) => Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, port))),
+            Err(_) => trimmed.parse::<SocketAddr>(),
+        };
+        match address {
+            Ok(address) if address.port() != 0 => Ok(Self(address)),
+            _ => Err(format!("`{text}` is nothing to listen on; write a port, such as 9464, or \"0.0.0.0:9464\"")),
+        }
     }
 }
 

@@ -1,8 +1,10 @@
-//! From text and `--set` overrides to a [`Config`], or to an error that shows the line and the fix.
+//! Turns the text of a config and its `--set` overrides into a [`Config`], or into an error that shows the fix.
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
@@ -10,9 +12,13 @@ use toml::{Table, Value};
 use super::{Config, validate};
 use crate::text;
 
+/// What word processors and Chinese input methods put in place of ASCII quotes, punctuation and spaces.
+const LOOKALIKES: [char; 8] = ['“', '”', '‘', '’', '＝', '，', '\u{a0}', '\u{3000}'];
+
 /// One `--set key=value`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Override {
+    /// The key with its tables, such as `stop.timeout`.
     pub key: String,
     value: String,
 }
@@ -31,38 +37,50 @@ impl FromStr for Override {
 }
 
 impl Override {
-    /// Whether it can change where the run's state is.
+    /// Whether this override can change the folder that holds the run's state.
     pub fn moves_the_run(&self) -> bool {
         ["workdir", "runtime_dir"].contains(&self.key.as_str())
     }
 
-    /// The value is TOML where that reads as a list, a table, a whole number, a weight or a boolean, and otherwise text.
+    /// Sets the key in `root`, and creates the tables above it if they are missing.
     fn apply(&self, root: &mut Table) -> Result<(), String> {
-        let is_text = self.key == "name" || (self.key.starts_with("job.env.") && !self.value.starts_with(['"', '\'']));
-        let value = match self.value.parse::<Value>() {
-            Ok(value @ Value::String(_)) => value,
-            Ok(value @ (Value::Array(_) | Value::Table(_) | Value::Integer(_) | Value::Boolean(_))) if !is_text => {
-                value
-            }
-            Ok(value @ Value::Float(_)) if self.key.starts_with("data.mix.") => value,
-            _ => Value::String(self.value.clone()),
-        };
         let (tables, last) = self.key.rsplit_once('.').unwrap_or(("", &self.key));
         let mut table = root;
         for name in tables.split('.').filter(|name| !name.is_empty()) {
             let entry = table.entry(name).or_insert_with(|| Value::Table(Table::new()));
             table = entry.as_table_mut().ok_or_else(|| format!("--set {}: `{name}` is not a table", self.key))?;
         }
-        table.insert(last.to_owned(), value);
+        table.insert(last.to_owned(), self.toml_value());
         Ok(())
+    }
+
+    /// Reads the value as TOML if it is a quoted string, a list, a table, an integer or a boolean. Anything else is
+    /// kept as it was typed, so that `1h` needs no quotes and `3.10` does not become `3.1`.
+    fn toml_value(&self) -> Value {
+        let is_quoted = self.value.starts_with(['"', '\'']);
+        let is_always_text = self.key == "name" || (self.key.starts_with("job.env.") && !is_quoted);
+        match self.value.parse::<Value>() {
+            Ok(value @ Value::String(_)) => value,
+            Ok(value @ (Value::Array(_) | Value::Table(_) | Value::Integer(_) | Value::Boolean(_)))
+                if !is_always_text =>
+            {
+                value
+            }
+            // The weights of the mix are the only keys that take a fraction.
+            Ok(value @ Value::Float(_)) if self.key.starts_with("data.mix.") => value,
+            _ => Value::String(self.value.clone()),
+        }
     }
 }
 
+/// Parses and validates a config. Its paths are still as the user wrote them.
 pub fn parse(text: &str, overrides: &[Override]) -> Result<Config, String> {
     let mut table: Table = text.parse().map_err(|error| explain(&error))?;
-    overrides.iter().try_for_each(|change| change.apply(&mut table))?;
+    for change in overrides {
+        change.apply(&mut table)?;
+    }
     let config = Config::deserialize(table).map_err(|error| {
-        // Only the file itself has lines to show.
+        // This error has no line number. If the file alone has the same error, parsing it again gives the line.
         match toml::from_str::<Config>(text) {
             Err(in_file) if overrides.is_empty() || in_file.message() == error.message() => explain(&in_file),
             _ => format!("after --set: {}", explain(&error)),
@@ -72,77 +90,116 @@ pub fn parse(text: &str, overrides: &[Override]) -> Result<Config, String> {
     Ok(config)
 }
 
-/// Applies the overrides of one section to that section alone, for commands that do not read the file.
+/// Applies overrides to the one table called `name`, for commands that do not read the config file.
+///
+/// Overrides of other tables are ignored, but an override of a table that does not exist is an error.
 pub fn with_overrides<T: Serialize + DeserializeOwned>(
     name: &str,
     section: &T,
     overrides: &[Override],
 ) -> Result<T, String> {
-    let keys = super::schema();
-    let is_known =
-        |key: &str| key.split('.').next().is_some_and(|top| keys.as_value()["properties"].get(top).is_some());
-    if let Some(Override { key, .. }) = overrides.iter().find(|change| !is_known(&change.key)) {
-        return Err(format!("--set {key}: there is no such key; this command takes those of [{name}]"));
+    let schema = super::schema();
+    for Override { key, .. } in overrides {
+        let top_level_key = key.split('.').next().unwrap_or_default();
+        if schema.as_value()["properties"].get(top_level_key).is_none() {
+            return Err(format!("--set {key}: there is no such key; this command takes those of [{name}]"));
+        }
     }
     let mut root = Table::from_iter([(name.to_owned(), Value::try_from(section).map_err(|error| error.to_string())?)]);
-    overrides.iter().try_for_each(|change| change.apply(&mut root))?;
+    for change in overrides {
+        change.apply(&mut root)?;
+    }
     T::deserialize(root[name].clone()).map_err(|error| format!("after --set: {}", explain(&error)))
 }
 
-/// `workdir` and `runtime_dir`, even from a file that is broken elsewhere: stopping never needs a valid config.
+/// Returns `workdir` and `runtime_dir`, even if the rest of the file is broken. A run can then be found and stopped
+/// without a valid config.
 pub fn locations(text: &str, overrides: &[Override]) -> (PathBuf, PathBuf) {
     let mut table = text.parse::<Table>().unwrap_or_else(|_| {
-        let top = text.lines().take_while(|line| !line.trim_start().starts_with('['));
-        top.filter_map(|line| line.parse::<Table>().ok()).flatten().collect()
+        // Salvage each line above the first table that is valid by itself.
+        let top_lines = text.lines().take_while(|line| !line.trim_start().starts_with('['));
+        top_lines.filter_map(|line| line.parse::<Table>().ok()).flatten().collect()
     });
     for change in overrides {
-        // A bad override is reported by whoever reads the whole config.
+        // A bad override is reported when the whole config is parsed.
         let _ = change.apply(&mut table);
     }
     let path = |key: &str| table.get(key).and_then(Value::as_str).map(PathBuf::from);
     (path("workdir").unwrap_or_default(), path("runtime_dir").unwrap_or_else(super::default_runtime_dir))
 }
 
+/// Rewrites an error of the TOML parser for the user, and adds a hint if the mistake is a common one.
 fn explain(error: &toml::de::Error) -> String {
-    // stderr may be a service's log. The excerpt's lines are those with a margin.
-    let may_hold_a_secret = |line: &str| {
-        line.contains(" | ")
-            && (text::looks_secret(line, line)
-                || line.contains(" env ")
-                || line.contains("://")
-                || line.contains("url"))
-    };
-    let shown: String =
-        error.to_string().lines().filter(|line| !may_hold_a_secret(line)).map(|line| format!("{line}\n")).collect();
-    let without_its_path = |word: &str| {
-        word.split_once("://").map_or(word.to_owned(), |(scheme, _)| format!("{scheme}://{} ", text::HIDDEN))
-    };
-    let shown: String = shown.split_inclusive([' ', '\n']).map(without_its_path).collect();
-    let shown = shown.trim_end().replace("TOML parse error at ", "").replace("unknown field", "unknown key");
-    let shown = shown.replace("missing field", "missing key").replace("unknown variant", "unknown value");
-    let shown =
-        shown.replace("expected u32", "expected a whole number").replace("expected i64", "expected a whole number");
-    let quoted: Vec<&str> = error.message().split('`').skip(1).step_by(2).collect();
-    match quoted.split_first() {
-        Some((typed, valid)) if error.message().starts_with("unknown ") => {
-            match text::nearest(typed, valid.iter().copied()) {
-                Some(nearest) => format!("{shown}\nDid you mean `{nearest}`?"),
-                None => shown,
-            }
-        }
-        _ if shown.contains(['“', '”', '‘', '’', '＝', '，', '\u{a0}', '\u{3000}']) => {
-            format!(
-                "{shown}\nThe line has typographic or full-width characters; retype its quotes, commas and spaces in ASCII."
-            )
-        }
-        _ if error.message().contains("escape") => {
-            format!("{shown}\nWrite a pattern or a path with backslashes in single quotes: 'step (\\d+)'.")
-        }
-        _ => shown,
+    let shown = in_plain_words(&without_secrets(&error.to_string()));
+    match hint(error.message(), &shown) {
+        Some(hint) => format!("{shown}\n{hint}"),
+        None => shown,
     }
 }
 
-/// Another tool's file, in which `.inf` is ordinary.
+/// Drops quoted lines of the config that may hold a secret, and hides URLs. The error may end up in a service's log.
+fn without_secrets(error: &str) -> String {
+    let mut shown = String::new();
+    for line in error.lines() {
+        // The parser prints the config's lines behind a margin, as in `5 | key = value`.
+        let quotes_the_config = line.contains(" | ");
+        let may_be_secret =
+            text::looks_secret(line, line) || line.contains(" env ") || line.contains("://") || line.contains("url");
+        if quotes_the_config && may_be_secret {
+            continue;
+        }
+        for word in format!("{line}\n").split_inclusive(' ') {
+            match word.split_once("://") {
+                Some((scheme, _)) => shown += &format!("{scheme}://{} ", text::HIDDEN),
+                None => shown += word,
+            }
+        }
+    }
+    shown.trim_end().to_owned()
+}
+
+/// Replaces serde's terms and the names of Rust types by words that a user knows.
+fn in_plain_words(error: &str) -> String {
+    static REPLACEMENTS: LazyLock<[(Regex, &str); 7]> = LazyLock::new(|| {
+        [
+            ("TOML parse error at ", ""),
+            ("unknown field", "unknown key"),
+            ("missing field", "missing key"),
+            ("unknown variant", "unknown value"),
+            ("expected struct [A-Za-z]+( with [0-9]+ elements?)?", "expected a table"),
+            ("expected (u16|u32|u64|usize|i64)", "expected a whole number"),
+            ("expected f64", "expected a number"),
+        ]
+        .map(|(pattern, replacement)| (Regex::new(pattern).expect("the pattern is valid"), replacement))
+    });
+    let mut error = error.to_owned();
+    for (pattern, replacement) in REPLACEMENTS.iter() {
+        error = pattern.replace_all(&error, *replacement).into_owned();
+    }
+    error
+}
+
+/// `message` is the parser's own message, and `shown` is the whole error as the user will see it.
+fn hint(message: &str, shown: &str) -> Option<String> {
+    // The message looks like "unknown field `typo`, expected `this` or `that`".
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    if message.starts_with("unknown ")
+        && let Some(typed) = quoted.next()
+    {
+        let nearest = text::nearest(typed, quoted)?;
+        return Some(format!("Did you mean `{nearest}`?"));
+    }
+    let hint = if shown.contains(LOOKALIKES) {
+        "The line has typographic or full-width characters; retype its quotes, commas and spaces in ASCII."
+    } else if message.contains("escape") {
+        "Write a pattern or a path with backslashes in single quotes: 'step (\\d+)'."
+    } else {
+        return None;
+    };
+    Some(hint.to_owned())
+}
+
+/// Parses another tool's YAML file, such as Bridge's `run_config.yaml`. Such files often contain `.inf`.
 pub fn yaml(text: &str) -> Result<serde_json::Value, String> {
     let options = serde_saphyr::options! { non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough };
     // The rest of the error quotes the file, which may hold secrets.
@@ -199,6 +256,32 @@ mod tests {
         assert_eq!((config.name.as_str(), config.job.nproc_per_node), ("7", Some(4)));
         assert_eq!((config.job.env["V"].0.as_str(), config.job.env["L"].0.as_str()), ("3.10", "[0,1]"));
         assert_eq!(config.job.args[1].0, "2");
+    }
+
+    #[test]
+    fn no_error_names_a_rust_type() {
+        assert!(parse("name = 'n'\njob = 1", &[]).unwrap_err().contains("expected a table"));
+
+        let rust_type = Regex::new(r"\b(struct|enum|[uif](8|16|32|64|size)|[A-Z][a-z]+[A-Z]\w+)\b").unwrap();
+        // Each template is a config with `@` in the place of one value, and comes with that value's schema.
+        let mut pending = vec![(String::new(), crate::config::schema().to_value())];
+        while let Some((template, schema)) = pending.pop() {
+            for wrong in ["-1", "1.5", "'x'", "[]", "[1]", "[[]]", "{}", "{ a = 'x' }"] {
+                let error = parse(&template.replace('@', wrong), &[]).err().unwrap_or_default();
+                assert!(!rust_type.is_match(&error), "{error}");
+            }
+            if let Some(items) = schema.get("items") {
+                pending.push((template.replace('@', "[@]"), items.clone()));
+            }
+            for (key, below) in schema["properties"].as_object().into_iter().flatten() {
+                let template = if template.is_empty() {
+                    format!("{key} = @")
+                } else {
+                    template.replace('@', &format!("{{ {key} = @ }}"))
+                };
+                pending.push((template, below.clone()));
+            }
+        }
     }
 
     #[test]

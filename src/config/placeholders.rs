@@ -1,4 +1,6 @@
-//! `{{checkpoints.dir}}` and `{{data.*}}`, each in the form that its place in the job's line needs.
+//! Expands `{{checkpoints.dir}}` and `{{data.*}}` in the job's arguments and variables.
+//!
+//! A placeholder takes the form that its position needs: plain text, several arguments, or a value in Hydra's syntax.
 
 use std::path::{Path, PathBuf};
 
@@ -14,132 +16,168 @@ pub const BLEND_PER_SPLIT: &str = "{{data.blend_per_split}}";
 pub const BLEND_FILE: &str = "{{data.blend_file}}";
 pub const CACHE: &str = "{{data.cache}}";
 const ALL: [&str; 6] = [CHECKPOINTS_DIR, BLEND, VALIDATION, BLEND_PER_SPLIT, BLEND_FILE, CACHE];
-/// The kernel's limit on one argument.
-const LONGEST_WORD: usize = (128 << 10) - 1;
+/// The kernel's limit on the length of one argument.
+const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 
-/// The data as it was prepared. The job sees each path as the host does.
+/// The prepared data, from which the `{{data.*}}` placeholders get their values. Each path is the same for the job as
+/// on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Blend {
+    /// The weight and the prefix of each training dataset.
     pub train: Vec<(f64, PathBuf)>,
+    /// The weight and the prefix of each validation dataset.
     pub valid: Vec<(f64, PathBuf)>,
+    /// The JSON file that lists both splits, for `{{data.blend_file}}`.
     pub file: PathBuf,
+    /// The folder for Megatron's index cache, for `{{data.cache}}`.
     pub cache: PathBuf,
-    /// What a container needs mounted to read the data and the tokenizer.
+    /// The folders that a container must mount to read the data and the tokenizer.
     pub folders: Vec<PathBuf>,
-    /// Of the training data's names, indexes and weights, wherever it lies.
+    /// A hash of the training data's names, indexes and weights. It does not change when the data is moved.
     pub digest: String,
 }
 
 impl Blend {
-    /// Stands for data that a check comes before.
+    /// A stand-in name for the data, for a check that runs before the data has been prepared.
     pub const NOT_PREPARED: &str = "not-prepared-yet";
 
+    /// The prefixes of both splits.
     pub fn prefixes(&self) -> impl Iterator<Item = &Path> {
         self.train.iter().chain(&self.valid).map(|(_, prefix)| prefix.as_path())
     }
 
-    /// As Megatron's `--data-path` takes them.
+    /// A split as arguments of Megatron's `--data-path`: weights and prefixes in turn, or one prefix with no weight.
     pub fn words(split: &[(f64, PathBuf)]) -> Vec<String> {
-        let pair = |(weight, prefix): &(f64, PathBuf)| [format!("{weight:?}"), prefix.display().to_string()];
-        split.iter().flat_map(pair).skip(usize::from(split.len() == 1)).collect()
+        if let [(_, prefix)] = split {
+            return vec![prefix.display().to_string()];
+        }
+        split.iter().flat_map(|(weight, prefix)| [format!("{weight:?}"), prefix.display().to_string()]).collect()
     }
 }
 
-/// One word of the command line. A list that stands alone becomes as many arguments as it has words.
-pub fn arguments(config: &Config, word: &str) -> Result<Vec<String>, String> {
-    let plain = expand(config, word, false)?;
-    // Bridge and VeRL read `a.b=value` with Hydra, whose grammar rejects most characters, Chinese included, outside quotes.
-    let is_key = |key: &str| key.contains('.') && !key.starts_with('-') && !key.contains(' ');
-    let for_hydra = word.split_once('=').filter(|(key, value)| {
-        matches!(config.job.framework, FrameworkName::MegatronBridge | FrameworkName::Verl)
-            && is_key(key)
-            && ALL.iter().any(|name| value.starts_with(name))
-    });
-    let words = match (for_hydra, &config.blend, word) {
-        (_, Some(blend), BLEND) => Blend::words(&blend.train),
-        (_, Some(blend), VALIDATION) => Blend::words(&blend.valid),
-        (Some((key, BLEND)), Some(blend), _) if key.ends_with(".blend") => {
-            vec![format!("{key}={}", hydra_list(&blend.train))]
+/// Expands one argument of the job. A list placeholder that stands alone becomes several arguments.
+pub fn arguments(config: &Config, arg: &str) -> Result<Vec<String>, String> {
+    // This also refuses placeholders that are unknown, or that the config gives no value.
+    let without_data = expand(config, None, arg)?;
+    if let Some(blend) = &config.blend {
+        match arg {
+            BLEND => return Ok(Blend::words(&blend.train)),
+            VALIDATION => return Ok(Blend::words(&blend.valid)),
+            _ => {}
         }
-        (Some((_, value)), None, _) if value.starts_with("{{data.") => vec![plain],
-        (Some((key, value)), ..) if value != BLEND_PER_SPLIT => {
-            vec![format!("{key}={}", hydra_text(&text(config, value)?))]
-        }
-        _ => vec![text(config, word)?],
+    }
+    let Some((key, value)) = as_hydra_override(config, arg) else {
+        return Ok(vec![text(config, arg)?]);
     };
-    Ok(words)
+    let expanded = match &config.blend {
+        Some(blend) if value == BLEND && key.ends_with(".blend") => format!("{key}={}", hydra_list(&blend.train)),
+        None if value.starts_with("{{data.") => without_data,
+        // Its value is in Hydra's syntax already.
+        _ if value == BLEND_PER_SPLIT => text(config, arg)?,
+        _ => format!("{key}={}", hydra_string(&text(config, value)?)),
+    };
+    Ok(vec![expanded])
 }
 
-pub fn text(config: &Config, word: &str) -> Result<String, String> {
-    expand(config, word, true)
+/// Expands the placeholders in plain text, such as the value of a variable.
+pub fn text(config: &Config, template: &str) -> Result<String, String> {
+    expand(config, config.blend.as_ref(), template)
 }
 
-/// Until the data is prepared, its placeholders stay as they are.
-fn expand(config: &Config, word: &str, with_data: bool) -> Result<String, String> {
-    let mut pieces = word.split("{{");
+/// Splits an argument like `a.b={{placeholder}}` into its key and value, if the framework will parse it with Hydra.
+fn as_hydra_override<'a>(config: &Config, arg: &'a str) -> Option<(&'a str, &'a str)> {
+    let (key, value) = arg.split_once('=')?;
+    let uses_hydra = matches!(config.job.framework, FrameworkName::MegatronBridge | FrameworkName::Verl);
+    let is_hydra_key = key.contains('.') && !key.starts_with('-') && !key.contains(' ');
+    let starts_with_placeholder = ALL.iter().any(|placeholder| value.starts_with(placeholder));
+    (uses_hydra && is_hydra_key && starts_with_placeholder).then_some((key, value))
+}
+
+/// Replaces each placeholder in `template`. With no `blend`, the data's placeholders are checked and left as they are.
+fn expand(config: &Config, blend: Option<&Blend>, template: &str) -> Result<String, String> {
+    let mut pieces = template.split("{{");
     let mut expanded = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        // Other uses of double braces, such as a chat template, are the job's own.
-        let is_ours = |(name, _): &(&str, &str)| {
-            ["checkpoint", "ckpt", "data."].iter().any(|start| name.trim().starts_with(start))
-        };
-        match piece.split_once("}}").filter(is_ours) {
-            Some((name, rest)) => {
-                let placeholder = format!("{{{{{name}}}}}");
-                let blend = config.blend.as_ref().filter(|_| with_data);
-                expanded += &(value(config, blend, &placeholder)?.unwrap_or(placeholder) + rest);
-            }
-            None => expanded += &format!("{{{{{piece}"),
+        if let Some((name, rest)) = piece.split_once("}}")
+            && is_meant_for_trainctl(name)
+        {
+            let placeholder = ["{{", name, "}}"].concat();
+            expanded += &value_of(config, blend, &placeholder)?.unwrap_or(placeholder);
+            expanded += rest;
+        } else {
+            expanded += "{{";
+            expanded += piece;
         }
     }
-    if expanded.len() > LONGEST_WORD {
-        return Err(format!("`{word:.60}` is over 128 KiB, too long for one argument; pass the data as {BLEND_FILE}"));
+    if expanded.len() > MAX_ARGUMENT_BYTES {
+        return Err(format!(
+            "`{template:.60}` is over 128 KiB, too long for one argument; pass the data as {BLEND_FILE}"
+        ));
     }
     Ok(expanded)
 }
 
-fn value(config: &Config, blend: Option<&Blend>, placeholder: &str) -> Result<Option<String>, String> {
-    let joined = |split: &[(f64, PathBuf)]| match Blend::words(split) {
-        words if words.iter().any(|word| word.contains(char::is_whitespace)) => Err(format!(
-            "a path of the data has a space, so {placeholder} must be an argument of its own; or use {BLEND_PER_SPLIT}"
-        )),
-        words => Ok(words.join(" ")),
-    };
-    let has_validation =
-        config.data.as_ref().is_some_and(|data| !data.validation.is_empty() || data.manifest.is_some());
-    let no_validation = || Err(format!("{VALIDATION} needs data.validation"));
-    let value = match (placeholder, blend) {
-        (CHECKPOINTS_DIR, _) => match &config.checkpoints.dir {
-            Some(dir) => Ok(dir.display().to_string()),
-            None => Err(format!("{CHECKPOINTS_DIR} needs `dir` under [checkpoints]")),
-        },
-        _ if !ALL.contains(&placeholder) => Err(format!(
-            "there is no placeholder {placeholder}. Did you mean {}?",
-            text::nearest(placeholder, ALL).unwrap_or_default()
-        )),
-        _ if config.data.is_none() => Err(format!("{placeholder} needs a [data] table")),
-        (VALIDATION, _) if !has_validation || config.blend.as_ref().is_some_and(|blend| blend.valid.is_empty()) => {
-            no_validation()
-        }
-        (_, None) => return Ok(None),
-        (BLEND, Some(blend)) => joined(&blend.train),
-        (VALIDATION, Some(blend)) => joined(&blend.valid),
-        (BLEND_PER_SPLIT, Some(blend)) => {
-            Ok(format!("[{},{},null]", hydra_list(&blend.train), hydra_list(&blend.valid)))
-        }
-        (BLEND_FILE, Some(blend)) => Ok(blend.file.display().to_string()),
-        (_, Some(blend)) => Ok(blend.cache.display().to_string()),
-    };
-    value.map(Some)
+/// Whether a name in double braces is one of trainctl's placeholders, or a likely misspelling of one. Other uses of
+/// double braces, such as a chat template, belong to the job.
+fn is_meant_for_trainctl(name: &str) -> bool {
+    ["checkpoint", "ckpt", "data."].iter().any(|start| name.trim().starts_with(start))
 }
 
-fn hydra_text(value: &str) -> String {
+/// The text that a placeholder stands for, or `None` if that needs a `blend` and there is none.
+fn value_of(config: &Config, blend: Option<&Blend>, placeholder: &str) -> Result<Option<String>, String> {
+    if placeholder == CHECKPOINTS_DIR {
+        return match &config.checkpoints.dir {
+            Some(dir) => Ok(Some(dir.display().to_string())),
+            None => Err(format!("{CHECKPOINTS_DIR} needs `dir` under [checkpoints]")),
+        };
+    }
+    if !ALL.contains(&placeholder) {
+        let nearest = text::nearest(placeholder, ALL).unwrap_or_default();
+        return Err(format!("there is no placeholder {placeholder}. Did you mean {nearest}?"));
+    }
+    let Some(data) = &config.data else {
+        return Err(format!("{placeholder} needs a [data] table"));
+    };
+    if placeholder == VALIDATION {
+        // Another tool's manifest may list validation data, which shows only once the data is prepared.
+        let may_have_some = !data.validation.is_empty() || data.manifest.is_some();
+        let none_was_found = config.blend.as_ref().is_some_and(|blend| blend.valid.is_empty());
+        if !may_have_some || none_was_found {
+            return Err(format!("{VALIDATION} needs data.validation"));
+        }
+    }
+    let Some(blend) = blend else { return Ok(None) };
+    let value = match placeholder {
+        BLEND => joined_with_spaces(&blend.train, placeholder)?,
+        VALIDATION => joined_with_spaces(&blend.valid, placeholder)?,
+        BLEND_PER_SPLIT => format!("[{},{},null]", hydra_list(&blend.train), hydra_list(&blend.valid)),
+        BLEND_FILE => blend.file.display().to_string(),
+        // Only `CACHE` is left.
+        _ => blend.cache.display().to_string(),
+    };
+    Ok(Some(value))
+}
+
+/// A split as one string. Fails if a path has a space, at which the job would split it.
+fn joined_with_spaces(split: &[(f64, PathBuf)], placeholder: &str) -> Result<String, String> {
+    let args = Blend::words(split);
+    if args.iter().any(|arg| arg.contains(char::is_whitespace)) {
+        return Err(format!(
+            "a path of the data has a space, so {placeholder} must be an argument of its own; or use {BLEND_PER_SPLIT}"
+        ));
+    }
+    Ok(args.join(" "))
+}
+
+/// Quotes a string if necessary. Outside quotes, Hydra's grammar rejects most characters, including Chinese ones.
+fn hydra_string(value: &str) -> String {
     let is_plain = value.chars().all(|character| character.is_ascii_alphanumeric() || "/_-+.@:%".contains(character));
     if is_plain { value.to_owned() } else { format!("'{}'", value.replace('\'', "\\'")) }
 }
 
+/// A split as Bridge's `blend` takes it: `[[prefixes],[weights]]`.
 fn hydra_list(split: &[(f64, PathBuf)]) -> String {
-    let prefixes: Vec<String> = split.iter().map(|(_, prefix)| hydra_text(&prefix.to_string_lossy())).collect();
+    let prefixes: Vec<String> = split.iter().map(|(_, prefix)| hydra_string(&prefix.to_string_lossy())).collect();
     let weights: Vec<String> = split.iter().map(|(weight, _)| format!("{weight:?}")).collect();
     match prefixes.as_slice() {
         [] => "null".to_owned(),
@@ -154,7 +192,8 @@ mod tests {
 
     fn config(prefix: &str) -> Config {
         let text = "name = 'n'\n[job]\nscript = 'a.py'\n[data]\nprefixes = ['a']\nvalidation = ['v']";
-        let (train, valid) = (vec![(0.75, prefix.into()), (0.25, "/b".into())], vec![(1.0, "/v".into())]);
+        let train = vec![(0.75, prefix.into()), (0.25, "/b".into())];
+        let valid = vec![(1.0, "/v".into())];
         let blend = Some(Blend { train, valid, cache: "/缓存".into(), ..Blend::default() });
         Config { blend, ..crate::config::parse(text, &[]).unwrap() }
     }

@@ -1,4 +1,4 @@
-//! `[plan]`
+//! The `[plan]` table: the model, the hardware and the batch for which a parallel layout is planned.
 
 use std::path::PathBuf;
 
@@ -7,31 +7,33 @@ use serde::{Deserialize, Serialize};
 
 use super::Count;
 
-/// The keys are the options of `trainctl plan`, which override them.
+// Each field is both a key and an option of `trainctl plan`, so its doc comment is also the option's help.
+/// The `[plan]` table. The options of `trainctl plan` override its keys.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::Args)]
 #[serde(deny_unknown_fields, default)]
 pub struct PlanConfig {
-    /// A model's TOML, a Hugging Face config.json, a checkpoint's run_config.yaml, or msadvisor's train.json
+    /// The file that describes the model: a TOML file, a Hugging Face config.json, a checkpoint's run_config.yaml, or
+    /// msadvisor's train.json.
     pub model: Option<PathBuf>,
-    /// A preset such as H200, or a TOML file of figures
+    /// The kind of device: a preset such as H200, or a TOML file with its specifications.
     #[arg(long)]
     pub hardware: Option<String>,
-    /// In all nodes together
+    /// The number of devices on all nodes together. The default is the number of the job's ranks.
     #[arg(long, visible_alias = "gpus", value_name = "N")]
     pub devices: Option<u64>,
-    /// Sequences in a step
+    /// The number of sequences in one training step.
     #[arg(long, value_name = "N")]
     pub global_batch: Option<u64>,
-    /// Tokens in a sequence
+    /// The number of tokens in one sequence.
     #[arg(long, visible_alias = "seq", value_name = "N")]
     pub sequence_length: Option<u64>,
-    /// The run's length, such as 200B, for the days that it takes
+    /// The number of tokens to train on, such as 200B, from which the run's length in days is estimated.
     #[arg(long, value_name = "COUNT")]
     pub tokens: Option<Count>,
-    /// The layers' matrix products are in FP8
+    /// Assume that the layers' matrix multiplications run in FP8.
     #[arg(long)]
     pub fp8: bool,
-    /// Judge this one, such as tp=2,pp=4,micro_batch=1
+    /// One layout to evaluate, such as tp=2,pp=4,micro_batch=1.
     #[arg(long)]
     pub layout: Option<String>,
 }

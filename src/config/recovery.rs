@@ -1,4 +1,4 @@
-//! The keys for a run that nobody watches: `[restart]`, `[watchdog]` and `[[signature]]`.
+//! The `[restart]`, `[watchdog]` and `[[signature]]` tables: how an unattended run recovers from failures.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,13 +9,23 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::HumanDuration;
+use super::problems::Problems;
+use super::values::serde_as_text;
 
+/// The `[restart]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct RestartConfig {
+    /// How many restarts in a row are allowed without progress, which means a checkpoint past the furthest so far.
+    /// After that, the run fails. `0` turns restarts off.
     pub max_without_progress: u32,
+    /// The wait before the second restart in a row. The first restart is immediate, and each one after the second waits
+    /// twice as long as the one before.
     pub backoff: HumanDuration,
+    /// The limit up to which that wait is doubled.
     pub max_backoff: HumanDuration,
+    /// Resumes the job after it exits for Megatron's `exit_interval` or `exit_duration_in_mins`. Otherwise such an exit
+    /// leaves the run `stopped`.
     pub after_planned_exit: bool,
 }
 
@@ -31,21 +41,35 @@ impl Default for RestartConfig {
 }
 
 impl RestartConfig {
-    /// `number` counts from 1 since the last progress.
+    /// The wait before a restart. `number` is 1 for the first restart since the run last made progress.
     pub fn delay(&self, number: u32) -> Duration {
-        let doubled = |times| self.backoff.0.saturating_mul(2_u32.saturating_pow(times));
-        number.checked_sub(2).map_or(Duration::ZERO, doubled).min(self.max_backoff.0.max(self.backoff.0))
+        if number < 2 {
+            return Duration::ZERO;
+        }
+        let longest = self.max_backoff.0.max(self.backoff.0);
+        self.backoff.0.saturating_mul(2_u32.saturating_pow(number - 2)).min(longest)
     }
 }
 
+/// The `[watchdog]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct WatchdogConfig {
+    /// How long a step may take before the job counts as hung. `"auto"` allows 10 times the slowest step so far, and
+    /// has similar limits for start-up, saves and evaluations. A duration replaces the limit for a step, and raises the
+    /// other limits to at least that duration. `"off"` turns all of the limits off.
     pub stall_timeout: StallTimeout,
-    /// No learnt limit is shorter.
+    /// The shortest limit that `"auto"` sets. The watchdog's other fixed times scale with it. At the default, start-up
+    /// gets at least 30 minutes, and a phase that has not been timed yet gets 2 hours.
     pub floor: HumanDuration,
+    /// What to do about a hung job. `"restart"` kills and restarts it. `"alert"` sends an alert and leaves it running.
     pub on_hang: OnHang,
+    /// What to do when the loss stays NaN. `"alert"` sends an alert and lets the job run. `"rollback"` kills the job
+    /// and restarts it from a checkpoint before the NaN.
     pub on_nan: OnBadLoss,
+    /// What to do when the loss spikes or collapses. `"alert"` sends an alert and lets the job run. `"rollback"`
+    /// restarts the job from a checkpoint before the spike, once the spike has lasted 20 logged steps. Each spike is
+    /// rolled back only once.
     pub on_spike: OnBadLoss,
 }
 
@@ -62,21 +86,26 @@ impl Default for WatchdogConfig {
 }
 
 impl WatchdogConfig {
-    pub(super) fn problem(&self) -> Option<String> {
-        let is_zero =
-            self.floor.0.is_zero() || self.stall_timeout == StallTimeout::After(HumanDuration(Duration::ZERO));
-        let problem =
-            "watchdog.stall_timeout and watchdog.floor must be more than 0; stall_timeout = \"off\" turns it off";
-        is_zero.then(|| problem.to_owned())
+    pub(super) fn check(&self, problems: &mut Problems) {
+        if self.floor.0.is_zero() || self.stall_timeout == StallTimeout::After(HumanDuration(Duration::ZERO)) {
+            problems.add(
+                "watchdog.stall_timeout and watchdog.floor must be more than 0; stall_timeout = \"off\" turns it off",
+            );
+        }
     }
 }
 
+/// The values of `watchdog.stall_timeout`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StallTimeout {
+    /// The limits follow from how long each phase has taken so far.
     Auto,
     Off,
+    /// A fixed limit for a step.
     After(HumanDuration),
 }
+
+serde_as_text!(StallTimeout);
 
 impl FromStr for StallTimeout {
     type Err = String;
@@ -95,11 +124,12 @@ impl fmt::Display for StallTimeout {
         match self {
             Self::Auto => f.write_str("auto"),
             Self::Off => f.write_str("off"),
-            Self::After(span) => span.fmt(f),
+            Self::After(limit) => limit.fmt(f),
         }
     }
 }
 
+/// The values of `watchdog.on_hang`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum OnHang {
@@ -107,6 +137,7 @@ pub enum OnHang {
     Alert,
 }
 
+/// The values of `watchdog.on_nan` and `watchdog.on_spike`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum OnBadLoss {
@@ -114,29 +145,33 @@ pub enum OnBadLoss {
     Rollback,
 }
 
-/// A line that explains a death. What it leaves out comes from its class.
+/// A log message that explains a failure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SignatureConfig {
+    /// The failure class to report: a built-in class, such as `"nccl_timeout"`, or a name of your own.
     pub class: String,
+    /// A regular expression that is searched for in each line of the log.
     pub pattern: String,
+    /// Whether the job is restarted after this failure. `false` fails the run at once. The default is that of the
+    /// class, and a class of your own is restarted.
     pub retry: Option<bool>,
+    /// Advice that `trainctl explain` and alerts show with the failure. The default is that of the class.
     pub remedy: Option<String>,
 }
 
 impl SignatureConfig {
-    pub(super) fn problem(&self) -> Option<String> {
+    pub(super) fn check(&self, problems: &mut Problems) {
         let class = &self.class;
         match Regex::new(&self.pattern) {
-            Err(error) => Some(format!("the [[signature]] for {class} is not a regular expression: {error}")),
+            Err(error) => problems.add(format!("the [[signature]] for {class} is not a regular expression: {error}")),
             Ok(regex) if regex.is_match("") => {
-                Some(format!("the [[signature]] for {class} matches any line; narrow it"))
+                problems.add(format!("the [[signature]] for {class} matches any line; narrow it"));
             }
-            Ok(_) if ["", "none"].contains(&class.trim()) => Some(
-                "a [[signature]] needs the class of its failure, such as \"nccl_timeout\" or one of your own"
-                    .to_owned(),
+            Ok(_) => problems.require(
+                !matches!(class.trim(), "" | "none"),
+                "a [[signature]] needs the class of its failure, such as \"nccl_timeout\" or one of your own",
             ),
-            Ok(_) => None,
         }
     }
 }

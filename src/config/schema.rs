@@ -1,12 +1,17 @@
-//! The config's JSON Schema, for editors.
+//! The config's JSON Schema, which `trainctl schema` prints for editors. The reference page is generated from it too.
 
 use std::borrow::Cow;
 
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
-use super::*;
+use super::data::Source;
+use super::{
+    BindMount, Config, Count, Gpus, Host, HumanDuration, HumanTime, Listen, Scalar, ShardRanges, Signal, Size,
+    StallTimeout,
+};
 
+/// The schema of `trainctl.toml`, with every table written out in place. The descriptions are the doc comments.
 pub fn schema() -> Schema {
     SchemaSettings::draft07()
         .with(|settings| settings.inline_subschemas = true)
@@ -14,8 +19,8 @@ pub fn schema() -> Schema {
         .into_root_schema_for::<Config>()
 }
 
-/// For the values that are read by hand.
-macro_rules! written_as {
+/// Implements `JsonSchema` for types that have their own parser. A `title` is the name of the type in the reference.
+macro_rules! schemas {
     ($($name:ty => $schema:tt),* $(,)?) => {$(
         impl JsonSchema for $name {
             fn schema_name() -> Cow<'static, str> {
@@ -29,22 +34,33 @@ macro_rules! written_as {
     )*};
 }
 
-written_as!(
-    Scalar => { "type": ["string", "integer", "boolean"] },
-    HumanDuration => { "type": ["string", "integer"], "examples": ["90s", "30m", "7d"] },
-    Size => { "type": ["string", "integer"], "examples": ["16GB", "512MiB"] },
-    Count => { "type": ["string", "integer"], "examples": ["200B", "1.5T"] },
-    ShardRanges => { "type": ["string", "integer"], "examples": ["0-49"] },
-    Signal => { "type": ["string", "integer"], "examples": ["SIGINT", "SIGTERM", "SIGUSR1"] },
-    BindMount => { "type": "string", "examples": ["/data", "/host:/container:ro"] },
-    Host => { "type": "string", "examples": ["node1", "me@node1:22", "tcp://node1:2376"] },
-    HumanTime => { "type": "string" },
-    Listen => { "type": ["string", "integer"], "examples": [9464, "0.0.0.0:9464"] },
-    StallTimeout => { "type": ["string", "boolean"], "examples": ["auto", "off", "30m"] },
-    Gpus => { "anyOf": [{ "enum": ["all", "none"] }, { "type": "array", "items": { "type": ["string", "integer"] } }] },
-    data::Source => {
+schemas!(
+    Scalar => { "title": "string", "type": ["string", "integer", "boolean"] },
+    HumanDuration => { "title": "duration", "type": ["string", "integer"], "examples": ["90s", "30m", "7d"] },
+    Size => { "title": "size", "type": ["string", "integer"], "examples": ["16GB", "512MiB"] },
+    Count => { "title": "count", "type": ["string", "integer"], "examples": ["200B", "1.5T"] },
+    ShardRanges => { "title": "range", "type": ["string", "integer"], "examples": ["0-49"] },
+    Signal => { "title": "signal", "type": ["string", "integer"], "examples": ["SIGINT", "SIGTERM", "SIGUSR1"] },
+    BindMount => { "title": "mount", "type": "string", "examples": ["/data", "/host:/container:ro"] },
+    Host => { "title": "host", "type": "string", "examples": ["node1", "me@node1:22", "tcp://node1:2376"] },
+    HumanTime => { "title": "time", "type": "string" },
+    Listen => { "title": "port or address", "type": ["string", "integer"], "examples": [9464, "0.0.0.0:9464"] },
+    StallTimeout => {
+        "title": "duration, \"auto\" or \"off\"",
+        "type": ["string", "boolean"],
+        "examples": ["auto", "off", "30m"],
+    },
+    Gpus => {
+        "title": "\"all\", \"none\" or a list",
+        "anyOf": [{ "enum": ["all", "none"] }, { "type": "array", "items": { "type": ["string", "integer"] } }],
+    },
+    Source => {
+        "title": "path",
         "type": ["string", "object"],
-        "properties": { "path": { "type": "string" }, "category": { "type": ["string", "integer"] } },
+        "properties": {
+            "path": { "description": "A file, a folder or a glob.", "type": "string" },
+            "category": { "description": "The category of all data at this path.", "type": ["string", "integer"] },
+        },
         "required": ["path"],
         "additionalProperties": false,
     },

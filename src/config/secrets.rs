@@ -1,63 +1,101 @@
-//! Hides what may be a secret, in a config that others will read.
+//! Hides the values of a config that may be secrets, so that it can be stored where other people can read it.
 
 use super::{Config, Scalar};
 use crate::text;
 
 impl Config {
-    /// A copy that is fit for the journal: any variable may hold a secret.
+    /// A copy that is safe to write to the journal.
     pub fn without_secrets(&self) -> Self {
         let mut config = self.clone();
-        config.job.env.values_mut().for_each(|value| *value = Scalar(text::HIDDEN.to_owned()));
-        for url in config.download.iter_mut().filter_map(|download| download.url.as_mut()) {
-            if url.contains(['?', '@']) {
-                text::HIDDEN.clone_into(url);
+        // Any variable may hold a secret, whatever its name.
+        for value in config.job.env.values_mut() {
+            hide(&mut value.0);
+        }
+        for download in &mut config.download {
+            // A query may be a signature, and `user:password@` is a login.
+            if let Some(url) = &mut download.url
+                && url.contains(['?', '@'])
+            {
+                hide(url);
             }
         }
         for alert in &mut config.alert {
-            let words = alert.command.iter_mut().skip(1).map(|word| &mut word.0);
-            alert
-                .url
-                .iter_mut()
-                .chain(&mut alert.secret)
-                .chain(words)
-                .for_each(|secret| text::HIDDEN.clone_into(secret));
+            for secret in [&mut alert.url, &mut alert.secret].into_iter().flatten() {
+                hide(secret);
+            }
+            for arg in alert.command.iter_mut().skip(1) {
+                hide(&mut arg.0);
+            }
         }
-        config
-            .heartbeat
-            .iter_mut()
-            .flat_map(|heartbeat| &mut heartbeat.url)
-            .for_each(|url| text::HIDDEN.clone_into(url));
+        if let Some(heartbeat) = &mut config.heartbeat
+            && let Some(url) = &mut heartbeat.url
+        {
+            hide(url);
+        }
         for (name, value) in config.prewarm.iter_mut().flat_map(|prewarm| &mut prewarm.options) {
             if text::looks_secret(name, "") || value.is_table() {
                 *value = text::HIDDEN.into();
             }
         }
-        let job = &mut config.job;
-        let steps = config.prepare.iter_mut().map(|step| &mut step.command);
-        let of_slurm = config.slurm.iter_mut().flat_map(|slurm| [&mut slurm.sbatch_args, &mut slurm.srun_args]);
-        let lines = job.command.iter_mut().chain([&mut job.args, &mut job.torchrun_args]).chain(of_slurm).chain(steps);
-        lines.chain(config.prewarm.iter_mut().map(|prewarm| &mut prewarm.command)).for_each(|line| hide_secrets(line));
+        for args in config.argument_lists() {
+            hide_secret_arguments(args);
+        }
         config
+    }
+
+    /// The lists of command-line arguments in which only some values are secret.
+    fn argument_lists(&mut self) -> Vec<&mut Vec<Scalar>> {
+        let mut lists = vec![&mut self.job.args, &mut self.job.torchrun_args];
+        if let Some(command) = &mut self.job.command {
+            lists.push(command);
+        }
+        if let Some(slurm) = &mut self.slurm {
+            lists.extend([&mut slurm.sbatch_args, &mut slurm.srun_args]);
+        }
+        lists.extend(self.prepare.iter_mut().map(|prepare| &mut prepare.command));
+        lists.extend(self.prewarm.iter_mut().map(|prewarm| &mut prewarm.command));
+        lists
     }
 }
 
-/// A word may be a whole line for a shell.
-fn hide_secrets(line: &mut [Scalar]) {
-    let mut follows_a_flag = false;
-    let mut hide = |piece: &str| {
-        let is_a_flag = piece.starts_with('-') && !piece.contains('=');
-        let is_its_value =
-            std::mem::replace(&mut follows_a_flag, is_a_flag && text::looks_secret(piece, "")) && !is_a_flag;
-        match piece.split_once('=') {
-            _ if is_its_value => text::HIDDEN.to_owned(),
-            Some((name, value)) if text::looks_secret(name, value) => format!("{name}={}", text::HIDDEN),
-            _ => piece.to_owned(),
-        }
-    };
-    for word in line {
-        word.0 = match word.0.split_once('=') {
-            Some((name, value)) if !name.contains(' ') && text::looks_secret(name, value) => hide(&word.0),
-            _ => word.0.split(' ').map(&mut hide).collect::<Vec<_>>().join(" "),
+fn hide(secret: &mut String) {
+    text::HIDDEN.clone_into(secret);
+}
+
+/// Hides the values in `api_key=VALUE` and `--hf-token VALUE`.
+fn hide_secret_arguments(args: &mut [Scalar]) {
+    let mut redactor = Redactor::default();
+    for Scalar(arg) in args {
+        let is_one_secret =
+            arg.split_once('=').is_some_and(|(name, value)| !name.contains(' ') && text::looks_secret(name, value));
+        *arg = if is_one_secret {
+            // Its value may contain spaces, and all of it must be hidden.
+            redactor.redact(arg)
+        } else {
+            // The argument may be a whole command for a shell, as after `sh -c`.
+            arg.split(' ').map(|word| redactor.redact(word)).collect::<Vec<_>>().join(" ")
         };
+    }
+}
+
+/// Redacts the words of one command line, in order.
+#[derive(Default)]
+struct Redactor {
+    /// The previous word was a flag such as `--hf-token`, so this word may be its value.
+    after_secret_flag: bool,
+}
+
+impl Redactor {
+    fn redact(&mut self, word: &str) -> String {
+        let is_flag = word.starts_with('-') && !word.contains('=');
+        let is_secret_value = self.after_secret_flag && !is_flag;
+        self.after_secret_flag = is_flag && text::looks_secret(word, "");
+        if is_secret_value {
+            return text::HIDDEN.to_owned();
+        }
+        match word.split_once('=') {
+            Some((name, value)) if text::looks_secret(name, value) => format!("{name}={}", text::HIDDEN),
+            _ => word.to_owned(),
+        }
     }
 }

@@ -1,175 +1,114 @@
-//! Rules that span keys. Every broken one is reported at once.
+//! Checks the rules that a config's types cannot express, and reports every broken rule at once.
+//!
+//! Most rules about a single table are in that table's `check` method. The rest are here.
 
-use regex::Regex;
+use std::collections::HashSet;
 
-use super::{
-    AlertConfig, CheckpointsConfig, CommandLine, Config, DataConfig, DownloadConfig, FrameworkName, HeartbeatConfig,
-    Patterns, PrepareCommand, SignatureConfig, placeholders,
-};
-use crate::text;
+use super::problems::Problems;
+use super::{CommandLine, Config, FrameworkName, Patterns, cluster, placeholders};
 
-const ULIMITS: [&str; 15] = [
-    "core",
-    "cpu",
-    "data",
-    "fsize",
-    "locks",
-    "memlock",
-    "msgqueue",
-    "nice",
-    "nofile",
-    "nproc",
-    "rss",
-    "rtprio",
-    "rttime",
-    "sigpending",
-    "stack",
-];
-
+/// Fails with one line for each rule that `config` breaks.
 pub fn check(config: &Config) -> Result<(), String> {
-    let job = &config.job;
-    let mut problems = Vec::new();
-    let mut require = |holds: bool, problem: &str| problems.extend((!holds).then(|| problem.to_owned()));
-
-    require(
+    let mut problems = Problems::default();
+    problems.require(
         !config.name.trim().is_empty() && !config.name.contains(char::is_control),
         "`name` must be one line of text",
     );
-    match (&job.script, &job.command) {
-        (None, None) => {
-            require(false, "[job] needs `script` (trainctl builds the torchrun line) or `command` (run as written)")
-        }
-        (Some(_), Some(_)) => require(false, "[job] has both `script` and `command`; remove one"),
-        (Some(script), None) => require(!script.is_empty(), "job.script is empty; name the training script"),
-        (None, Some(command)) => {
-            require(!command.is_empty(), "job.command is empty; write it like [\"bash\", \"train.sh\"]");
-            require(job.torchrun_args.is_empty(), "job.torchrun_args needs job.script; job.command is run as written");
-        }
+    check_job_and_container(config, &mut problems);
+    config.checkpoints.check(&mut problems);
+    cluster::check(config, &mut problems);
+    check_monitoring(config, &mut problems);
+    config.job.check_variable_names(&mut problems);
+    if let Some(docker) = &config.docker {
+        docker.check_ulimits(&mut problems);
     }
-    require(job.nproc_per_node != Some(0), "job.nproc_per_node must be 1 or more");
-    require(
-        job.framework == FrameworkName::Generic || job.patterns == Patterns::default(),
-        "[job.patterns] needs job.framework = \"generic\"",
-    );
-    require(
-        config.docker.as_ref().is_none_or(|docker| {
-            docker.image.is_empty() == docker.container.is_some() && !docker.image.contains(char::is_whitespace)
-        }),
-        "docker.image must name an image, such as \"nvcr.io/nvidia/nemo:25.11\", or else docker.container a running container",
-    );
-    require(
-        config.execs_in().is_none_or(|name| {
-            !name.is_empty()
-                && name.chars().all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character))
-        }),
-        "docker.container must be a name from `docker ps`",
-    );
-    require(
-        config.docker.iter().filter(|docker| docker.container.is_some()).all(|docker| {
-            docker.ulimits.is_empty()
-                && docker.runtime.is_none()
-                && docker.devices.is_none()
-                && docker.entrypoint.is_none()
-                && !docker.privileged
-                && docker.cap_add.is_empty()
-                && docker.security_opt.is_empty()
-                && docker.group_add.is_empty()
-                && docker.uts.is_none()
-        }),
-        "docker.container is used as it was created; remove ulimits, runtime, devices, entrypoint, privileged, cap_add, security_opt, group_add and uts",
-    );
-    require(
-        config.docker.iter().flat_map(|docker| &docker.uts).all(|mode| mode == "host"),
-        "docker.uts can only be \"host\"; leave it out for a name of the container's own",
-    );
-    require(
-        !job.save_on_signal || job.framework == FrameworkName::Torchtitan && job.probe,
-        "job.save_on_signal needs job.framework = \"torchtitan\", and job.probe on",
-    );
-    require(job.master_port != 0, "job.master_port must be a port that every node can be told beforehand");
-    require(
-        config.docker.as_ref().is_none_or(|docker| docker.shm_size.is_none() || docker.ipc != "host"),
-        "docker.shm_size has no effect with the host's IPC; remove it, or set docker.ipc = \"private\"",
-    );
-    require(
-        job.framework != FrameworkName::Generic
-            || config.checkpoints.keep_best.is_none()
-            || job.patterns.validation_loss.is_some(),
-        "checkpoints.keep_best needs job.patterns.validation_loss, to tell which is best",
-    );
-    problems.extend(check_checkpoints(&config.checkpoints).err());
-    problems.extend(super::cluster::problems(config));
-    problems.extend(config.metrics.as_ref().and_then(super::MetricsConfig::problem));
-    problems.extend(config.watchdog.problem());
-    problems.extend(config.signature.iter().filter_map(SignatureConfig::problem));
-    problems.extend(config.alert.iter().filter_map(AlertConfig::problem));
-    problems.extend(config.heartbeat.iter().filter_map(HeartbeatConfig::problem));
-
-    let bad_names = job.env.keys().chain(&job.pass_env).filter(|name| name.is_empty() || name.contains(['=', '\0']));
-    // What follows an `=` may be a secret.
-    problems.extend(bad_names.map(|name| {
-        format!("`{}...` is not a variable's name; values go in job.env", name.split('=').next().unwrap_or_default())
-    }));
-    for name in
-        config.docker.iter().flat_map(|docker| docker.ulimits.keys()).filter(|name| !ULIMITS.contains(&name.as_str()))
-    {
-        let nearest = text::nearest(name, ULIMITS).unwrap_or_default();
-        problems.push(format!("docker.ulimits has no `{name}`. Did you mean `{nearest}`?"));
-    }
-    let patterns = &job.patterns;
-    for (key, pattern) in [
-        ("step", &patterns.step),
-        ("loss", &patterns.loss),
-        ("validation_loss", &patterns.validation_loss),
-        ("checkpoint", &patterns.checkpoint),
-    ] {
-        match pattern.as_deref().map(Regex::new) {
-            Some(Err(error)) => problems.push(format!("job.patterns.{key} is not a regular expression: {error}")),
-            Some(Ok(regex)) if regex.captures_len() < 2 => {
-                problems.push(format!("job.patterns.{key} needs parentheses around the number, as in 'step (\\d+)'"));
-            }
-            _ => {}
-        }
-    }
-    let before_launch = (config.data.iter().flat_map(DataConfig::problems))
-        .chain(config.download.iter().flat_map(DownloadConfig::problems))
-        .chain(config.prepare.iter().flat_map(PrepareCommand::problems))
-        .chain(
-            config.prewarm.iter().flat_map(|prewarm| prewarm.problems(config.data.is_some(), config.has_a_recipe())),
-        );
-    problems.extend(before_launch.map(str::to_owned));
-    let names: Vec<&String> = config.prepare.iter().map(|step| &step.name).collect();
-    let twice = names.iter().enumerate().find(|(index, name)| names[..*index].contains(name));
-    problems.extend(twice.map(|(_, name)| format!("two [[prepare]] steps are named `{name}`; rename one")));
-    let steps = || config.prepare.iter().flat_map(|step| &step.command);
-    if steps().any(|word| word.0.contains("{{data.")) {
-        problems.push("a [[prepare]] step runs before the data is prepared, so it cannot take {{data.*}}".to_owned());
-    }
-    let words = steps().chain(config.prewarm.iter().flat_map(|prewarm| &prewarm.command));
-    problems.extend(words.filter_map(|word| placeholders::text(config, &word.0).err()));
-    problems.extend(CommandLine::of(config).err());
-    if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
+    config.job.patterns.check(&mut problems);
+    check_prelaunch(config, &mut problems);
+    check_placeholders(config, &mut problems);
+    problems.report_all()
 }
 
-pub fn check_checkpoints(checkpoints: &CheckpointsConfig) -> Result<(), String> {
-    let zeros = [
-        ("keep_last", checkpoints.keep_last == Some(0)),
-        ("keep_every", checkpoints.keep_every == Some(0)),
-        ("keep_best", checkpoints.keep_best == Some(0)),
-        ("keep_within", checkpoints.keep_within.is_some_and(|within| within.0.is_zero())),
-    ];
-    // Other tools read 0 as "keep all", and here it would mean the opposite.
-    let zero = |(key, _)| format!("checkpoints.{key} must be more than 0; to do without it, leave it out");
-    let mut problems: Vec<String> = zeros.into_iter().filter(|(_, is_zero)| *is_zero).map(zero).collect();
-    if checkpoints.keep_at_most.is_some_and(|cap| cap.0 < 1000) {
-        problems.push(
-            "checkpoints.keep_at_most is a size, such as \"2TB\"; for a number of checkpoints use keep_last".to_owned(),
+fn check_job_and_container(config: &Config, problems: &mut Problems) {
+    let job = &config.job;
+    job.check_script_or_command(problems);
+    problems.require(job.nproc_per_node != Some(0), "job.nproc_per_node must be 1 or more");
+    if job.framework != FrameworkName::Generic && job.patterns != Patterns::default() {
+        problems.add("[job.patterns] needs job.framework = \"generic\"");
+    }
+    if let Some(docker) = &config.docker {
+        docker.check(problems);
+    }
+    if job.save_on_signal {
+        problems.require(
+            job.framework == FrameworkName::Torchtitan && job.probe,
+            "job.save_on_signal needs job.framework = \"torchtitan\", and job.probe on",
         );
     }
-    if checkpoints.dir.is_none() && (checkpoints.prunes() || checkpoints.state_dir.is_some()) {
-        problems.push("checkpoints.state_dir and the keep_* keys need checkpoints.dir".to_owned());
+    problems.require(job.master_port != 0, "job.master_port must be a port that every node can be told beforehand");
+    if let Some(docker) = &config.docker
+        && docker.shm_size.is_some()
+        && docker.ipc == "host"
+    {
+        problems.add("docker.shm_size has no effect with the host's IPC; remove it, or set docker.ipc = \"private\"");
     }
-    if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
+    if job.framework == FrameworkName::Generic && config.checkpoints.keep_best.is_some() {
+        problems.require(
+            job.patterns.validation_loss.is_some(),
+            "checkpoints.keep_best needs job.patterns.validation_loss, to tell which is best",
+        );
+    }
+}
+
+fn check_monitoring(config: &Config, problems: &mut Problems) {
+    if let Some(metrics) = &config.metrics {
+        metrics.check(problems);
+    }
+    config.watchdog.check(problems);
+    for signature in &config.signature {
+        signature.check(problems);
+    }
+    for alert in &config.alert {
+        alert.check(problems);
+    }
+    if let Some(heartbeat) = &config.heartbeat {
+        heartbeat.check(problems);
+    }
+}
+
+fn check_prelaunch(config: &Config, problems: &mut Problems) {
+    if let Some(data) = &config.data {
+        data.check(problems);
+    }
+    for problem in config.download.iter().flat_map(|download| download.problems()) {
+        problems.add(problem);
+    }
+    for command in &config.prepare {
+        command.check(problems);
+    }
+    for prewarm in &config.prewarm {
+        prewarm.check(config, problems);
+    }
+    let mut seen = HashSet::new();
+    if let Some(name) = config.prepare.iter().map(|command| &command.name).find(|name| !seen.insert(*name)) {
+        problems.add(format!("two [[prepare]] steps are named `{name}`; rename one"));
+    }
+}
+
+/// Expands the placeholders of every command, to find those that are misspelt or have no value.
+fn check_placeholders(config: &Config, problems: &mut Problems) {
+    let prepare_args = config.prepare.iter().flat_map(|prepare| &prepare.command);
+    let prewarm_args = config.prewarm.iter().flat_map(|prewarm| &prewarm.command);
+    if prepare_args.clone().any(|arg| arg.0.contains("{{data.")) {
+        problems.add("a [[prepare]] step runs before the data is prepared, so it cannot take {{data.*}}");
+    }
+    for arg in prepare_args.chain(prewarm_args) {
+        if let Err(problem) = placeholders::text(config, &arg.0) {
+            problems.add(problem);
+        }
+    }
+    if let Err(problem) = CommandLine::of(config) {
+        problems.add(problem);
+    }
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Values as people write them: `30m`, `16GB`, `SIGINT`, `/ssd/tools:/tools:ro`.
+//! Parses the values that people write in a config, such as `30m`, `16GB`, `SIGINT` and `/ssd/tools:/tools:ro`.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// A string, which may be written as a number or a boolean: `OMP_NUM_THREADS = 8`.
+/// A string that the config may also give as an integer or a boolean, as in `OMP_NUM_THREADS = 8`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Scalar(pub String);
 
@@ -26,35 +26,28 @@ impl<'de> Deserialize<'de> for Scalar {
     }
 }
 
-/// Implements serde through `FromStr` and `Display`.
-macro_rules! written_as_text {
+/// Implements `Deserialize` through a type's `FromStr`, and `Serialize` through its `Display`.
+macro_rules! serde_as_text {
     ($($name:ty),*) => {$(
-        impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                Scalar::deserialize(deserializer)?.0.parse().map_err(D::Error::custom)
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let text: $crate::config::values::Scalar = serde::Deserialize::deserialize(deserializer)?;
+                text.0.parse().map_err(serde::de::Error::custom)
             }
         }
 
-        impl Serialize for $name {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
             }
         }
     )*};
 }
-written_as_text!(
-    HumanDuration,
-    Size,
-    Count,
-    ShardRanges,
-    Signal,
-    BindMount,
-    super::Host,
-    super::Listen,
-    super::HumanTime,
-    super::StallTimeout
-);
+pub(super) use serde_as_text;
 
+serde_as_text!(HumanDuration, Size, Count, ShardRanges, Signal, BindMount);
+
+/// A duration with a unit, such as `90s` or `1h 30m`. The limit of ten years keeps arithmetic on it from overflowing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HumanDuration(pub Duration);
 
@@ -63,7 +56,7 @@ impl FromStr for HumanDuration {
 
     fn from_str(text: &str) -> Result<Self, String> {
         const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
-        // The parser reads a capital M as months.
+        // humantime reads a capital M as months, but somebody who writes `30M` means minutes.
         match humantime::parse_duration(&text.trim().to_lowercase()) {
             Ok(duration) if duration <= TEN_YEARS => Ok(Self(duration)),
             Ok(_) => Err(format!("`{text}` is too long; the limit is ten years")),
@@ -80,7 +73,7 @@ impl fmt::Display for HumanDuration {
     }
 }
 
-/// Bytes.
+/// A number of bytes, written like `16GB` or `512MiB`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub u64);
 
@@ -88,9 +81,10 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let size = text.trim().parse::<bytesize::ByteSize>();
-        size.map(|size| Self(size.0))
-            .map_err(|_| format!("`{text}` is not a size; write it like \"16GB\" or \"512MiB\""))
+        match text.trim().parse::<bytesize::ByteSize>() {
+            Ok(size) => Ok(Self(size.0)),
+            Err(_) => Err(format!("`{text}` is not a size; write it like \"16GB\" or \"512MiB\"")),
+        }
     }
 }
 
@@ -100,7 +94,7 @@ impl fmt::Display for Size {
     }
 }
 
-/// `200B`, `1.5T`, `3e9` or `200_000`.
+/// A large positive number, written like `200B`, `1.5T`, `3e9` or `200_000`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Count(pub u64);
 
@@ -114,11 +108,13 @@ impl FromStr for Count {
             .iter()
             .find_map(|(letter, unit)| Some((plain.strip_suffix(*letter)?, *unit)))
             .unwrap_or((&plain, 1.0));
-        let count = number.parse::<f64>().ok().and_then(|number| format!("{:.0}", number * unit).parse().ok());
-        count
-            .filter(|count| *count > 0)
-            .map(Self)
-            .ok_or_else(|| format!("`{text}` is not a count; write it like \"200B\" or \"1.5T\""))
+        // Going through text rounds the number, and refuses one that is negative or too large. A cast would not.
+        if let Ok(number) = number.parse::<f64>()
+            && let Ok(count @ 1..) = format!("{:.0}", number * unit).parse::<u64>()
+        {
+            return Ok(Self(count));
+        }
+        Err(format!("`{text}` is not a count; write it like \"200B\" or \"1.5T\""))
     }
 }
 
@@ -128,7 +124,7 @@ impl fmt::Display for Count {
     }
 }
 
-/// `0-49`, `7` or `0-9,20-29`, with both ends of a range in it.
+/// A set of shard numbers, written like `0-49`, `7` or `0-9,20-29`. A range includes both of its ends.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ShardRanges(Vec<(u64, u64)>);
 
@@ -146,13 +142,17 @@ impl FromStr for ShardRanges {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let range = |range: &str| {
-            let (first, last) = range.split_once("..").or(range.split_once('-')).unwrap_or((range, range));
-            first.trim().parse().ok().zip(last.trim().parse().ok()).filter(|(first, last)| first <= last)
-        };
-        let ranges = text.split(',').map(range).collect::<Option<_>>();
+        let ranges = text.split(',').map(parse_range).collect::<Option<_>>();
         ranges.map(Self).ok_or_else(|| format!("`{text}` is not a range of shards; write it like \"0-49\""))
     }
+}
+
+/// Parses `3-7`, `3..7` or `3` into the first and the last number.
+fn parse_range(text: &str) -> Option<(u64, u64)> {
+    let (first, last) = text.split_once("..").or(text.split_once('-')).unwrap_or((text, text));
+    let first = first.trim().parse().ok()?;
+    let last = last.trim().parse().ok()?;
+    (first <= last).then_some((first, last))
 }
 
 impl fmt::Display for ShardRanges {
@@ -174,6 +174,7 @@ impl Signal {
         self.0
     }
 
+    /// Returns `None` unless `number` is one of the signals that a job can stop on.
     pub fn from_number(number: i32) -> Option<Self> {
         Self::NAMES.iter().any(|(known, _)| *known == number).then_some(Self(number))
     }
@@ -199,24 +200,29 @@ impl fmt::Display for Signal {
     }
 }
 
+/// A path of the host that is mounted into a container, written like `/data` or `/host:/container:ro`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BindMount {
+    /// The path on the host.
     pub source: PathBuf,
-    /// `None` for its own path.
+    /// The path in the container, or `None` if that is the same as on the host.
     pub target: Option<PathBuf>,
     pub read_only: bool,
 }
 
 impl BindMount {
+    /// Mounts `path` at the same path in the container.
     pub fn in_place(path: &Path, read_only: bool) -> Self {
         Self { source: path.to_owned(), target: None, read_only }
     }
 
+    /// The path in the container.
     pub fn target(&self) -> &Path {
         self.target.as_deref().unwrap_or(&self.source)
     }
 
-    /// Where the host keeps what a container with these mounts sees at `path`.
+    /// Translates a path in a container with these mounts to the path on the host. The innermost mount wins. Returns
+    /// `None` if no mount covers the path.
     pub fn host_path(mounts: &[Self], path: &Path) -> Option<PathBuf> {
         let covering = mounts.iter().filter_map(|mount| Some((mount, path.strip_prefix(mount.target()).ok()?)));
         let (mount, rest) = covering.min_by_key(|(_, rest)| rest.components().count())?;
@@ -232,7 +238,10 @@ impl FromStr for BindMount {
             Some((paths, mode @ ("ro" | "rw"))) => (paths, mode == "ro"),
             _ => (text, false),
         };
-        let (source, target) = paths.split_once(':').map_or((paths, None), |(source, target)| (source, Some(target)));
+        let (source, target) = match paths.split_once(':') {
+            Some((source, target)) => (source, Some(target)),
+            None => (paths, None),
+        };
         if source.is_empty() || target.is_some_and(|target| !target.starts_with('/') || target.contains(':')) {
             return Err(format!("`{text}` is not a mount; write \"/path\", \"/path:ro\" or \"/host:/container:ro\""));
         }
@@ -243,17 +252,20 @@ impl FromStr for BindMount {
 impl fmt::Display for BindMount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.source.display())?;
-        self.target.iter().try_for_each(|target| write!(f, ":{}", target.display()))?;
+        if let Some(target) = &self.target {
+            write!(f, ":{}", target.display())?;
+        }
         f.write_str(if self.read_only { ":ro" } else { "" })
     }
 }
 
+/// The values of `docker.gpus`: which GPUs a container gets.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Gpus {
     #[default]
     All,
     None,
-    /// Indices or UUIDs.
+    /// The GPUs with these indices or UUIDs. The list is never empty.
     Only(Vec<String>),
 }
 

@@ -1,13 +1,14 @@
-//! What a dying job prints. `docs/guides/recovery.md` says how a winner is chosen.
+//! Signatures: patterns for the messages that a failing job prints, each with the class that it indicates.
 //!
-//! The files in `signatures/` list those that ship. Of those that fit one line, the first counts.
+//! The built-in signatures are in the TOML files of `signatures/`, whose keys are the fields of [`Signature`]. If
+//! several apply to one line, the first counts, so their order matters. `classify` then chooses among the lines.
 
 use std::sync::LazyLock;
 
 use regex::bytes::{RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 
-use super::traceback::Place;
+use super::traceback::Origin;
 use super::{Condition, FailureClass, Finding};
 use crate::config;
 
@@ -19,103 +20,121 @@ const FILES: [&str; 6] = [
     include_str!("signatures/runtime.toml"),
     include_str!("signatures/general.toml"),
 ];
-/// Room for the states of the search. With too little it falls back on an engine that is a hundred times slower.
-const SEARCH_CACHE: usize = 32 << 20;
+/// The bytes allowed for the regex engine's lazy DFA. With too few, it falls back to an engine that is a hundred times
+/// slower.
+const DFA_SIZE_LIMIT: usize = 32 << 20;
 
-static SHIPPED: LazyLock<(Vec<Signature>, RegexSet)> = LazyLock::new(|| {
-    let read = |file| toml::from_str::<File>(file).expect("the shipped signatures are valid").signature;
-    let signatures: Vec<Signature> = FILES.into_iter().flat_map(read).collect();
-    let mut patterns = RegexSetBuilder::new(signatures.iter().map(|signature| signature.any.join("|")));
-    // In ASCII, a word boundary keeps the search on its fast path.
-    let patterns = patterns.unicode(false).dfa_size_limit(SEARCH_CACHE).build();
-    (signatures, patterns.expect("the shipped patterns are valid"))
+static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
+    let parse = |file| toml::from_str::<SignatureFile>(file).expect("the shipped signatures are valid").signature;
+    let signatures: Vec<Signature> = FILES.into_iter().flat_map(parse).collect();
+    let patterns = RegexSetBuilder::new(signatures.iter().map(|signature| signature.any.join("|")))
+        // A Unicode word boundary would take the search off its fast path.
+        .unicode(false)
+        .dfa_size_limit(DFA_SIZE_LIMIT)
+        .build()
+        .expect("the shipped patterns are valid");
+    BuiltIn { signatures, patterns }
 });
+
+struct BuiltIn {
+    signatures: Vec<Signature>,
+    /// One pattern for each signature, in the same order.
+    patterns: RegexSet,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct SignatureFile {
     signature: Vec<Signature>,
 }
 
+/// One kind of log message, and what it means.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Signature {
-    /// A line of the class `none` is harmless, whatever else it matches.
+    /// The class that the message indicates. The class `none` marks a line as harmless, whatever else it matches.
     pub class: FailureClass,
-    /// Regular expressions, each searched for anywhere in a line, since launchers add prefixes.
+    /// Regular expressions, one of which must match. They are searched for anywhere in a line, since launchers add
+    /// prefixes.
     any: Vec<String>,
+    /// How strongly the message indicates the cause, compared with other lines.
     pub weight: Weight,
-    /// Its program logs it as a warning, though it is fatal.
+    /// The message counts in full even as a warning, because its program logs fatal errors at that level.
     pub in_warnings: bool,
+    /// The signature applies only until training has begun.
     pub before_training: bool,
-    /// It counts only among the last lines of a log.
+    /// The message counts only among the last lines of the log.
     pub at_the_end: bool,
-    /// It is a cause only if nothing had failed before it.
+    /// If another failure was logged earlier, the message is only a hint.
     pub only_if_first: bool,
-    /// Where the exception must have been raised.
-    pub within: Option<Place>,
-    pub not_within: Option<Place>,
-    /// Code that tries an import, or tidies up after another exception, raises it all the time.
+    /// The signature applies only to an exception that was raised in this part of the trainer.
+    pub within: Option<Origin>,
+    /// The signature does not apply to an exception that was raised in this part of the trainer.
+    pub not_within: Option<Origin>,
+    /// Healthy jobs raise this error too, when they try an import or clean up after another exception.
     pub is_often_caught: bool,
+    /// This field and the next two override the policy of the class.
     retry: Option<bool>,
     depends: Option<Condition>,
     remedy: Option<String>,
 }
 
-/// Strongest first.
+/// How strongly a line indicates the cause of a failure. The strongest comes first, so a *smaller* value wins. The
+/// variants that serde skips are assigned by the code, and cannot be used in the TOML files.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Weight {
+    /// A `[[signature]]` from the user's config.
     #[serde(skip)]
     UsersOwn,
-    /// It comes wrapped in other errors, or brings them about.
+    /// A precise cause, such as a hardware fault, that often comes wrapped in other errors or brings them about.
     Specific,
     /// torchrun saw a rank killed before anything else failed.
     #[serde(skip)]
     KilledFirst,
+    /// An ordinary cause, such as a full disk.
     #[default]
     Cause,
     /// A cause that another line may name more exactly.
     Broad,
+    /// A process was killed, possibly because of an earlier failure.
     Killed,
+    /// An error that usually follows from another, such as a lost connection to a peer.
     Consequence,
+    /// A weak sign, which counts only if there is no real error.
     Hint,
-    /// A cause that the job only warned of, or caught.
+    /// A cause that the job only warned about, or caught.
     #[serde(skip)]
     Warned,
-    /// It says that something failed, and not why.
+    /// The line says that something failed, but not why.
     Wrapper,
 }
 
-/// The user's own signatures, and behind them those that ship.
+/// The user's own signatures, followed by the built-in ones. A signature is identified by its index in that order.
 pub struct Signatures {
     own: Vec<Signature>,
     own_patterns: regex::RegexSet,
 }
 
 impl Signatures {
-    pub fn with(own: &[config::SignatureConfig]) -> Result<Self, regex::Error> {
+    pub fn new(own: &[config::SignatureConfig]) -> Result<Self, regex::Error> {
         let own_patterns = regex::RegexSet::new(own.iter().map(|signature| &signature.pattern))?;
-        let own = own.iter().cloned().map(|config::SignatureConfig { class, retry, remedy, .. }| Signature {
-            class: FailureClass::from(class.as_str()),
-            retry,
-            remedy,
-            weight: Weight::UsersOwn,
-            in_warnings: true,
-            ..Signature::default()
-        });
-        Ok(Self { own: own.collect(), own_patterns })
+        Ok(Self { own: own.iter().map(Signature::from_config).collect(), own_patterns })
     }
 
-    /// The indices of those that match, in order. `plain` is the line without its colours.
+    /// The indices of the signatures that match a line, in order.
+    ///
+    /// `plain` is `line` without its colour codes. The user's patterns may be written for either form.
     pub fn matching(&self, line: &str, plain: &str) -> Vec<usize> {
         let mut indices = Vec::new();
-        let fits = |text: &&str| !self.own.is_empty() && self.own_patterns.is_match(text);
-        if let Some(text) = [line, plain].into_iter().find(fits) {
+        // Most lines match nothing, and `is_match` finds that out much faster than `matches` does.
+        if !self.own.is_empty()
+            && let Some(text) = [line, plain].into_iter().find(|text| self.own_patterns.is_match(text))
+        {
             indices.extend(self.own_patterns.matches(text));
         }
-        if SHIPPED.1.is_match(plain.as_bytes()) {
-            indices.extend(SHIPPED.1.matches(plain.as_bytes()).into_iter().map(|index| self.own.len() + index));
+        if BUILT_IN.patterns.is_match(plain.as_bytes()) {
+            indices.extend(BUILT_IN.patterns.matches(plain.as_bytes()).into_iter().map(|index| self.own.len() + index));
         }
         indices
     }
@@ -125,29 +144,48 @@ impl std::ops::Index<usize> for Signatures {
     type Output = Signature;
 
     fn index(&self, index: usize) -> &Signature {
-        self.own.get(index).unwrap_or_else(|| &SHIPPED.0[index - self.own.len()])
+        self.own.get(index).unwrap_or_else(|| &BUILT_IN.signatures[index - self.own.len()])
     }
 }
 
 impl Signature {
-    /// Healthy jobs warn of imports and settings all the time.
+    fn from_config(config: &config::SignatureConfig) -> Self {
+        Self {
+            class: FailureClass::from(config.class.as_str()),
+            retry: config.retry,
+            remedy: config.remedy.clone(),
+            weight: Weight::UsersOwn,
+            in_warnings: true,
+            ..Self::default()
+        }
+    }
+
+    /// Whether this message can explain a failure when it was only a warning, or was caught. Warnings about imports and
+    /// settings cannot, since healthy jobs print them all the time.
     pub fn may_explain_as_a_warning(&self) -> bool {
         !self.is_often_caught && self.class != FailureClass::ImportConfig && self.weight <= Weight::Consequence
     }
 
+    /// The policy of this signature's class, with the signature's overrides. It has no evidence yet.
     pub fn finding(&self) -> Finding {
-        // A user's signature may happen to have the name of such a class, and must not inherit its advice.
-        let usual = match self.class.is_assigned_by_the_supervisor() {
-            true => Finding { class: self.class.clone(), ..FailureClass::Unknown.finding() },
-            false => self.class.finding(),
+        let mut finding = if self.class.is_assigned_by_the_supervisor() {
+            // A user's signature may happen to have the name of such a class, and must not inherit its advice.
+            Finding { class: self.class.clone(), ..FailureClass::Unknown.finding() }
+        } else {
+            self.class.finding()
         };
-        Finding {
-            retry: self.retry.unwrap_or(usual.retry),
-            depends: self.depends.or(usual.depends.filter(|_| self.retry.is_none())),
-            remedy: self.remedy.clone().unwrap_or(usual.remedy),
-            is_specific: self.weight <= Weight::Specific,
-            ..usual
+        if let Some(retry) = self.retry {
+            finding.retry = retry;
+            finding.depends = None;
         }
+        if let Some(condition) = self.depends {
+            finding.depends = Some(condition);
+        }
+        if let Some(remedy) = &self.remedy {
+            finding.remedy.clone_from(remedy);
+        }
+        finding.is_specific = self.weight <= Weight::Specific;
+        finding
     }
 }
 
@@ -157,7 +195,7 @@ mod tests {
 
     #[test]
     fn every_signature_has_a_class_and_matches_no_empty_line() {
-        assert!(SHIPPED.0.iter().all(|signature| !matches!(signature.class, FailureClass::Custom(_))));
-        assert!(!SHIPPED.1.is_match(b""));
+        assert!(BUILT_IN.signatures.iter().all(|signature| !matches!(signature.class, FailureClass::Custom(_))));
+        assert!(!BUILT_IN.patterns.is_match(b""));
     }
 }

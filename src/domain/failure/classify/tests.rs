@@ -1,3 +1,5 @@
+//! Tests the classifier on excerpts of logs. `kinds.txt` has more samples for each class.
+
 use super::*;
 use crate::domain::framework;
 
@@ -14,6 +16,7 @@ fn step(number: u64) -> String {
     )
 }
 
+/// torchrun's report that rank 1 failed first, with this status.
 fn root_cause(code: i32) -> String {
     format!(
         "x.ChildFailedError: \nRoot Cause (first observed failure):\n  rank      : 1 (local_rank: 1)\n  exitcode  : {code} (pid: 7)"
@@ -23,7 +26,9 @@ fn root_cause(code: i32) -> String {
 fn explain(parts: &[&str], own: &[config::SignatureConfig]) -> Finding {
     let framework = framework::of(&config::JobConfig::default()).unwrap();
     let mut classifier = Classifier::new(&*framework, own).unwrap();
-    parts.iter().flat_map(|part| part.lines()).for_each(|line| classifier.read_line(line));
+    for line in parts.iter().flat_map(|part| part.lines()) {
+        classifier.read_line(line);
+    }
     classifier.conclude(false)
 }
 
@@ -32,7 +37,7 @@ fn class(parts: &[&str]) -> String {
 }
 
 #[test]
-fn each_class_is_known_by_its_words() {
+fn each_class_is_recognised_by_its_message() {
     for (expected, retry, line) in [
         ("cuda_oom", false, OOM),
         ("npu_oom", false, "RuntimeError: NPU out of memory. Tried to allocate 1.00 GiB"),
@@ -76,47 +81,57 @@ fn each_class_is_known_by_its_words() {
     }
 }
 
-/// The class, whether it is retried, and the lines of each log in `kinds.txt`.
-fn kinds() -> Vec<(&'static str, bool, Vec<&'static str>)> {
-    let mut logs: Vec<(_, _, Vec<_>)> = Vec::new();
-    for kind in include_str!("kinds.txt").split("\n== ").skip(1) {
-        let (heading, lines) = kind.split_once('\n').unwrap();
+/// One log of `kinds.txt`, with the finding that it should get.
+struct Sample {
+    class: &'static str,
+    retry: bool,
+    lines: Vec<&'static str>,
+}
+
+fn samples() -> Vec<Sample> {
+    let mut samples: Vec<Sample> = Vec::new();
+    for section in include_str!("kinds.txt").split("\n== ").skip(1) {
+        let (heading, lines) = section.split_once('\n').unwrap();
         let (class, retry) = heading.split_once(' ').unwrap();
         for line in lines.lines() {
             match line.strip_prefix("+ ") {
-                Some(more) => logs.last_mut().unwrap().2.push(more),
-                None => logs.push((class, retry == "yes", vec![line])),
+                Some(continuation) => samples.last_mut().unwrap().lines.push(continuation),
+                None => samples.push(Sample { class, retry: retry == "yes", lines: vec![line] }),
             }
         }
     }
-    logs
+    samples
 }
 
 #[test]
-fn each_kind_is_known_behind_any_launchers_prefix() {
+fn each_sample_is_recognised_behind_any_launchers_prefix() {
     let prefixes =
         ["", "[default3]:", " 12: ", "node01: ", "\x1b[36m(Worker pid=7, ip=192.0.2.1)\x1b[0m ", "10:00:00 [Rank 02] "];
-    let (logs, mut wrong) = (kinds(), Vec::new());
-    for ((class, retry, lines), prefix) in logs.iter().flat_map(|log| prefixes.map(|prefix| (log, prefix))) {
-        let log: String = lines.iter().map(|line| format!("{prefix}{line}\n")).collect();
-        let finding = explain(&[&log], &[]);
-        if (finding.class.to_string().as_str(), finding.retry) != (class, *retry) {
-            wrong.push(format!("{}, and not {class}:\n{log}", finding.class));
+    let samples = samples();
+    let mut wrong = Vec::new();
+    for Sample { class, retry, lines } in &samples {
+        for prefix in prefixes {
+            let log: String = lines.iter().map(|line| format!("{prefix}{line}\n")).collect();
+            let finding = explain(&[&log], &[]);
+            if finding.class.to_string() != *class || finding.retry != *retry {
+                wrong.push(format!("{}, and not {class}:\n{log}", finding.class));
+            }
         }
     }
-    assert!(logs.len() > 80 && wrong.is_empty(), "{}", wrong.join("\n"));
+    assert!(samples.len() > 80 && wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
 #[test]
-fn no_kind_is_blamed_once_steps_have_followed_it() {
-    for (_, _, lines) in kinds() {
+fn no_sample_is_blamed_once_steps_have_followed_it() {
+    for Sample { lines, .. } in samples() {
         assert_eq!(class(&[&lines.join("\n"), &step(1), &step(2)]), "none", "{lines:?}");
     }
 }
 
 #[test]
 fn the_steps_of_another_trainer_count_too() {
-    let (first, second) = ("step: 1  loss:  6.9", "{'loss': 6.8, 'epoch': 0.1}");
+    let first = "step: 1  loss:  6.9";
+    let second = "{'loss': 6.8, 'epoch': 0.1}";
     assert_eq!([class(&[OOM, first]), class(&[OOM, first, second])], ["cuda_oom", "none"]);
     assert_eq!(class(&[OOM, first, second, first, second, &root_cause(1)]), "cuda_oom");
     assert_eq!(class(&[first, "ValueError: odd batch"]), "unknown");
@@ -135,12 +150,12 @@ fn a_warning_explains_a_death_that_nothing_else_does() {
 }
 
 #[test]
-fn a_traceback_after_an_excuse_is_caught_unless_it_begins_at_the_top() {
-    let after_an_excuse = |frame: &str| {
+fn a_traceback_after_a_tolerated_error_is_caught_unless_it_begins_at_the_top() {
+    let beginning_in = |frame: &str| {
         let frame = format!("  File \"a.py\", line 1, in {frame}");
         class(&["apex is not available", "Traceback (most recent call last):", &frame, "ImportError: no apex"])
     };
-    assert_eq!([after_an_excuse("try_apex"), after_an_excuse("<module>")], ["none", "import_config"]);
+    assert_eq!([beginning_in("try_apex"), beginning_in("<module>")], ["none", "import_config"]);
 }
 
 #[test]
@@ -211,7 +226,7 @@ fn a_sigterm_is_a_stop_only_if_it_came_first() {
 }
 
 #[test]
-fn what_the_job_lived_past_did_not_kill_it() {
+fn an_error_that_the_job_survived_did_not_kill_it() {
     let flood = [&step(1), OOM, &step(2), OOM, &step(3), OOM];
     let then = |end: &[&str]| class(&[&flood, end].concat());
     assert_eq!([then(&[]), then(&[TIMEOUT]), then(&[&root_cause(-9)])], ["none", "nccl_timeout", "sigkill"]);
@@ -222,12 +237,12 @@ fn what_the_job_lived_past_did_not_kill_it() {
 }
 
 #[test]
-fn a_clean_exit_is_none_for_all_its_tracebacks() {
+fn a_clean_exit_is_no_failure_despite_its_tracebacks() {
     assert_eq!(class(&[&step(1), "ERROR:Pretrain failed on rank=0 with SystemExit: 0.", CLEANUP]), "none");
 }
 
 #[test]
-fn the_ranks_status_is_read_from_behind_torchruns() {
+fn the_ranks_status_is_read_from_torchruns_report() {
     let finding = explain(&[&root_cause(17)], &[]);
     assert_eq!(
         (finding.rank_codes, finding.evidence),

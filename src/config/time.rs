@@ -1,4 +1,4 @@
-//! A time as people write it: `18:00`, `2027-01-04 08:00`, or the same with an offset.
+//! Parses a point in time as people write it: `18:00`, `2027-01-04 08:00` or `2027-01-04 08:00+08:00`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,23 +7,36 @@ use jiff::civil::{DateTime, Time};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 
+use super::values::serde_as_text;
+
+/// A time as the user wrote it, which may still need a date or a time zone.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum HumanTime {
+    /// A date and a time with an offset.
     Exact(Timestamp),
+    /// A date and a time in the local time zone.
     Local(DateTime),
-    /// The next time that the clock shows this.
+    /// The next time that the local clock shows this time of day.
     Next(Time),
 }
 
+serde_as_text!(HumanTime);
+
 impl HumanTime {
+    /// The instant that this time stands for, or `None` if it is out of range.
     pub fn resolve(self, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
-        let local = |time: DateTime| zone.to_timestamp(time).ok();
         match self {
             Self::Exact(time) => Some(time),
-            Self::Local(time) => local(time),
+            Self::Local(time) => zone.to_timestamp(time).ok(),
             Self::Next(time) => {
                 let today = now.to_zoned_datetime(zone.clone()).date().to_datetime(time);
-                local(today).filter(|today| *today > now).or_else(|| local(today.checked_add(1.day()).ok()?))
+                if let Ok(instant) = zone.to_timestamp(today)
+                    && instant > now
+                {
+                    return Some(instant);
+                }
+                let tomorrow = today.checked_add(1.day()).ok()?;
+                zone.to_timestamp(tomorrow).ok()
             }
         }
     }
@@ -34,15 +47,22 @@ impl FromStr for HumanTime {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let typed = text.trim();
-        // The parser wants two digits for the hour.
+        // jiff needs two digits for the hour.
         let padded = if typed.find(':') == Some(1) { format!("0{typed}") } else { typed.to_owned() };
-        let time = padded.parse().ok().filter(|_| padded.find(':') == Some(2) && !padded.contains(['+', '-']));
-        let moment = padded.parse().map(Self::Exact).or_else(|_| padded.parse().map(Self::Local)).ok();
-        moment.or(time.map(Self::Next)).ok_or_else(|| {
-            format!(
-                "`{text}` is not a time; write it like \"18:00\", \"2027-01-04 08:00\" or \"2027-01-04 08:00+08:00\""
-            )
-        })
+        if let Ok(instant) = padded.parse() {
+            return Ok(Self::Exact(instant));
+        }
+        if let Ok(local) = padded.parse() {
+            return Ok(Self::Local(local));
+        }
+        // jiff would also accept a bare hour, and would silently drop an offset.
+        let is_time_of_day = padded.find(':') == Some(2) && !padded.contains(['+', '-']);
+        if is_time_of_day && let Ok(time) = padded.parse() {
+            return Ok(Self::Next(time));
+        }
+        Err(format!(
+            "`{text}` is not a time; write it like \"18:00\", \"2027-01-04 08:00\" or \"2027-01-04 08:00+08:00\""
+        ))
     }
 }
 
@@ -69,9 +89,9 @@ mod tests {
             ("2027-01-05 08:00", "2027-01-05T00:00:00Z"),
             ("2027-01-05 08:00+00:00", "2027-01-05T08:00:00Z"),
         ] {
-            let moment: HumanTime = typed.parse().unwrap();
-            assert_eq!(moment.resolve(now, &zone).unwrap().to_string(), meant);
-            assert_eq!(moment.to_string().parse(), Ok(moment));
+            let time: HumanTime = typed.parse().unwrap();
+            assert_eq!(time.resolve(now, &zone).unwrap().to_string(), meant);
+            assert_eq!(time.to_string().parse(), Ok(time));
         }
         assert!(["18", "noon", "18:00+02:00", ""].iter().all(|typed| typed.parse::<HumanTime>().is_err()));
     }
