@@ -1,6 +1,7 @@
-//! Every parser of the project's own, on damaged samples. None may panic, overflow or hang.
+//! Feeds damaged samples to each of trainctl's own parsers, none of which may panic, overflow or hang.
 //!
-//! `.metadata` is fuzzed beside its reader, and the files of `.runtime/` in `tests/it/released.rs`.
+//! `mutate` makes the damage, and the `.txt` files hold the samples. The damage is seeded, so a failure reproduces.
+//! The reader of `.metadata` is fuzzed in its own module, and the files of `.runtime/` in `tests/it/released.rs`.
 
 mod mutate;
 
@@ -16,25 +17,30 @@ use crate::report::curve::Curve;
 use crate::runtime::accelerator;
 use crate::shim::protocol::{ProbeReport, ShimEvent};
 
-/// `read` says whether it made sense of its input. If it always or never did, the damage would prove little.
+/// Runs `parse` on `count` damaged copies of `sample`.
+///
+/// `parse` returns whether it understood its input. It must understand some copies and not others, since otherwise the
+/// damage is too slight or too heavy to prove much.
 #[track_caller]
-fn fuzz(sample: impl AsRef<[u8]>, count: u64, read: impl Fn(&[u8]) -> bool) {
-    assert!(read(sample.as_ref()), "the sample itself was not understood");
-    let is_understood = |seed| {
+fn fuzz(sample: impl AsRef<[u8]>, count: u64, parse: impl Fn(&[u8]) -> bool) {
+    assert!(parse(sample.as_ref()), "the sample itself was not understood");
+    let mut outcomes = Vec::new();
+    for seed in mutate::seeds(count) {
         let damaged = mutate::mutate(sample.as_ref(), &mut fastrand::Rng::with_seed(seed));
-        let outcome = catch_unwind(AssertUnwindSafe(|| read(&damaged)));
-        outcome.unwrap_or_else(|_| panic!("seed {seed} gives:\n{}", String::from_utf8_lossy(&damaged)))
-    };
-    let outcomes: Vec<bool> = mutate::seeds(count).map(is_understood).collect();
+        match catch_unwind(AssertUnwindSafe(|| parse(&damaged))) {
+            Ok(was_understood) => outcomes.push(was_understood),
+            Err(_) => panic!("seed {seed} gives:\n{}", String::from_utf8_lossy(&damaged)),
+        }
+    }
     assert!(outcomes.contains(&true) && outcomes.contains(&false));
 }
 
 #[track_caller]
-fn fuzz_text(sample: &str, count: u64, read: impl Fn(&str) -> bool) {
-    fuzz(sample, count, |bytes| read(&String::from_utf8_lossy(bytes)));
+fn fuzz_text(sample: &str, count: u64, parse: impl Fn(&str) -> bool) {
+    fuzz(sample, count, |bytes| parse(&String::from_utf8_lossy(bytes)));
 }
 
-/// The parts of a file, each of which begins with a line `== NAME`.
+/// The name and the text of each sample in a file. A sample begins with a line `== NAME`.
 fn samples(file: &str) -> impl Iterator<Item = (&str, &str)> {
     file.split("== ").skip(1).map(|part| part.split_once('\n').unwrap())
 }
@@ -50,15 +56,21 @@ fn logs() {
         let config = config_with(&format!("framework = '{name}'\n{}", if name == "generic" { patterns } else { "" }));
         let framework = framework::of(&config.job).unwrap();
         fuzz_text(sample, 1000, |log| {
-            let (mut progress, mut losses, mut curve) = (Progress::default(), LossWatch::default(), Curve::default());
+            let mut progress = Progress::default();
+            let mut losses = LossWatch::default();
+            let mut curve = Curve::default();
             for line in log.lines() {
                 let before = progress.loss_line;
                 framework::read_line(&*framework, line, &mut progress);
                 losses.follow(before, progress.loss_line);
-                progress.step.zip(progress.loss).into_iter().for_each(|(step, loss)| curve.add(step, loss));
+                if let Some(step) = progress.step
+                    && let Some(loss) = progress.loss
+                {
+                    curve.add(step, loss);
+                }
             }
             let _ = (framework.handler_claim(&progress.declared), progress.tokens_per_step(), curve.points());
-            // The cache must read back what it was given.
+            // This state is cached as JSON, which must load again whatever numbers the log had.
             let stored = serde_json::to_string(&(&progress, &losses)).unwrap();
             serde_json::from_str::<(Progress, LossWatch)>(&stored).unwrap();
             progress.step == Some(12)
@@ -67,39 +79,41 @@ fn logs() {
 }
 
 #[test]
-fn last_words() {
+fn logs_of_failures() {
     let framework = framework::of(&config_with("").job).unwrap();
-    let (_, sample) = samples(include_str!("logs.txt")).next().unwrap();
-    let death = &sample[sample.find("torch.OutOfMemoryError").unwrap()..];
-    fuzz_text(death, 500, |log| {
+    let classify = |log: &str| {
         let mut classifier = Classifier::new(&*framework, &[]).unwrap();
-        log.lines().for_each(|line| classifier.read_line(line));
-        classifier.conclude(true).rank_codes == [1]
-    });
+        for line in log.lines() {
+            classifier.read_line(line);
+        }
+        classifier.conclude(true)
+    };
+    let (_, sample) = samples(include_str!("logs.txt")).next().unwrap();
+    let failure = &sample[sample.find("torch.OutOfMemoryError").unwrap()..];
+    fuzz_text(failure, 500, |log| classify(log).rank_codes == [1]);
     for (heading, sample) in samples(include_str!("../domain/failure/classify/kinds.txt")) {
         for seed in mutate::seeds(20) {
             let damaged = mutate::mutate(sample.as_bytes(), &mut fastrand::Rng::with_seed(seed));
-            let mut classifier = Classifier::new(&*framework, &[]).unwrap();
-            String::from_utf8_lossy(&damaged).lines().for_each(|line| classifier.read_line(line));
-            assert_ne!(classifier.conclude(true).class.to_string(), "none", "seed {seed} of {heading}");
+            let finding = classify(&String::from_utf8_lossy(&damaged));
+            assert_ne!(finding.class.to_string(), "none", "seed {seed} of {heading}");
         }
     }
 }
 
 #[test]
-fn the_tools_of_accelerators() {
+fn output_of_accelerator_tools() {
     for (name, sample) in samples(include_str!("accelerators.txt")) {
         let vendor = accelerator::of(&config_with(&format!("accelerator = '{name}'")));
-        fuzz_text(sample, 2000, |said| {
-            vendor.inventory(&|_| Ok(said.to_owned())).unwrap().is_some_and(|devices| devices.len() == 2)
+        fuzz_text(sample, 2000, |output| {
+            vendor.inventory(&|_| Ok(output.to_owned())).unwrap().is_some_and(|devices| devices.len() == 2)
         });
     }
 }
 
 #[test]
-fn the_shims_and_the_probes_events() {
-    let of_the_shim = "format 1\nstarted 7:100\nsurvey launcher=8:101 0=9:102 1=10:102\nsignalled\nexit-code 3\n";
-    fuzz_text(of_the_shim, 2000, |events| {
+fn shim_and_probe_events() {
+    let sample = "format 1\nstarted 7:100\nsurvey launcher=8:101 0=9:102 1=10:102\nsignalled\nexit-code 3\n";
+    fuzz_text(sample, 2000, |events| {
         let _ = ProbeReport::parse(events).phase();
         ShimEvent::parse_all(events).count() == 5
     });
@@ -108,7 +122,8 @@ fn the_shims_and_the_probes_events() {
 #[test]
 fn indexed_datasets() {
     let folder = tempfile::TempDir::new().unwrap();
-    let (prefix, mut documents) = (folder.path().join("a"), Documents::default());
+    let prefix = folder.path().join("a");
+    let mut documents = Documents::default();
     for sequences in [vec![vec![1, 2], vec![3]], vec![], vec![vec![4; 48]]] {
         documents.push(sequences, Some(9), Dtype::U16).unwrap();
     }
@@ -121,8 +136,8 @@ fn indexed_datasets() {
         let Ok((summary, dataset)) = Dataset::open(&prefix).and_then(|dataset| Ok((dataset.check()?, dataset))) else {
             return false;
         };
-        let read = (0..summary.documents).map(|index| dataset.document(index, u64::MAX).unwrap().len() as u64);
-        assert_eq!(read.sum::<u64>(), summary.tokens);
+        let lengths = (0..summary.documents).map(|index| dataset.document(index, u64::MAX).unwrap().len() as u64);
+        assert_eq!(lengths.sum::<u64>(), summary.tokens);
         true
     });
 }
@@ -148,7 +163,7 @@ fn models() {
     for (name, sample) in samples(include_str!("models.txt")) {
         fuzz_text(sample, 300, |text| {
             let Ok(input) = planner::input::read(name, text, &[]) else { return false };
-            let job = planner::Workload {
+            let workload = planner::Workload {
                 model: input.model,
                 hardware: input.hardware.unwrap_or_else(|| hardware.clone()),
                 devices: input.devices.unwrap_or(4),
@@ -157,7 +172,7 @@ fn models() {
                 fp8: false,
                 stack: planner::Stack::default(),
             };
-            job.check().map(|()| job.smallest(&[planner::Layout::default().sharding])).is_ok()
+            workload.check().map(|()| workload.smallest(&[planner::Layout::default().sharding])).is_ok()
         });
     }
 }
