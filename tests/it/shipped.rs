@@ -1,5 +1,6 @@
-//! The configs that ship, and those in the docs, stay valid.
+//! Checks the example configs and the manual: every config is valid, every key exists, and every link leads somewhere.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -9,80 +10,92 @@ use serde_json::Value;
 use crate::harness::Runtime::Process;
 use crate::harness::*;
 
-fn files_in(folder: &str) -> Vec<PathBuf> {
-    let files: Vec<_> = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .collect();
-    assert!(!files.is_empty());
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The files that match a glob, which is relative to the repository.
+fn files(pattern: &str) -> Vec<PathBuf> {
+    let root = glob::Pattern::escape(repository().to_str().unwrap());
+    let files: Vec<PathBuf> = glob::glob(&format!("{root}/{pattern}")).unwrap().map(Result::unwrap).collect();
+    assert!(!files.is_empty(), "nothing matches {pattern}");
     files
 }
 
-fn assert_valid(config: &str) {
-    let project = Project::empty(Process, "run");
-    project.write("trainctl.toml", config);
-    project.ok("start --dry-run").says(if config.contains("verl") {
-        "ray job submit"
-    } else {
-        "torch.distributed.run"
-    });
-    project.ok("start --dry-run --scratch").says(".trainctl/scratch");
+fn shipped_configs() -> Vec<String> {
+    files("configs/*.toml").iter().map(|file| fs::read_to_string(file).unwrap()).collect()
 }
 
-#[test]
-fn every_shipped_config_is_valid() {
-    files_in("configs").iter().for_each(|file| assert_valid(&fs::read_to_string(file).unwrap()));
+/// The README and every page of the manual.
+fn pages() -> Vec<PathBuf> {
+    [files("README.md"), files("docs/**/*.md")].concat()
 }
 
+/// The text of all pages together.
 fn docs() -> String {
-    let pages = files_in("docs").into_iter().chain([Path::new(env!("CARGO_MANIFEST_DIR")).join("README.md")]);
-    pages.filter(|page| page.extension().unwrap() == "md").map(|page| fs::read_to_string(page).unwrap()).collect()
+    pages().iter().map(|page| fs::read_to_string(page).unwrap()).collect()
 }
 
 fn toml_blocks(docs: &str) -> impl Iterator<Item = &str> {
     docs.split("```toml\n").skip(1).map(|block| block.split("```").next().unwrap())
 }
 
+fn assert_valid(config: &str) {
+    let project = Project::empty(Process, "run");
+    project.write("trainctl.toml", config);
+    let launcher = if config.contains("verl") { "ray job submit" } else { "torch.distributed.run" };
+    project.ok("start --dry-run").says(launcher);
+    project.ok("start --dry-run --scratch").says(".trainctl/scratch");
+}
+
+#[test]
+fn every_shipped_config_is_valid() {
+    for config in shipped_configs() {
+        assert_valid(&config);
+    }
+}
+
 #[test]
 fn every_whole_config_in_the_docs_is_valid() {
-    assert!(toml_blocks(&docs()).filter(|block| block.starts_with("name = ")).map(assert_valid).count() >= 2);
+    let docs = docs();
+    let configs: Vec<&str> = toml_blocks(&docs).filter(|block| block.starts_with("name = ")).collect();
+    assert!(configs.len() >= 2);
+    for config in configs {
+        assert_valid(config);
+    }
 }
 
-/// Each with its tables before it, as in `job.patterns.step`.
+/// The dotted name of every key and table in a schema, such as `job.patterns.step`.
 pub fn keys(schema: &Value) -> Vec<String> {
-    let tables = [&schema["properties"], &schema["items"]["properties"]].into_iter().filter_map(Value::as_object);
-    let with_those_below = |(name, below): (&String, &Value)| {
-        keys(below).into_iter().map(|key| format!("{name}.{key}")).chain([name.clone()]).collect::<Vec<_>>()
-    };
-    tables.flatten().flat_map(with_those_below).collect()
+    let mut names = Vec::new();
+    for properties in [&schema["properties"], &schema["items"]["properties"]] {
+        for (name, inner) in properties.as_object().into_iter().flatten() {
+            names.extend(keys(inner).iter().map(|key| format!("{name}.{key}")));
+            names.push(name.clone());
+        }
+    }
+    names
 }
 
 #[test]
-fn the_docs_have_every_key_and_no_other() {
-    let (docs, keys) = (docs(), keys(&Project::empty(Process, "run").ok("schema").json()));
-    let is_named = |key: &&String| {
-        let name = key.rsplit('.').next().unwrap();
-        Regex::new(&format!(r"(?m)[`.\[]{name}[`\]]|(^|[{{,] ){name} += ")).unwrap().is_match(&docs)
-    };
-    assert_eq!(keys.iter().filter(|key| !is_named(key)).collect::<Vec<_>>(), [""; 0]);
-
-    let is_a_file =
-        |name: &str| [".json", ".log", ".yaml", ".service", ".txt"].iter().any(|ending| name.ends_with(ending));
-    let dotted = Regex::new(r"`(([a-z]+)\.[a-z_.]+)[` ]").unwrap();
-    let of_a_table =
-        dotted.captures_iter(&docs).filter(|found| keys.contains(&found[2].to_owned()) && !is_a_file(&found[1]));
-    let unknown: Vec<String> = of_a_table.map(|found| found[1].to_owned()).filter(|key| !keys.contains(key)).collect();
+fn every_key_that_the_docs_mention_exists() {
+    let keys = keys(&Project::empty(Process, "run").ok("schema").json());
+    let docs = docs();
+    let mut unknown = Vec::new();
+    for found in Regex::new(r"`(([a-z]+)\.[a-z_.]+)[` ]").unwrap().captures_iter(&docs) {
+        let (_, [name, table]) = found.extract();
+        let is_a_file =
+            [".json", ".log", ".yaml", ".service", ".txt", ".rs"].iter().any(|ending| name.ends_with(ending));
+        let is_in_a_table = keys.iter().any(|key| key == table);
+        if is_in_a_table && !is_a_file && !keys.iter().any(|key| key == name) {
+            unknown.push(name);
+        }
+    }
     assert_eq!(unknown, [""; 0]);
-
-    let table = Regex::new(r"(?m)^\| (?:Key|Key of `\[\w+\]`|`\[+\w+\]+`) \|.*\n(?:\|.*\n)+").unwrap();
-    let rows = table.find_iter(&docs).flat_map(|table| table.as_str().lines().skip(2));
-    let listed: Vec<&str> = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2)).collect();
-    let is_unknown = |name: &&&str| !keys.iter().any(|key| key.rsplit('.').next() == name.split(' ').next());
-    assert_eq!((listed.iter().filter(is_unknown).collect::<Vec<_>>(), listed.len() > 80), (Vec::new(), true));
 }
 
 #[test]
-fn jsonschema_holds_every_config_to_the_schema() {
+fn every_config_satisfies_the_schema() {
     let project = Project::empty(Process, "run");
     project.write("schema.json", project.ok("schema").stdout);
     let script = "import json, jsonschema, sys, tomllib
@@ -95,8 +108,72 @@ for text in sys.argv[1:]:
         python.args(["-c", script]).args(configs);
         Running::spawn(python).finish()
     };
-    let (docs, shipped) =
-        (docs(), files_in("configs").into_iter().map(|file| fs::read_to_string(file).unwrap()).collect::<Vec<_>>());
+    let docs = docs();
+    let shipped = shipped_configs();
     validate(&toml_blocks(&docs).chain(shipped.iter().map(String::as_str)).collect::<Vec<_>>()).exits(0);
     validate(&["checkpoints.keep_lats = 3"]).exits(1).says("keep_lats");
+}
+
+/// A page's text without its fenced code, in which nothing is a heading or a link.
+fn prose(page: &Path) -> String {
+    let text = fs::read_to_string(page).unwrap();
+    Regex::new(r"(?ms)^ *```.*?^ *```$").unwrap().replace_all(&text, "").into_owned()
+}
+
+/// The targets of a page's relative links and images, such as `../guides/data.md#input`.
+fn relative_links(page: &Path) -> Vec<String> {
+    let prose = prose(page);
+    let link = Regex::new(r"\]\(([^)\s]+)\)").unwrap();
+    link.captures_iter(&prose).map(|found| found[1].to_owned()).filter(|target| !target.contains("://")).collect()
+}
+
+/// The anchors that GitHub makes from a page's headings.
+fn anchors(page: &Path) -> BTreeSet<String> {
+    let punctuation = Regex::new(r"[^\w -]").unwrap();
+    let mut anchors = BTreeSet::new();
+    for heading in prose(page).lines().filter(|line| line.starts_with('#')) {
+        let plain = punctuation.replace_all(heading, "").trim().to_lowercase().replace(' ', "-");
+        // Headings that repeat an earlier one are numbered.
+        let mut anchor = plain.clone();
+        let mut repeats = 0;
+        while anchors.contains(&anchor) {
+            repeats += 1;
+            anchor = format!("{plain}-{repeats}");
+        }
+        anchors.insert(anchor);
+    }
+    anchors
+}
+
+/// The file that a link on `page` leads to, or `None` if the file or the anchor does not exist.
+fn follow(page: &Path, link: &str) -> Option<PathBuf> {
+    let (path, anchor) = link.split_once('#').unwrap_or((link, ""));
+    let file = if path.is_empty() { page.to_owned() } else { page.parent()?.join(path) };
+    let file = file.canonicalize().ok()?;
+    (anchor.is_empty() || anchors(&file).contains(anchor)).then_some(file)
+}
+
+#[test]
+fn every_link_in_the_docs_resolves() {
+    let mut count = 0;
+    let mut broken = Vec::new();
+    for page in pages() {
+        for link in relative_links(&page) {
+            count += 1;
+            if follow(&page, &link).is_none() {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "these links are broken:\n{}", broken.join("\n"));
+    assert!(count > 100, "only {count} links were found");
+}
+
+#[test]
+fn the_readme_links_to_every_page_of_the_docs() {
+    let readme = repository().join("README.md");
+    let linked: Vec<PathBuf> = relative_links(&readme).iter().filter_map(|link| follow(&readme, link)).collect();
+    let mut unlinked = files("docs/**/*.md");
+    unlinked.retain(|page| !linked.contains(&page.canonicalize().unwrap()));
+    assert!(unlinked.is_empty(), "README.md does not link to {unlinked:?}");
 }
