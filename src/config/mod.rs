@@ -92,9 +92,9 @@ pub struct Config {
     /// a shell.
     pub job: JobConfig,
     /// Runs the job in a Docker container. Without `hosts` or `hostfile`, trainctl uses the engine on this machine that
-    /// the `docker` command would use. There is no equivalent of `--pid=host` or `--init`, since trainctl's shim is PID
-    /// 1. A config has at most one of `[docker]`, `[slurm]` and `[ray]`. With none of them, the job runs as plain
-    /// processes.
+    /// the `docker` command would use. There is no equivalent of `--pid=host` or `--init`, since trainctl's shim is
+    /// PID 1. A config has at most one of `[docker]`, `[slurm]` and `[ray]`. With none of them, the job runs as
+    /// plain processes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub docker: Option<DockerConfig>,
     /// Submits each attempt as one Slurm batch job.
