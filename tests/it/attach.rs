@@ -10,8 +10,8 @@ on_each_runtime!(
     kill_ends_the_job
 );
 
-fn launch(project: &Project, rest: &str) -> Foreign {
-    let job = Foreign::launch(
+fn launch(project: &Project, rest: &str) -> ExternalJob {
+    let job = ExternalJob::launch(
         project,
         &format!("{PLAIN_PYTHON} -m torch.distributed.run --nproc-per-node=2 trainer.py {rest}"),
         "/workspace",
@@ -162,7 +162,7 @@ fn docker_exec_into_a_container_that_removes_itself() {
         "-c",
         waits,
     ]);
-    let job = Foreign { container: Some(name.clone()), script: None };
+    let job = ExternalJob { container: Some(name.clone()), script: None };
     let line = format!(
         "docker exec {name} bash -c 'cd /all/run; {PLAIN_PYTHON} -m torch.distributed.run --nproc-per-node=2 trainer.py ckpt' | tee log"
     );
@@ -189,7 +189,7 @@ fn docker_exec_into_a_container_that_removes_itself() {
 fn docker_run_in_the_command_is_not_signalled_and_the_advice_works() {
     let project = Project::scripted(Process, &[]);
     let name = format!("theirs-{}", project.dir.parent().unwrap().file_name().unwrap().display());
-    let _job = Foreign { container: Some(name.clone()), script: None };
+    let _job = ExternalJob { container: Some(name.clone()), script: None };
     let run = format!("docker run --rm --name {name} --network=none -v /usr:/usr:ro -v $PWD:$PWD -w $PWD {}", image());
     project.wrap(&format!("{run} $TORCHRUN $JOB \"$@\"")).ok("start").says("seems to call docker");
     project.until_event("no_handler", 1);

@@ -6,8 +6,8 @@ mod cluster;
 mod collectives;
 mod data;
 mod docs;
-mod glance;
 mod installs;
+mod monitoring;
 mod mounts;
 mod planning;
 mod recipes;
@@ -120,7 +120,7 @@ fn by_hand(variables: &str, overrides: &str) -> String {
 /// From a run that trainctl has no part in.
 fn losses_by_hand(variables: &str) -> Losses {
     let project = bridge(Process, "run");
-    let mut job = Foreign::launch(&project, &by_hand(variables, ""), "", &[]);
+    let mut job = ExternalJob::launch(&project, &by_hand(variables, ""), "", &[]);
     let losses = losses(&job.script.take().unwrap().finish().exits(0).stdout);
     assert_eq!(losses.len() as u64, STEPS);
     losses
@@ -176,7 +176,7 @@ fn a_35_second_save_is_waited_for_and_resumed_exactly(runtime: Runtime) {
 /// The fault that trainctl exists for. In Docker, torchrun is PID 1.
 fn slow_the_same_job_signalled_at_torchrun_loses_its_checkpoint(runtime: Runtime) {
     let project = bridge(runtime, "run");
-    let mut job = Foreign::launch(
+    let mut job = ExternalJob::launch(
         &project,
         &by_hand(&format!("STEP_SLEEP=0.5 SAVE_SLEEP={LONG_SAVE}"), ">log 2>&1"),
         "/workspace",
@@ -234,7 +234,7 @@ fn slow_by_docker_stop_or_sigterm_to_the_shim(runtime: Runtime) {
 fn attach_stop_and_start(project: &Project, save_seconds: &str) {
     let redirect = if project.runtime == Process { ">train.log 2>&1" } else { "" };
     let line = by_hand(&format!("STEP_SLEEP=0.5 SAVE_SLEEP={save_seconds}"), redirect);
-    let mut job = Foreign::launch(project, &line, "/workspace", &[&python_env()]);
+    let mut job = ExternalJob::launch(project, &line, "/workspace", &[&python_env()]);
     eventually("torchrun", || (project.run("attach").code == Some(0)).then_some(()));
     project.until_step(3);
     let step = stop(project, save_seconds.parse().unwrap());
@@ -257,8 +257,12 @@ fn slow_attach_to_bridge_0_5_1(runtime: Runtime) {
         &format!("STEP_SLEEP=0.5 PYTHONPATH={}/old-bridge", python_env()),
         "checkpoint.save_interval=10 >train.log 2>&1",
     );
-    let _job =
-        Foreign::launch(&project, &line.replace("checkpoint.save_interval=1000", ""), "/workspace", &[&python_env()]);
+    let _job = ExternalJob::launch(
+        &project,
+        &line.replace("checkpoint.save_interval=1000", ""),
+        "/workspace",
+        &[&python_env()],
+    );
     eventually("a step", || (!losses(&project.read("train.log")).is_empty()).then_some(()));
     project.ok("attach");
     assert!(project.until_event("no_handler", 1)["why"].as_str().unwrap().contains("0.5.1"));

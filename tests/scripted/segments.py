@@ -1,4 +1,4 @@
-"""Holds shared memory, and then runs the scripted trainer. `SEGMENT` begins the names of its segments."""
+"""Opens shared memory segments, and then runs the scripted trainer. `SEGMENT` is the prefix of their names."""
 
 import ctypes
 import mmap

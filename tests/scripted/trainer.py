@@ -1,9 +1,38 @@
-"""Logs, saves and stops as Megatron-Bridge does, in milliseconds and without torch.
+"""The scripted trainer: a fake job that logs, saves and stops like Megatron-Bridge, quickly and without PyTorch.
 
-A test steers it with files in the working folder. While `hold-NAME` exists, it waits at that point:
-`arm`, `step`, `save` or `exit`. `finish` makes the next step the last, and `crash` fails it with the status inside.
-`step-time` holds another pace, and `rank1-leaves` has that rank exit 0. `rank1-says` fails it with the words inside.
-`crash-once` and `save-once` are removed as they are obeyed.
+Rank 0 trains, logs and saves. The other ranks only wait for it to finish. A test sets the job up with the command-line
+options below, and controls it while it runs by creating files in the working folder (see `witness.py`).
+
+Control files that pause the job for as long as they exist:
+
+    hold-launcher   before the fake torchrun starts any rank
+    hold-arm        before a rank installs its signal handler
+    hold-step       before each step
+    hold-save       in the middle of a save, with the shard written but not the metadata
+    hold-exit       after training, before rank 0 exits
+
+Other control files:
+
+    finish          Make the next step the last one.
+    step-time       Use the number of seconds in this file instead of --step-time.
+    save-once       Save after the next step. The trainer deletes this file.
+    crash           Exit in the next step, with the status in this file. A rank on another node then fails too.
+    crash-once      Exit in the next step, with --status. The trainer deletes this file.
+    rank1-leaves    Make the waiting ranks exit with status 0.
+    rankN-says      Make the waiting rank N print the text in this file, and exit with status 1.
+
+The job records what really happened by appending lines to these files, so that a test need not trust trainctl:
+
+    launches        the step from which each launch started, followed by --tag
+    exits           the same step, when rank 0 exits without being killed
+    trained         each step that was trained, whether or not it was logged
+    saved           the step of each completed save, except with --generic
+    held            the name of each point at which a rank was paused
+    signals         each signal that was handled, and by whom, such as `rank0 SIGINT`
+    two-jobs        a rank's number, if the same rank of another job was still running when it started
+    log-errors      the start of each line that could not be printed, with --survives-log-errors
+
+An option that takes a range of steps includes the first step and excludes the second. Launches are counted from 1.
 """
 
 import argparse
@@ -19,57 +48,60 @@ from pathlib import Path
 from witness import note, note_signal
 
 parser = argparse.ArgumentParser()
-parser.add_argument("checkpoints", type=Path)
-parser.add_argument("--steps", type=int, default=1_000_000)
-parser.add_argument("--step-time", type=float, default=0.02)
-parser.add_argument("--quick-steps", type=int, default=0, help="up to this one, steps take no time")
-parser.add_argument("--save-interval", type=int, default=0)
-parser.add_argument("--log-interval", type=int, default=1)
-parser.add_argument("--signal", default="SIGINT")
-parser.add_argument("--no-handler", action="store_true")
-parser.add_argument("--old-bridge", action="store_true", help="says that the flag is on, and installs nothing")
-parser.add_argument("--trickle", action="store_true", help="keeps writing bytes while a save is held")
-parser.add_argument("--truncate", action="store_true", help="leaves the stop's shard short")
-parser.add_argument("--generic", action="store_true", help="another log format, and checkpoints with no trackers")
-parser.add_argument("--garbage", type=int, default=0, help="bytes of invalid UTF-8, in one line before step 3")
-parser.add_argument("--deaf", action="store_true", help="handles the signal, and trains on")
-parser.add_argument("--no-load", action="store_true")
-parser.add_argument("--ckpt-step", type=int, help="resumes from this step, whatever the trackers say")
-parser.add_argument("--shard-size", type=int, default=1000)
-parser.add_argument("--best-at", type=int, help="validates before each save, with the lowest loss at this step")
-parser.add_argument("--bad-loss", type=int, nargs=2, default=(0, 0), help="a spike, as a range of steps")
-parser.add_argument("--bad-value", type=float, default=50, help="the loss within that range")
-parser.add_argument("--sound-launches", type=int, default=0, help="the first ones have no bad loss")
-parser.add_argument("--nan", action="store_true", help="the loss is not a number, where it would spike")
-parser.add_argument("--setting", action="append", default=[], help="another line of its printed settings")
-parser.add_argument("--fail-at", type=int, help="dies in this step")
-parser.add_argument("--last-words", default="")
-parser.add_argument("--status", type=int, default=1)
-parser.add_argument("--cannot-load", type=int, nargs="*", default=[], help="fails to resume from these steps")
-parser.add_argument("--faulty-launches", type=int, default=1000, help="later ones do not fail, and have no bad loss")
-parser.add_argument("--exit-interval", type=int, default=0)
-parser.add_argument("--save-time", type=float, default=0)
-parser.add_argument("--chatter", action="store_true", help="the ranks that do not train print all the time")
-parser.add_argument("--no-worker", action="store_true")
-parser.add_argument("--survives-log-errors", action="store_true")
-parser.add_argument("--short-saves", type=int, nargs=2, default=(0, 0), help="a range of steps whose shards are short")
-parser.add_argument("--no-saves", type=int, nargs=2, default=(0, 0), help="a range of steps that are not saved")
-parser.add_argument("--setup-fails", type=int, nargs="*", default=[], help="these launches die before their loop")
-parser.add_argument("--aborts-at-exit", action="store_true")
-parser.add_argument("--tag", default="")
+parser.add_argument("checkpoints", type=Path, help="the folder to save to and resume from")
+parser.add_argument("--steps", type=int, default=1_000_000, help="the last step")
+parser.add_argument("--step-time", type=float, default=0.02, help="seconds for each step")
+parser.add_argument("--quick-steps", type=int, default=0, help="steps up to this one take no time")
+parser.add_argument("--save-interval", type=int, default=0, help="save every N steps; 0 turns periodic saves off")
+parser.add_argument("--log-interval", type=int, default=1, help="log every N steps")
+parser.add_argument("--signal", default="SIGINT", help="the signal that makes the job save and exit")
+parser.add_argument("--no-handler", action="store_true", help="install no signal handler, and print that it is off")
+parser.add_argument("--old-bridge", action="store_true", help="like Bridge 0.2, print that the handler is on but omit it")
+parser.add_argument("--trickle", action="store_true", help="keep writing bytes while a save is held")
+parser.add_argument("--truncate", action="store_true", help="leave the shard of a stop's save too short")
+parser.add_argument("--generic", action="store_true", help="use another log format, and no tracker files")
+parser.add_argument("--garbage", type=int, default=0, help="print this many bytes of invalid UTF-8 at step 3")
+parser.add_argument("--deaf", action="store_true", help="handle the signal, but keep training")
+parser.add_argument("--no-load", action="store_true", help="start from step 0 even if there is a checkpoint")
+parser.add_argument("--ckpt-step", type=int, help="resume from this step, whichever the tracker files name")
+parser.add_argument("--shard-size", type=int, default=1000, help="the size of a checkpoint's shard in bytes")
+parser.add_argument("--best-at", type=int, help="log a validation loss at each save, lowest at this step")
+parser.add_argument("--bad-loss", type=int, nargs=2, default=(0, 0), help="a range of steps with a loss spike")
+parser.add_argument("--bad-value", type=float, default=50, help="the loss during --bad-loss")
+parser.add_argument("--sound-launches", type=int, default=0, help="the first N launches ignore --bad-loss")
+parser.add_argument("--nan", action="store_true", help="log a NaN gradient norm instead of a loss during --bad-loss")
+parser.add_argument("--setting", action="append", default=[], help="an extra line for the printed config")
+parser.add_argument("--fail-at", type=int, help="exit with --status during this step")
+parser.add_argument("--last-words", default="", help="what to print before --fail-at or --setup-fails exits")
+parser.add_argument("--status", type=int, default=1, help="the exit status of --fail-at, --setup-fails and crash-once")
+parser.add_argument("--cannot-load", type=int, nargs="*", default=[], help="fail to resume from these steps")
+parser.add_argument("--faulty-launches", type=int, default=1000, help="later launches ignore --fail-at and --bad-loss")
+parser.add_argument("--exit-interval", type=int, default=0, help="exit with 0 at each multiple of this step")
+parser.add_argument("--save-time", type=float, default=0, help="extra seconds for each save")
+parser.add_argument("--chatter", action="store_true", help="the waiting ranks keep printing an alarming warning")
+parser.add_argument("--no-worker", action="store_true", help="do not fork a fake DataLoader worker")
+parser.add_argument("--survives-log-errors", action="store_true", help="keep training if printing fails")
+parser.add_argument("--short-saves", type=int, nargs=2, default=(0, 0), help="a range of steps with too short a shard")
+parser.add_argument("--no-saves", type=int, nargs=2, default=(0, 0), help="a range of steps whose saves are skipped")
+parser.add_argument("--setup-fails", type=int, nargs="*", default=[], help="these launches exit before training")
+parser.add_argument("--aborts-at-exit", action="store_true", help="rank 0 aborts instead of exiting cleanly")
+parser.add_argument("--tag", default="", help="text to add to this launch's line in `launches`")
 args = parser.parse_args()
 rank = int(os.environ.get("RANK", 0))
+# Rank 0 creates these files to let the other ranks know that it has finished or crashed.
 over = Path(f"over-{os.environ.get('LAUNCH', os.getpid())}")
 crashed = Path(f"crashed-{over}")
 stop_requested = False
 
 
 class Metadata:
+    """Stands in for the classes that PyTorch pickles into a checkpoint's `.metadata`."""
     def __init__(self, **fields):
         self.__dict__.update(fields)
 
 
 def hold(name, meanwhile=lambda: None):
+    """Waits while the file `hold-NAME` exists, and keeps calling `meanwhile`."""
     if os.path.exists(f"hold-{name}"):
         note("held", name)
     while os.path.exists(f"hold-{name}"):
@@ -84,7 +116,7 @@ def on_signal(number, _frame):
 
 
 def start_worker():
-    """Like a DataLoader worker, it has the rank's command line and environment."""
+    """Forks a fake DataLoader worker, which has the same command line and environment as the rank."""
     parent = os.getpid()
     if os.fork() == 0:
         signal.signal(signal.SIGINT, lambda number, _: note_signal("worker", number))
@@ -94,6 +126,7 @@ def start_worker():
 
 
 def settings():
+    """Returns the config as Bridge prints it at start-up and stores it in `run_config.yaml`."""
     number = signal.Signals[args.signal]
     lines = [f"exit_signal: {number!r}", f"exit_signal_handler: {not args.no_handler}"]
     lines += [f"save: '{args.checkpoints}'", f"save_interval: {args.save_interval}", f"train_iters: {args.steps}"]
@@ -104,6 +137,7 @@ def settings():
 
 
 def say(line):
+    """Prints a line of Bridge's log, unless --generic is set."""
     try:
         if not args.generic:
             print(line, flush=True)
@@ -113,14 +147,16 @@ def say(line):
         note("log-errors", line.strip()[:30])
 
 
-def is_told_once(file):
-    is_told = os.path.exists(file)
-    if is_told:
+def consume_control_file(file):
+    """Deletes a control file, and returns whether it existed."""
+    existed = os.path.exists(file)
+    if existed:
         os.remove(file)
-    return is_told
+    return existed
 
 
 def save(step):
+    """Writes a checkpoint, and then the tracker files that name it."""
     if step in range(*args.no_saves):
         return
     if args.best_at:
@@ -149,10 +185,12 @@ def save(step):
 
 
 def launch():
+    """Returns this launch's number, counting from 1."""
     return len(Path("launches").read_text().splitlines())
 
 
 def is_faulty():
+    """Returns whether --fail-at and --bad-loss apply to this launch."""
     return launch() <= args.faulty_launches
 
 
@@ -167,6 +205,7 @@ def log(step, last):
 
 
 def resumed_step():
+    """Returns the step to resume from, or 0 to start afresh."""
     if args.generic:
         return max((int(done.parent.suffix[1:]) for done in args.checkpoints.glob("snap.*/done")), default=0)
     trackers = [args.checkpoints / name for name in ("latest_train_state.pt", "latest_checkpointed_iteration.txt")]
@@ -175,8 +214,9 @@ def resumed_step():
 
 
 def train():
+    """Runs rank 0's training loop."""
     step, last = resumed_step(), args.steps
-    # A launch with no such note was killed.
+    # A launch that is missing from `exits` was killed.
     atexit.register(note, "exits", step)
     note("launches", f"{step} {args.tag}".strip())
     if args.setup_fails and launch() in args.setup_fails:
@@ -187,15 +227,15 @@ def train():
     say(f"{settings()}[after megatron is initialized] datetime: now\nStarting training loop at iteration {step}")
     while step < last:
         hold("step")
-        pace = float(Path("step-time").read_text()) if os.path.exists("step-time") else args.step_time
-        time.sleep(pace if step >= args.quick_steps else 0)
+        step_time = float(Path("step-time").read_text()) if os.path.exists("step-time") else args.step_time
+        time.sleep(step_time if step >= args.quick_steps else 0)
         if step + 1 == args.fail_at and is_faulty():
             print(args.last_words, flush=True)
             sys.exit(args.status)
         if os.path.exists("crash"):
             crashed.touch()
             sys.exit(int(Path("crash").read_text()))
-        if is_told_once("crash-once"):
+        if consume_control_file("crash-once"):
             sys.exit(args.status)
         step += 1
         note("trained", step)
@@ -206,7 +246,7 @@ def train():
         if stop_requested:
             save(step)
             return say("[exiting program after receiving SIGTERM.] datetime: now")
-        if is_told_once("save-once") or step == last or args.save_interval and step % args.save_interval == 0:
+        if consume_control_file("save-once") or step == last or args.save_interval and step % args.save_interval == 0:
             save(step)
         if step < last and args.exit_interval and step % args.exit_interval == 0:
             return say(f"[exiting program at iteration {step}] datetime: now")
@@ -214,7 +254,7 @@ def train():
 
 
 def note_a_second_job():
-    """The lock lasts for as long as this rank or its worker does."""
+    """Records whether another job has this rank's lock, which is held until the rank and its worker have exited."""
     try:
         fcntl.flock(os.open(f"rank{rank}.lock", os.O_RDONLY | os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

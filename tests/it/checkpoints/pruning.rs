@@ -61,7 +61,7 @@ fn a_job_that_trainctl_did_not_launch_is_pruned_beside_its_saves(runtime: Runtim
     let line = format!(
         "{PLAIN_PYTHON} -m torch.distributed.run trainer.py ckpt --save-interval=10 --bad-loss 25 1000000 --nan >log 2>&1"
     );
-    let _job = Foreign::launch(&project, &line, "/workspace", &[]);
+    let _job = ExternalJob::launch(&project, &line, "/workspace", &[]);
     eventually("saves", || (project.trained() > 40).then_some(()));
     project.hold("save");
     project.until_held("save");

@@ -36,7 +36,7 @@ fn a_host_that_cannot_be_used_is_named_with_the_cause() {
 #[test]
 fn a_hostfile_gives_the_nodes_and_each_is_prewarmed_in_the_users_container() {
     let project = Project::scripted(Runtime::Hosts, &[]);
-    let line = project.sleepers_line("theirs");
+    let line = project.idle_container_arguments("theirs");
     (0..2).for_each(|host| drop(project.cluster().docker(host, &line.iter().map(String::as_str).collect::<Vec<_>>())));
     project.write("hostfile", format!("\u{feff}{} slots=1\r\n{} slots=1\r\n", HOSTS[1], HOSTS[0]));
     project.write("data.bin", "tokens");

@@ -1,4 +1,6 @@
-//! Docker hosts, Slurm or Ray on a network that has no way out. The thread that starts one, and its children, live there.
+//! Simulated clusters of Docker hosts, Slurm or Ray, in an isolated network namespace.
+//!
+//! The thread that starts a cluster moves into that namespace, so the commands that it runs can reach the cluster.
 
 use std::fs::File;
 use std::sync::Mutex;
@@ -7,13 +9,18 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use super::*;
 
+/// The addresses of the Docker hosts, by machine number. The third is a spare, which is not booted at first.
 pub const HOSTS: [&str; 3] = ["10.0.0.1", "10.0.0.2", "10.0.0.3"];
+/// The address of the Ray head's job API.
 pub const RAY: &str = "http://127.0.0.1:8265";
 
+/// A running cluster. Each machine is a set of namespaces that `tests/rig/boot` starts, and is numbered from 0.
 pub struct Cluster {
     runtime: Runtime,
     machines: Mutex<[Option<Running>; HOSTS.len()]>,
+    /// The folder that holds each machine's own files.
     pub dir: TempDir,
+    /// The original network namespace, to which the thread returns when the cluster is dropped.
     outside: File,
 }
 
@@ -26,7 +33,7 @@ fn ip(line: &str) {
 }
 
 impl Cluster {
-    /// Returns the keys that put the project's job there.
+    /// Boots a cluster for the project's runtime. Also returns the config keys that run the job on it.
     pub(super) fn start(project: &mut Project) -> (Self, Table) {
         let outside = File::open("/proc/thread-self/ns/net").unwrap();
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
@@ -36,9 +43,9 @@ impl Cluster {
         let cluster = Self { runtime: project.runtime, machines: Mutex::default(), dir, outside };
         let keys = match project.runtime {
             Runtime::Hosts => {
-                ["link add switch type bridge", "address add 10.0.0.254/24 dev switch", "link set switch up"]
-                    .into_iter()
-                    .for_each(ip);
+                ip("link add switch type bridge");
+                ip("address add 10.0.0.254/24 dev switch");
+                ip("link set switch up");
                 let client = project.dir.join("keys");
                 assert!(rig("make-keys").arg(cluster.dir.path().join("keys")).arg(&client).status().unwrap().success());
                 project.env.push(("PATH".to_owned(), format!("{}:/usr/bin:/bin", client.display())));
@@ -61,10 +68,12 @@ impl Cluster {
         (cluster, keys)
     }
 
+    /// Returns the folder with one machine's state and console log.
     pub fn home(&self, machine: usize) -> PathBuf {
         self.dir.path().join(machine.to_string())
     }
 
+    /// Boots these machines, and waits until they are ready.
     pub fn boot(&self, machines: &[usize]) {
         let kind = match self.runtime {
             Runtime::Hosts => "docker-host",
@@ -86,7 +95,7 @@ impl Cluster {
         }
     }
 
-    /// Every process of a machine is in its pid namespace.
+    /// Returns the pids of all processes on a machine.
     fn processes(&self, machine: usize) -> Vec<u64> {
         let Some(holder) = self.machines.lock().unwrap()[machine].as_ref().map(Running::pid) else { return Vec::new() };
         let is_below =
@@ -94,33 +103,41 @@ impl Cluster {
         all_processes().filter(is_below).collect()
     }
 
+    /// Kills every process on a machine, and waits until they have died.
     pub fn cut_the_power(&self, machine: usize) {
         let processes = self.processes(machine);
         self.machines.lock().unwrap()[machine] = None;
         eventually("the machine's end", || (!processes.iter().any(|pid| is_alive(*pid))).then_some(()));
     }
 
-    /// It still sees the shared folders.
-    pub fn plug(&self, machine: usize, is_in: bool) {
-        ip(&format!("link set port{} {}", machine + 1, if is_in { "up" } else { "down" }));
+    /// Connects or disconnects a machine's network. The machine can still reach the shared folders.
+    pub fn plug(&self, machine: usize, is_connected: bool) {
+        ip(&format!("link set port{} {}", machine + 1, if is_connected { "up" } else { "down" }));
     }
 
-    /// As when the shared folders are out of its reach too: its job lives, and waits to write.
+    /// Simulates a machine that loses both the network and the shared folders, by disconnecting it and freezing its
+    /// processes. Returns a function that undoes this.
     pub fn cut_off(&self, machine: usize) -> impl FnOnce() {
         self.plug(machine, false);
         let frozen = self.processes(machine);
-        frozen.iter().for_each(|pid| send(*pid, Signal::SIGSTOP));
+        for pid in &frozen {
+            send(*pid, Signal::SIGSTOP);
+        }
         move || {
-            frozen.iter().for_each(|pid| send(*pid, Signal::SIGCONT));
+            for pid in &frozen {
+                send(*pid, Signal::SIGCONT);
+            }
             self.plug(machine, true);
         }
     }
 
+    /// Runs `docker` against one machine's engine, even if it is disconnected, and returns stdout.
     #[track_caller]
     pub fn docker(&self, machine: usize, arguments: &[&str]) -> String {
         docker(&[&["--host", &format!("unix://{}/docker.sock", self.home(machine).display())], arguments].concat())
     }
 
+    /// Runs a shell command line with the cluster's `SLURM_CONF`, asserts that it succeeds, and returns stdout.
     #[track_caller]
     pub fn slurm(&self, line: &str) -> String {
         let mut command = Command::new("sh");
@@ -128,7 +145,7 @@ impl Cluster {
         Running::spawn(command).finish().exits(0).stdout.trim().to_owned()
     }
 
-    /// Containers, or jobs that are queued or running.
+    /// Lists trainctl's containers on Docker hosts, or the pending and running jobs on Slurm.
     pub(super) fn leftovers(&self) -> Vec<String> {
         let is_on = |machine: &usize| self.machines.lock().unwrap()[*machine].is_some();
         let listed = (0..HOSTS.len()).filter(is_on).map(|machine| match self.runtime {

@@ -1,4 +1,4 @@
-//! Text to prepare, a tokenizer whose ids can be read by eye, and reading the result back.
+//! Helpers for data preparation tests: small inputs, a trivial tokenizer, and reading the output back.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,7 +12,8 @@ use super::Project;
 const EOD: u16 = 256;
 
 impl Project {
-    /// In the folder `tokenizer`: each byte is its own id.
+    /// Writes a tokenizer to the folder `tokenizer`. Each byte's token id is the byte's value, so output is easy to
+    /// decode.
     pub fn write_byte_tokenizer(&self) {
         let is_printable = |byte: &u32| matches!(byte, 33..=126 | 161..=172 | 174..=255);
         let mut stand_ins = 256..;
@@ -31,19 +32,20 @@ impl Project {
         self.write("tokenizer/tokenizer_config.json", config.to_string());
     }
 
-    /// JSON Lines of text and category.
+    /// Writes a JSON Lines file, with one row for each pair of `text` and `category`.
     pub fn write_rows(&self, file: &str, rows: &[(&str, &str)]) {
         let line = |(text, category): &(&str, &str)| format!("{}\n", json!({ "text": text, "category": category }));
         self.write(file, rows.iter().map(line).collect::<String>());
     }
 
-    /// Of a dataset that the byte tokenizer made, with `$` for each end token.
+    /// Decodes a dataset that the byte tokenizer produced, with `$` for each end token.
     pub fn text_of(&self, prefix: &str) -> String {
         let bytes = fs::read(self.dir.join(format!("{prefix}.bin"))).unwrap();
         let byte = |id: &[u8]| if u16::from_le_bytes([id[0], id[1]]) == EOD { b'$' } else { id[0] };
         String::from_utf8(bytes.chunks(2).map(byte).collect()).unwrap()
     }
 
+    /// Returns the dataset entries of `prepared/manifest.json`.
     pub fn manifest(&self) -> Vec<Value> {
         serde_json::from_str::<Value>(&self.read("prepared/manifest.json")).unwrap()["prefixes"]
             .as_array()
@@ -51,7 +53,7 @@ impl Project {
             .clone()
     }
 
-    /// Every file below `folder` that is not hidden, with its bytes.
+    /// Returns the contents of every file below `folder`, except hidden ones.
     pub fn files_in(&self, folder: &str) -> BTreeMap<PathBuf, Vec<u8>> {
         fn below(path: &Path) -> Vec<(PathBuf, Vec<u8>)> {
             let Ok(entries) = fs::read_dir(path) else {
@@ -63,8 +65,8 @@ impl Project {
         below(&self.dir.join(folder)).into_iter().collect()
     }
 
-    /// Writes `recipe.py`, which runs `code` and passes a sound `config` to a Bridge that has nothing but `pretrain()`.
-    /// Run as a job, with no catch in its place, that function prints `trained`.
+    /// Writes `recipe.py`, which builds a valid `config`, runs `code`, and calls `pretrain(config)` in a stub of
+    /// Bridge. The stub prints `trained`, unless trainctl intercepts the call to read the config.
     pub fn write_a_recipe(&self, code: &str) {
         self.write("megatron/bridge/training/pretrain.py", "def pretrain(config): print('trained')");
         let beginning = "import os, sys

@@ -1,4 +1,4 @@
-//! A Docker engine of the test's own, which it may stop and kill.
+//! A private Docker engine, which a test may stop or kill without affecting other tests.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,6 +7,8 @@ use nix::sys::signal::Signal;
 
 use super::*;
 
+/// A `dockerd` and a `containerd` with their own socket and storage. Dropping it removes their containers and stops
+/// both.
 pub struct PrivateEngine {
     dir: PathBuf,
     daemon: Option<Running>,
@@ -14,7 +16,7 @@ pub struct PrivateEngine {
 }
 
 impl PrivateEngine {
-    /// Points the project at it.
+    /// Starts the engine, builds the test image in it, and points the project's `DOCKER_HOST` at it.
     pub fn start(project: &mut Project) -> Self {
         let dir = project.dir.with_file_name("engine");
         std::fs::create_dir(&dir).unwrap();
@@ -40,9 +42,10 @@ impl PrivateEngine {
         format!("unix://{}/docker.sock", self.dir.display())
     }
 
+    /// Starts `dockerd`, as after `stop` or `crash`, and waits until it answers.
     pub fn resume(&mut self) {
         let mut daemon = Command::new("dockerd");
-        // It shares the host's network with the machine's own engine, so it must not touch it.
+        // The machine's own engine uses the same network, so this one must not reconfigure the network.
         daemon.args([
             "--bridge=none",
             "--iptables=false",
@@ -66,16 +69,19 @@ impl PrivateEngine {
         eventually("the engine", || self.docker(&["ps"]).map(drop));
     }
 
+    /// Stops `dockerd` cleanly with SIGTERM, and waits for it to exit.
     pub fn stop(&mut self) {
         let daemon = self.daemon.take().unwrap();
         send(daemon.pid(), Signal::SIGTERM);
         daemon.finish();
     }
 
+    /// Kills `dockerd` with SIGKILL. `containerd` keeps running.
     pub fn crash(&mut self) {
         self.daemon = None;
     }
 
+    /// Returns the ids of all containers, one on each line.
     pub fn containers(&self) -> String {
         self.docker(&["ps", "-aq"]).unwrap()
     }

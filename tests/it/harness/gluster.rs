@@ -1,4 +1,4 @@
-//! A real GlusterFS volume of one brick, on loopback. With no management service, its state is one folder.
+//! A real GlusterFS volume with one brick, on loopback. It runs without `glusterd`, so all its state is in one folder.
 
 use std::fs;
 use std::net::{TcpListener, TcpStream};
@@ -10,7 +10,7 @@ use super::{PLAIN_PYTHON, Running, eventually};
 
 const VOLUME_ID: &str = "6b1f0c1e-5d0a-4c57-9a43-2f6a3b8d7e10";
 
-/// Drop it before the folder that its mount point is in.
+/// A GlusterFS server and a client that has mounted it. Drop it before the folder that contains its mount point.
 pub struct Gluster {
     point: PathBuf,
     port: u16,
@@ -19,7 +19,8 @@ pub struct Gluster {
     state: tempfile::TempDir,
 }
 
-/// Each translator, given by its type and options, is stacked on the one before. `brick` is the last but one.
+/// Builds a volume file. Each translator, given by its type and options, is stacked on the previous one. The second to
+/// last is named `brick`.
 fn graph(translators: &[(&str, &[&str])]) -> String {
     let name = |level: usize| if level + 2 == translators.len() { "brick".to_owned() } else { format!("level{level}") };
     let volume = |(level, (kind, options)): (usize, &(&str, &[&str]))| {
@@ -31,6 +32,7 @@ fn graph(translators: &[(&str, &[&str])]) -> String {
 }
 
 impl Gluster {
+    /// Creates a volume, starts its server, and mounts it at `point`.
     pub fn mount(point: &Path) -> Self {
         let state = tempfile::Builder::new().prefix("trainctl-gluster-").tempdir().unwrap();
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -39,7 +41,7 @@ impl Gluster {
         gluster.start_the_server();
         fs::create_dir_all(point).unwrap();
         let mut client = gluster.program("glusterfs", "client");
-        // A process that names the project's folder would be taken for one of the run's.
+        // Mount through a link, since `Project::processes` claims any process that names the project's folder.
         std::os::unix::fs::symlink(point, gluster.state.path().join("point")).unwrap();
         client.arg(gluster.state.path().join("point"));
         gluster.client = Some(Running::spawn(client));
@@ -85,20 +87,23 @@ impl Gluster {
         command
     }
 
-    /// Where the server keeps the files.
+    /// Returns the folder in which the server stores the files.
     pub fn brick(&self) -> PathBuf {
         self.state.path().join("brick")
     }
 
+    /// Starts the server, and waits until it accepts connections.
     pub fn start_the_server(&mut self) {
         self.server = Some(Running::spawn(self.program("glusterfsd", "server")));
         eventually("the brick's port", || TcpStream::connect(("127.0.0.1", self.port)).ok());
     }
 
+    /// Returns the pid of the running server.
     pub fn server_pid(&self) -> u64 {
         self.server.as_ref().unwrap().pid()
     }
 
+    /// Kills the server with SIGKILL. The volume stays mounted.
     pub fn kill_the_server(&mut self) {
         self.server = None;
     }

@@ -5,9 +5,11 @@ use std::process::Command;
 
 use super::{Project, Running};
 
+/// The `LD_PRELOAD` library in `tests/rig/kill_at.c`, which counts a process's changes to the disk and kills it at one.
 pub struct Killer(PathBuf);
 
 impl Killer {
+    /// Compiles the library into the project's temporary folder.
     pub fn new(project: &Project) -> Self {
         let (library, source) =
             (project.dir.with_file_name("kill_at.so"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rig/kill_at.c"));
@@ -22,7 +24,8 @@ impl Killer {
         Self(library)
     }
 
-    /// Returns the exit status, if the command made fewer changes than `change`.
+    /// Runs trainctl with the arguments in `line`, and kills it just before change number `change`. Returns `None` if
+    /// it was killed, or its exit status if it finished first.
     pub fn run(&self, project: &Project, line: &str, change: u32) -> Option<i32> {
         let mut command = project.command(line);
         command.env("LD_PRELOAD", &self.0).env("KILL_AT", change.to_string());

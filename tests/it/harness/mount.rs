@@ -1,15 +1,16 @@
-//! A file system that misbehaves on command. It is `tests/rig/faulty_fs`, and needs root.
+//! A FUSE file system that injects the faults that a test asks for. This drives `tests/rig/faulty_fs`, and needs root.
 //!
-//! A rule is `CALLS FAULT PATTERN [CALLER]`, such as `read,write EIO */journal.jsonl`. The first that matches decides.
+//! A rule is `CALLS FAULT PATTERN [CALLER]`, such as `read,write EIO */journal.jsonl`. The first matching rule wins.
 //!
 //! - `CALLS` are among `getattr`, `setattr`, `truncate`, `readlink`, `open`, `create`, `opendir`, `readdir`, `mkdir`,
 //!   `mknod`, `symlink`, `link`, `unlink`, `rmdir`, `rename`, `rename_flags` and `statfs`, which together are `meta`,
-//!   and `fstat`, `read`, `write`, `fsync`, `flock` and `close`, on open files. `all` is all but `close`.
+//!   and `fstat`, `read`, `write`, `fsync`, `flock` and `close`, on open files. `all` is every call except `close`.
 //! - `FAULT` is an errno's name, `hang`, `stale` (for files that were opened before the rule came), or a wrong answer:
 //!   `zeros` (bytes, sizes and free space), `empty` (files and folders) or `granted` (locks). It may follow `once:` or
 //!   a share such as `30%`. The kernel repeats a call by path once after `ESTALE`, and a lookup after `ENOENT`.
-//!   `count` is no fault, and only counts the calls.
-//! - `PATTERN` is bash's, with `@(one|other)`, for the path below the mount point, from its slash. `*` matches slashes.
+//!   `count` injects nothing, and only counts the calls.
+//! - `PATTERN` is a bash glob, which may use `@(one|other)`. It is matched against the path below the mount point,
+//!   which starts with a slash. `*` also matches slashes.
 //! - `CALLER` is a pattern for the name of the calling thread.
 //!
 //! A process in a call that hangs cannot die until the rule is gone.
@@ -22,22 +23,24 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::eventually;
 
+/// Which kind of file system the mount imitates when no rule applies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Habits {
-    /// Every call reaches the rules, and a lock holds for every mount of the disk.
+    /// Every call is checked against the rules, and a lock applies across all mounts of the same disk.
     Plain,
-    /// As `Plain`, but the kernel remembers a folder's name for a second, which saves most of the calls.
+    /// Like `Plain`, but the kernel caches folder lookups for a second, which avoids most calls.
     CachesFolders,
-    /// An open file cannot move to another folder, a lock holds for one mount and never meets a rule, and `read`
-    /// leaves nothing of a file in the page cache.
+    /// Like BeeGFS: an open file cannot move to another folder, a lock applies to one mount only and ignores the rules,
+    /// and `read` leaves nothing in the page cache.
     BeeGfs,
 }
 
+/// The path of the FUSE program, which is compiled on first use.
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/rig/faulty_fs");
     let text = ["main.c", "rules.c", "rules.h"].map(|file| fs::read(sources.join(file)).unwrap()).concat();
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("faulty-{:.8}", blake3::hash(&text).to_hex()));
-    // The sweep's cases build it side by side, and their namespaces give them the same pids.
+    // The sweep's cases build it concurrently, in namespaces with equal pids, so `mktemp` names the output.
     let build = r#"mkdir -p "${0%/*}" && own=$(mktemp "$0.XXXXXX") &&
         cc -O1 -Wall -Werror *.c $(pkg-config --cflags --libs fuse3) -o "$own" && mv "$own" "$0""#;
     if !program.exists() {
@@ -46,14 +49,15 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     program
 });
 
-/// The program behind one mount. It outlives a lazy unmount, for those who still have files open.
+/// The FUSE process behind one mount. After a lazy unmount, it keeps serving the files that are still open.
 struct Daemon {
     child: Child,
     answers: BufReader<ChildStdout>,
 }
 
 impl Daemon {
-    /// How many calls have met a fault, and then how many each rule has matched.
+    /// Reads the process's reply: the number of faults injected, followed by the number of calls that each rule
+    /// matched.
     fn answer(&mut self) -> Option<Vec<u64>> {
         let mut line = String::new();
         self.answers.read_line(&mut line).ok()?;
@@ -66,16 +70,19 @@ impl Daemon {
     }
 }
 
+/// A mount that passes calls through to a folder, except where a rule injects a fault.
 pub struct FaultyMount {
+    /// The mount point.
     pub point: PathBuf,
-    /// Where the files really are. No rule holds there.
+    /// The folder that really holds the files. Rules do not affect access through this path.
     pub disk: PathBuf,
     habits: Habits,
     daemons: Mutex<Vec<Daemon>>,
 }
 
 impl FaultyMount {
-    /// Two mounts of one disk are like two hosts. Drop it before the folder that it is in.
+    /// Mounts the folder `disk` at `point`. Two mounts of one disk behave like two hosts. Drop the mount before the
+    /// folder that contains it.
     pub fn new(disk: &Path, point: &Path, habits: Habits) -> Self {
         let [disk, point] = [disk, point].map(|folder| {
             fs::create_dir_all(folder).unwrap();
@@ -90,7 +97,7 @@ impl FaultyMount {
         self.daemons.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Mounts it again after `unmount`, with no rules.
+    /// Mounts the file system with no rules. Tests call this after `unmount`.
     pub fn mount(&self) {
         let mut command = Command::new(&*PROGRAM);
         command.current_dir("/").env("DISK", &self.disk).env("POINT", &self.point);
@@ -107,12 +114,12 @@ impl FaultyMount {
         self.daemons().push(daemon);
     }
 
-    /// Leaves an empty mount point. Open files, and containers, keep the old mount.
+    /// Unmounts lazily, which leaves an empty mount point. Open files and containers keep using the old mount.
     pub fn unmount(&self) {
         assert!(unmount_lazily(&self.point));
     }
 
-    /// Replaces the rules. They hold from the moment that this returns.
+    /// Replaces the rules. The new rules are in effect when this returns.
     #[track_caller]
     pub fn set(&self, rules: &[&str]) {
         for daemon in self.daemons().iter_mut() {
@@ -120,24 +127,24 @@ impl FaultyMount {
         }
     }
 
-    /// Takes all the rules away, and lets the calls that hang go on.
+    /// Removes all rules, and lets hung calls continue.
     pub fn heal(&self) {
         for daemon in self.daemons().iter_mut() {
             daemon.ask("");
         }
     }
 
-    /// How many calls have met a fault so far.
+    /// Returns how many faults have been injected so far.
     pub fn fired(&self) -> u64 {
         self.daemons().iter_mut().filter_map(|daemon| daemon.ask("?")).map(|counts| counts[0]).sum()
     }
 
-    /// How many calls each of the present rules has matched, on the newest mount.
+    /// Returns how many calls each current rule has matched on the newest mount.
     pub fn matched(&self) -> Vec<u64> {
         self.daemons().last_mut().unwrap().ask("?").unwrap().split_off(1)
     }
 
-    /// Sets the rules, and waits until a call has met one.
+    /// Sets the rules, and waits until one of them has injected a fault.
     #[track_caller]
     pub fn set_until_fired(&self, rules: &[&str]) {
         let before = self.fired();
@@ -146,6 +153,7 @@ impl FaultyMount {
     }
 }
 
+/// Runs `umount --lazy`, and returns whether it succeeded.
 pub fn unmount_lazily(point: &Path) -> bool {
     let unmount = Command::new("umount").args(["--lazy", "--no-canonicalize"]).arg(point).output();
     unmount.is_ok_and(|output| output.status.success())

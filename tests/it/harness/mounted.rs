@@ -1,12 +1,15 @@
-//! A project that lies on a faulty mount, in whole or in part.
+//! Projects that are wholly or partly on a faulty mount.
 
 use super::*;
 
-/// Whichever it is, it is in the mount's folder `run`, under its usual name.
+/// The part of a project that is on the faulty mount. That part keeps its usual names, inside the mount's folder `run`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OnMount {
+    /// The whole project folder.
     Everything,
+    /// Only `.runtime`.
     RuntimeDir,
+    /// Only `ckpt` and `ckpt.trainctl`.
     Checkpoints,
 }
 
@@ -21,7 +24,7 @@ impl OnMount {
 }
 
 impl Project {
-    /// Has no config yet. Whatever config it gets keeps that part on the mount.
+    /// Like `empty`, but with `part` on a faulty mount. The config that is written later will point there.
     pub fn empty_on(runtime: Runtime, part: OnMount, habits: Habits) -> Self {
         let mut project = Self::empty(runtime, if part == OnMount::Everything { "mnt/run" } else { "run" });
         let root = project.root();
@@ -36,11 +39,12 @@ impl Project {
             OnMount::RuntimeDir => toml! { runtime_dir = (path(".runtime")) },
             OnMount::Checkpoints => toml! { checkpoints = { dir = (path("ckpt")) } },
         };
-        merge(&mut project.runtimes_keys, keys);
+        merge(&mut project.base_config, keys);
         project
     }
 
-    /// As `scripted`. The files that steer and witness the trainer are reached past the mount, so no fault meets them.
+    /// Like `scripted`, but with `part` on a faulty mount. The trainer's control files and records bypass the mount, so
+    /// faults never affect them.
     pub fn scripted_on(runtime: Runtime, part: OnMount, habits: Habits, options: &[&str]) -> Self {
         let project = Self::empty_on(runtime, part, habits).with_the_scripted_trainer(options);
         if part == OnMount::Everything {
@@ -53,15 +57,18 @@ impl Project {
         project
     }
 
+    /// Returns the faulty mount. Panics if the project has none.
     pub fn mount(&self) -> &FaultyMount {
         &self.mount.as_ref().unwrap().0
     }
 
-    /// The temporary folder that holds the project, the mount point and the mount's disk.
+    /// Returns the temporary folder that holds the project, the mount point and the mount's disk.
     pub fn root(&self) -> PathBuf {
         self.root.path().canonicalize().unwrap()
     }
 
+    /// Returns the folder that `file` is relative to. For a file on the mount, `side` picks the mount point or the
+    /// disk.
     pub(super) fn folder_of(&self, file: &str, side: fn(&FaultyMount) -> &PathBuf) -> PathBuf {
         match &self.mount {
             Some((mount, part)) if part.has(file) => side(mount).join("run"),
@@ -69,28 +76,30 @@ impl Project {
         }
     }
 
-    /// Where trainctl finds one of the project's files.
+    /// Returns the path at which trainctl finds one of the project's files, which may be through the mount.
     pub fn path(&self, file: &str) -> PathBuf {
         self.folder_of(file, |mount| &mount.point).join(file)
     }
 
-    /// Where that file really is. `read`, `write` and the like go there, so they work in any outage.
+    /// Returns the path of one of the project's files that bypasses the mount, and so works during any outage.
     pub fn on_disk(&self, file: &str) -> PathBuf {
         self.folder_of(file, |mount| &mount.disk).join(file)
     }
 
-    /// Names the config from another folder, since a mount that hangs or fails cannot be entered.
+    /// Like `spawn`, but from another working folder, because a mount that hangs or fails cannot be entered.
     pub fn spawn_outside(&self, line: &str) -> Running {
         let mut command = self.command(line);
         command.current_dir(self.root.path()).env("TRAINCTL_CONFIG", self.dir.join("trainctl.toml"));
         Running::spawn(command)
     }
 
-    /// Removes what trainctl keeps on this host about the project's runs and mounts.
-    pub fn make_the_host_forget(&self) {
+    /// Removes trainctl's host-local records of the project's runs and mounts from `/var/tmp`.
+    pub fn remove_host_records(&self) {
         let names_the_project = |file: &Path, field: &str| {
             let record: Option<Value> = fs::read(file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-            record.is_some_and(|record| record[field].as_str().is_some_and(|it| Path::new(it).starts_with(self.root())))
+            record.is_some_and(|record| {
+                record[field].as_str().is_some_and(|path| Path::new(path).starts_with(self.root()))
+            })
         };
         let users = [Some(nix::unistd::geteuid().as_raw()), self.user.map(|(uid, _)| uid)];
         for uid in users.into_iter().flatten() {

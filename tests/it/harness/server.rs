@@ -1,33 +1,38 @@
-//! An HTTP server on loopback, whose answers a test writes.
+//! An HTTP server on loopback, with responses that the test supplies.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+/// A request that the server received.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub path: String,
     headers: Vec<String>,
     pub body: Vec<u8>,
-    /// How many came for the same path before.
+    /// The number of earlier requests for the same path.
     pub tries: usize,
 }
 
 impl Request {
+    /// Returns a header's value. The name is case-sensitive.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
     }
 }
 
+/// A running server, which records every request. Dropping it stops the server.
 pub struct Server {
+    /// The base URL, such as `http://127.0.0.1:40123`.
     pub address: String,
     requests: Arc<Mutex<Vec<Request>>>,
     is_over: Arc<AtomicBool>,
 }
 
 impl Server {
-    /// `answer` gives the bytes to send, after which the connection is closed.
+    /// Starts a server on a free port. `answer` returns the raw bytes of each response, after which the connection is
+    /// closed.
     pub fn start(answer: impl Fn(&Request) -> Vec<u8> + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let server = Self {
@@ -57,10 +62,12 @@ impl Server {
         server
     }
 
+    /// Returns the requests so far, oldest first.
     pub fn requests(&self) -> Vec<Request> {
         self.requests.lock().unwrap().clone()
     }
 
+    /// Builds a raw response. Each line of `headers` must end with CRLF.
     pub fn reply(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
         [
             format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n{headers}\r\n", body.len())
@@ -70,7 +77,7 @@ impl Server {
         .concat()
     }
 
-    /// As a file server answers, with ranges.
+    /// Builds a file server's response, which honours a `Range` header and has `version` as its `ETag`.
     pub fn file(request: &Request, version: &str, body: &[u8]) -> Vec<u8> {
         let (tag, length) = (format!("ETag: \"{version}\"\r\n"), body.len());
         let Some((first, last)) =

@@ -1,4 +1,4 @@
-//! The host's own systemd, as PID 1 of a container that loads no unit of the host's.
+//! Runs the host's systemd binary as PID 1 of a container, without any of the host's units.
 
 use std::fs;
 use std::process::Command;
@@ -8,6 +8,7 @@ use super::{Project, docker, eventually, image};
 const BOOT: &str = "mount -t cgroup2 none /sys/fs/cgroup && \
                     exec setpriv --bounding-set=-sys_admin /usr/lib/systemd/systemd --system --log-target=console --default-standard-output=tty";
 
+/// The units that systemd needs to shut down in order and then exit.
 const SHUTDOWN: [(&str, &str); 2] = [
     ("halt.target", "[Unit]\nDefaultDependencies=no\nRequires=last.service\nAfter=last.service\nAllowIsolate=yes"),
     (
@@ -16,17 +17,20 @@ const SHUTDOWN: [(&str, &str); 2] = [
     ),
 ];
 
+/// A container that has booted systemd. Dropping it removes the container, which simulates a power cut.
 pub struct Systemd {
     container: String,
 }
 
 impl Systemd {
-    /// It sees the project at its own path, and trainctl in `/usr/local/bin`.
+    /// Boots systemd with the unit files in the folder `units`. The container has the project at its usual path, and
+    /// trainctl in `/usr/local/bin`.
     pub fn boot(project: &Project, units: &str) -> Self {
         Self::boot_after(project, units, "true")
     }
 
-    /// `script` runs first. It and what it leaves running may mount, which no unit may.
+    /// Like `boot`, but runs a shell script first. Only the script and the processes that it starts may mount file
+    /// systems.
     pub fn boot_after(project: &Project, units: &str, script: &str) -> Self {
         let own = project.root().join("systemd");
         fs::create_dir_all(own.join("bin")).unwrap();
@@ -70,12 +74,13 @@ impl Systemd {
         systemd
     }
 
-    /// In order, as a host does.
+    /// Shuts down cleanly, so that systemd stops each service in order.
     pub fn shut_down(&self) {
         docker(&["stop", "--time=200", &self.container]);
         assert_eq!(docker(&["inspect", "-f", "{{.State.ExitCode}}", &self.container]), "0");
     }
 
+    /// Runs a command in the container, asserts that it succeeds, and returns its stdout.
     #[track_caller]
     pub fn exec(&self, command: &[&str]) -> String {
         docker(&[&["exec", &self.container], command].concat())
@@ -85,8 +90,8 @@ impl Systemd {
 impl Drop for Systemd {
     #[expect(clippy::print_stderr, reason = "the test runner shows it with the failure")]
     fn drop(&mut self) {
-        if let Some(Ok(logs)) = std::thread::panicking()
-            .then(|| Command::new("docker").args(["logs", "--tail=30", &self.container]).output())
+        if std::thread::panicking()
+            && let Ok(logs) = Command::new("docker").args(["logs", "--tail=30", &self.container]).output()
         {
             eprintln!("--- systemd\n{}", String::from_utf8_lossy(&logs.stdout));
         }

@@ -1,11 +1,12 @@
-//! A terminal, a browser and Prometheus's own checker.
+//! Viewing trainctl's output in a real terminal, a real browser and Prometheus's `promtool`.
 
 use super::*;
 
-/// A tmux server of the test's own, with one shell in the project's folder.
+/// A private tmux server, with one shell in the project's folder.
 pub struct Terminal(PathBuf);
 
 impl Terminal {
+    /// Opens a terminal of 80 columns and 24 rows, with trainctl on `PATH`.
     pub fn open(project: &Project) -> Self {
         let terminal = Self(project.dir.with_file_name("tmux.sock"));
         let mut tmux = project.shell("tmux");
@@ -17,16 +18,18 @@ impl Terminal {
         terminal
     }
 
+    /// Runs a tmux command against this server, and returns its stdout.
     pub fn tmux(&self, arguments: &[&str]) -> String {
         let output = Command::new("tmux").args(["-u", "-S"]).arg(&self.0).args(arguments).output().unwrap();
         String::from_utf8_lossy(&output.stdout).into_owned()
     }
 
+    /// Types a line and presses Enter.
     pub fn enter(&self, line: &str) {
         self.tmux(&["send-keys", line, "Enter"]);
     }
 
-    /// Returns the screen with its colours.
+    /// Waits until the screen shows all of `texts`, and returns the screen with its colour codes.
     #[track_caller]
     pub fn until_it_shows(&self, texts: &[&str]) -> String {
         eventually(&texts.join(", "), || {
@@ -47,7 +50,8 @@ impl Drop for Terminal {
 }
 
 impl Project {
-    /// The page as headless Chromium has built it, with no network. `extra` is one more option.
+    /// Opens a file in headless Chromium with no network, and returns Chromium's stdout. `extra` is the option that
+    /// says what to do with the page, such as `--dump-dom`.
     pub fn in_chromium(&self, page: &str, extra: &str) -> String {
         let mut command = self.shell("unshare");
         command.args([
@@ -64,6 +68,7 @@ impl Project {
         Running::spawn(command).finish().exits(0).stdout
     }
 
+    /// Runs `promtool` in the project's folder. A shell interprets `arguments`.
     #[track_caller]
     pub fn promtool(&self, arguments: &str) -> Outcome {
         let mut command = self.shell("sh");

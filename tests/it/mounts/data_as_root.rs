@@ -171,7 +171,7 @@ fn fuse_that_is_away_behind_a_link_among_the_sources_is_missed() {
     project.set("checkpoints.dir = 'local'\n[data]\nsources = ['corpus']\ntokenizer = 'tokenizer'").ok("prepare");
     project.mount().unmount();
     project.run("prepare --clean").exits(1).says("is not mounted");
-    project.make_the_host_forget();
+    project.remove_host_records();
     project.run("prepare --clean").exits(1).says("corpus/more: it is a link to nothing");
     assert_eq!((project.manifest().len(), project.files_in("prepared/shards").len()), (2, 4));
 }

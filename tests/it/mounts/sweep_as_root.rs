@@ -5,7 +5,7 @@
 #![expect(clippy::print_stderr, reason = "with --nocapture it shows how far a long sweep is")]
 
 mod cases;
-mod promises;
+mod invariants;
 mod trial;
 
 use std::collections::BTreeMap;

@@ -57,7 +57,7 @@ fn slow_saves_in_the_background_are_seen_hashed_and_pruned() {
 fn slow_an_attached_job_is_ended_after_a_save_in_the_background() {
     let project = project(Process);
     let line = by_hand(&format!("STEP_SLEEP=0.5 PYTHONPATH={}", path()), &format!("{IN_THE_BACKGROUND} >log 2>&1"));
-    let _job = Foreign::launch(&project, &line.replace("checkpoint.save_interval=1000", ""), "", &[]);
+    let _job = ExternalJob::launch(&project, &line.replace("checkpoint.save_interval=1000", ""), "", &[]);
     eventually("a step", || (!losses(&project.read("log")).is_empty()).then_some(()));
     project.ok("attach");
     assert!(project.until_event("no_handler", 1)["why"].as_str().unwrap().contains("0.5.1"));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use toml::toml;
 
 use super::cases::{self, Case, Phase};
-use super::promises::Promises;
+use super::invariants::Invariants;
 use crate::harness::*;
 
 /// Every case begins with the checkpoints of steps 2, 4 and 6.
@@ -30,7 +30,7 @@ pub fn template() -> Project {
 
 pub struct Trial {
     project: Project,
-    promises: Promises,
+    invariants: Invariants,
     name: String,
 }
 
@@ -54,7 +54,7 @@ impl Trial {
         let mut copy = Command::new("cp");
         copy.arg("-a").args(["ckpt", "ckpt.trainctl"].map(|folder| template.join(folder)));
         assert!(copy.arg(project.on_disk("ckpt").parent().unwrap()).status().unwrap().success());
-        Self { project, promises: Promises::default(), name }
+        Self { project, invariants: Invariants::default(), name }
     }
 
     /// Returns how many calls met the fault.
@@ -84,10 +84,13 @@ impl Trial {
     fn enter(&mut self, phase: Phase, rules: &[&str]) -> (Option<Running>, u64) {
         if phase != Phase::Launch {
             self.command("start").exits(0);
-            self.until("training", |it| it.promises.of_kind("training_began").count() > 0 && it.project.trained() > 0);
+            self.until("training", |it| {
+                it.invariants.of_kind("training_began").count() > 0 && it.project.trained() > 0
+            });
         }
         if phase == Phase::Adoption {
-            let supervisor = self.promises.of_kind("supervisor_started").next_back().unwrap()["pid"].as_u64().unwrap();
+            let supervisor =
+                self.invariants.of_kind("supervisor_started").next_back().unwrap()["pid"].as_u64().unwrap();
             send(supervisor, nix::sys::signal::Signal::SIGKILL);
             self.until("the supervisor's death", |_| !is_alive(supervisor));
         }
@@ -141,7 +144,7 @@ impl Trial {
         self.until("the run to go on", |trial| {
             let is_pending = trial.project.exists("save-once") || trial.project.exists("crash-once");
             let trains = trial.project.lines("trained").len() > steps + 1 && trial.project.launches().pop() > Some(0);
-            let end = trial.promises.records.iter().rfind(|it| it["event"] == "ended" || it["event"] == "launching");
+            let end = trial.invariants.records.iter().rfind(|it| it["event"] == "ended" || it["event"] == "launching");
             let has_halted = end.is_some_and(|it| !it["end"]["halted"].is_null());
             if !(trains && !is_pending || has_halted) || asked.is_some_and(|asked| asked.elapsed().as_secs() < 2) {
                 return false;
@@ -151,22 +154,22 @@ impl Trial {
             assert!(status["state"] != "failed", "the run halted: {} {}", status["halted"], status["failure"]);
             status["state"] == "training" && status["outage"].is_null() && status["supervisor_pid"].is_u64()
         });
-        Promises::check_that_none_was_killed(&self.project);
+        Invariants::check_that_none_was_killed(&self.project);
         let trained = self.project.trained();
         let stop = self.command("graceful-stop --json").exits(0);
         self.check_the_stop(&stop, trained);
     }
 
     fn check_the_stop(&mut self, stop: &Outcome, trained: u64) {
-        Promises::check_the_receipt(&self.project, &stop.json(), trained);
+        Invariants::check_the_receipt(&self.project, &stop.json(), trained);
         self.until("every process to end", |trial| {
-            let supervisors = trial.promises.of_kind("supervisor_started").filter_map(|it| it["pid"].as_u64());
+            let supervisors = trial.invariants.of_kind("supervisor_started").filter_map(|it| it["pid"].as_u64());
             let root = trial.project.root();
             let is_left = |pid| command_line(pid).contains(root.to_str().unwrap());
             !supervisors.into_iter().any(is_left) && trial.project.processes().is_empty()
         });
-        self.promises.check(&self.project);
-        Promises::check_the_receipt(&self.project, &stop.json(), trained);
+        self.invariants.check(&self.project);
+        Invariants::check_the_receipt(&self.project, &stop.json(), trained);
     }
 
     fn command(&mut self, line: &str) -> Outcome {
@@ -178,7 +181,7 @@ impl Trial {
     fn finish(&mut self, mut command: Running) -> Outcome {
         let mut has_asked = false;
         self.until("a command's exit", |trial| {
-            let count = |event| trial.promises.of_kind(event).count();
+            let count = |event| trial.invariants.of_kind(event).count();
             if !has_asked && count("stop_requested") > 0 && count("no_handler") > 0 {
                 trial.project.write("save-once", "");
                 has_asked = true;
@@ -193,7 +196,7 @@ impl Trial {
     fn until(&mut self, what: &str, mut is_reached: impl FnMut(&Self) -> bool) {
         let began = Instant::now();
         loop {
-            self.promises.check(&self.project);
+            self.invariants.check(&self.project);
             if is_reached(self) {
                 return;
             }

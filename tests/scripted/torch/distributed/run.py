@@ -1,6 +1,7 @@
-"""Stands in for torchrun in the quick tests, with the habits that matter to a supervisor.
+"""A fake torchrun for the scripted trainer. It copies the behaviour that matters to a supervisor.
 
-Each rank leads its own session. A signal is passed to the ranks' whole groups, and one failed rank ends the rest.
+Each rank leads its own session. A signal is forwarded to each rank's whole process group, and when one rank fails,
+the others are terminated. `LAUNCHER_PAUSE` sets the seconds between checks of the ranks.
 """
 
 import os

@@ -1,7 +1,7 @@
 //! `status`, `events`, `top`, `report` and the metrics, on the scripted trainer.
 
-mod ledger;
 mod metrics;
+mod time_breakdown;
 
 use serde_json::Value;
 use toml::toml;

@@ -11,7 +11,7 @@ use crate::harness::*;
 const HANDOVER: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Promises {
+pub struct Invariants {
     /// Its complete lines, as last seen.
     journal: String,
     pub records: Vec<Value>,
@@ -23,7 +23,7 @@ fn is_whole(project: &Project, step: u64) -> bool {
     size("__0_0.distcp") == 1000 && [".metadata", "train_state.pt", "run_config.yaml"].iter().all(|it| size(it) > 0)
 }
 
-impl Promises {
+impl Invariants {
     pub fn of_kind(&self, event: &str) -> impl DoubleEndedIterator<Item = &Value> {
         self.records.iter().filter(move |record| record["event"] == event)
     }

@@ -1,16 +1,20 @@
-//! A job that the user's own script launched.
+//! A job that the user's own script launched without trainctl, for tests of attaching.
 
 use std::process::Command;
 
 use super::{Project, Running, Runtime, docker, image};
 
-pub struct Foreign {
+/// A job that was launched without trainctl. Dropping it removes the container or kills the script.
+pub struct ExternalJob {
+    /// The container's name, if the job runs in Docker.
     pub container: Option<String>,
+    /// The bash process, if the job runs on the host.
     pub script: Option<Running>,
 }
 
-impl Foreign {
-    /// Runs a line of bash in the project's folder. A container sees that at `seen_at`, and these at their own paths.
+impl ExternalJob {
+    /// Runs a bash command line in the project's folder, on the host for `Runtime::Process` and otherwise in a new
+    /// container. The container has the project's folder at `seen_at`, and the `read_only` folders at their own paths.
     pub fn launch(project: &Project, line: &str, seen_at: &str, read_only: &[&str]) -> Self {
         if project.runtime == Runtime::Process {
             let mut command = project.shell("bash");
@@ -32,6 +36,7 @@ impl Foreign {
         Self { container: Some(name), script: None }
     }
 
+    /// Returns whether the container or the script is still running.
     pub fn is_running(&mut self) -> bool {
         match &self.container {
             Some(name) => docker(&["inspect", "-f", "{{.State.Running}}", name]) == "true",
@@ -40,7 +45,7 @@ impl Foreign {
     }
 }
 
-impl Drop for Foreign {
+impl Drop for ExternalJob {
     fn drop(&mut self) {
         if let Some(name) = &self.container {
             let _ = Command::new("docker").args(["rm", "-f", name]).output();
