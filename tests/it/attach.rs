@@ -1,4 +1,4 @@
-//! Moving over from the user's own scripts: attach, stop, start.
+//! Tests attaching to a job that the user's own scripts launched, then stopping it and resuming it under trainctl.
 
 use crate::harness::Runtime::{Docker, Process};
 use crate::harness::*;
@@ -49,7 +49,7 @@ fn attach_stop_and_start(runtime: Runtime) {
 fn with_no_config_and_the_log_in_a_file(runtime: Runtime) {
     let project = Project::scripted(runtime, &[]);
     project.remove("trainctl.toml");
-    // The script lives on after its job, as a long-lived container does.
+    // The script keeps running after its job ends, as a long-lived container does.
     let mut job = launch(&project, "ckpt --signal=SIGTERM 2>&1 | tee train.log >/dev/null; sleep 1000");
     assert_eq!(project.ok("attach --json").json()["log_file"], project.dir.join("train.log").to_str().unwrap());
     assert_eq!(saved_step(&project, &project.ok("graceful-stop --json").json()), project.trained());
@@ -139,7 +139,7 @@ fn an_attached_job_holds_its_checkpoint_folder() {
     rival.run(&format!("{start} --ignore-other-jobs")).exits(1).says("belongs to the run in");
 }
 
-/// The container has a log of its own, which is not the job's. It goes when the job does.
+/// The container's own log is not the job's log, and the container is removed when the job ends.
 #[test]
 fn docker_exec_into_a_container_that_removes_itself() {
     let project = Project::scripted(Docker, &[]).owned_by_non_root();

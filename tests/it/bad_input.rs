@@ -1,4 +1,5 @@
-//! Bad input works, or gets a message with the cause and the fix, and leaves nothing half-started.
+//! Tests that unusual or bad input either works, or gives an error with the cause and the fix and leaves nothing
+//! running.
 
 use toml::toml;
 
@@ -55,7 +56,7 @@ fn a_log_with_a_100_mb_line_of_invalid_utf8_is_read_and_kept() {
     project.hold("step");
     project.ok("start");
     project.until_event("training_began", 1);
-    // Its RSS would not do: most of that is code, of which the kernel maps more or less.
+    // Limit the data segment instead of measuring RSS, which is mostly code and varies with what the kernel maps.
     let supervisor = project.status()["supervisor_pid"].clone();
     let limit_its_data = |bytes: &str| {
         let limit = [format!("--pid={supervisor}"), format!("--data={bytes}:")];
@@ -104,7 +105,7 @@ fn a_journal_that_cannot_grow_does_not_keep_a_job_from_being_stopped() {
     let project = Project::scripted(Process, &[]);
     project.start_training();
     project.kill_supervisor();
-    // As on a full disk, for this supervisor alone.
+    // A file size limit simulates a full disk for this supervisor only.
     let mut limited = project.shell("bash");
     limited
         .args(["-c", "(trap '' XFSZ; ulimit -f 1; exec \"$0\" start --foreground) 2>&1 | cat"])

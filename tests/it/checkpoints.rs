@@ -1,4 +1,4 @@
-//! Checkpoints as the commands and the supervisor keep them, on the scripted trainer.
+//! Tests how the commands and the supervisor manage checkpoints, using the scripted trainer.
 
 mod crashes;
 mod disk;

@@ -1,4 +1,4 @@
-//! What is particular to each runtime and accelerator beyond `contract.rs`, on the scripted trainer.
+//! Tests the behaviour that is specific to one runtime or accelerator. `contract.rs` tests what all runtimes share.
 
 mod accelerators;
 mod docker_exec;
@@ -13,7 +13,7 @@ use toml::toml;
 
 use crate::harness::*;
 
-/// It saves every 10 steps, and restarts with next to no back-off.
+/// Creates a project that saves every 10 steps and restarts almost immediately.
 fn unattended(runtime: Runtime) -> Project {
     let project = Project::scripted(runtime, &["--save-interval=10"]);
     project.restart_at_once();
@@ -21,7 +21,7 @@ fn unattended(runtime: Runtime) -> Project {
 }
 
 #[test]
-fn the_login_shell_does_not_change_the_batch_job_and_what_will_never_start_is_told() {
+fn the_login_shell_does_not_change_the_batch_job_and_what_will_never_start_is_reported() {
     let mut project = Project::scripted(Runtime::Process, &[]);
     let note_the_job =
         "case \"$*\" in *--test-only*) ;; *) echo \"[$SBATCH_CLUSTERS$MASTER_ADDR$SBATCH_QOS]\" >queued ;; esac";

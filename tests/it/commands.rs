@@ -1,4 +1,4 @@
-//! The commands around a stop: start's variants, restart, and those that look.
+//! Tests the variants of `start`, `restart`, and the commands that only read a run's state.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! What is particular to Docker.
+//! Tests the behaviour that is specific to the Docker runtime.
 
 mod privileges;
 mod registry;
@@ -14,11 +14,11 @@ fn inspect(status: &Value) -> Value {
     serde_json::from_str::<Value>(&docker(&["inspect", status["container"].as_str().unwrap()])).unwrap()[0].take()
 }
 
-/// Removes an image that a test made.
+/// An image that a test built, which is removed on drop.
 struct Image(String);
 
 impl Image {
-    /// The test image's files, with these Dockerfile instructions.
+    /// Builds an image from the test image's files and these Dockerfile instructions.
     fn with(project: &Project, instructions: &[&str]) -> Self {
         let name = project.dir.parent().unwrap().file_name().unwrap().to_str().unwrap().to_lowercase();
         docker(&["create", "--name", &name, &image(), "true"]);
@@ -97,7 +97,7 @@ fn docker_can_run_the_job_as_whoever_starts_it() {
 #[test]
 fn docker_runs_the_line_that_a_dry_run_prints() {
     let project = Project::scripted_in(Docker, "a b", &["--steps=2"]);
-    // Where the host refuses the default, only trainctl itself would go on without it.
+    // If the host refuses the default limit, trainctl continues without it, but the printed command would fail.
     let line = project.ok("start --dry-run --set docker.ulimits.memlock=65536").stdout;
     let mut shell = project.shell("sh");
     shell.args(["-c", &line]);

@@ -1,4 +1,4 @@
-//! What every runtime must do. A new runtime joins `on_each_runtime!`, and passes all of these.
+//! Tests the behaviour that every runtime must have. Add a new runtime to `on_each_runtime!` below.
 
 use nix::sys::signal::Signal;
 use toml::toml;
@@ -112,7 +112,7 @@ fn a_killed_torchrun_leaves_no_ranks(runtime: Runtime) {
 fn a_torchrun_in_the_background_is_the_job(runtime: Runtime) {
     let project = Project::scripted(runtime, &[]);
     project.wrap("nohup $TORCHRUN $JOB \"$@\" &").start_training();
-    // Well past the time after which leftovers are killed.
+    // Train well past the time after which leftover processes would be killed.
     project.until_step(150);
     project.write("crash", "3");
     assert_eq!(project.run("wait --json").exits(4).json()["exit_code"], 1);
@@ -234,7 +234,7 @@ fn passes_arguments_and_variables_as_text(runtime: Runtime) {
         env = { ODD = "x;$PATH\n{{checkpoints.dir}}" }
         pass_env = ["PASSED"]
     });
-    // As from `nohup trainctl start &`, whose ignored signals must not reach the job: `trap -p` would list them.
+    // Ignore signals as `nohup trainctl start &` does. The job must not inherit that, which `trap -p` would show.
     let mut command = project.shell("bash");
     command.args(["-c", "trap '' INT HUP; exec \"$0\" start --foreground"]).arg(project.binary());
     Running::spawn(command).finish().exits(0);

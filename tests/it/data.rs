@@ -1,4 +1,4 @@
-//! All that comes before a launch, on small files and the scripted trainer.
+//! Tests data preparation and the checks before a launch, using small files and the scripted trainer.
 
 mod check;
 mod download;
@@ -14,7 +14,8 @@ use crate::harness::*;
 
 const TOKENIZE: &str = "data tokenize --tokenizer-model tokenizer --append-eod";
 
-/// A short job that is handed its blend, with two files of two categories and one to validate on.
+/// Creates a short job that is passed its data blend. It has two training files in two categories, and a validation
+/// file.
 fn with_data(runtime: Runtime) -> Project {
     let project = Project::scripted(runtime, &["--steps=3", "--tag={{data.blend_per_split}}"]);
     project.write_byte_tokenizer();
@@ -34,7 +35,7 @@ fn with_tokenizer() -> Project {
     project
 }
 
-/// Writes `NAME_text_document`, as another tool might have.
+/// Writes the indexed dataset `NAME_text_document`, as if another tool had made it.
 fn index(project: &Project, name: &str, texts: &[&str]) {
     project.write_rows("rows.jsonl", &texts.iter().map(|text| (*text, "")).collect::<Vec<_>>());
     project.ok(&format!("{TOKENIZE} --input rows.jsonl --output-prefix {name}"));

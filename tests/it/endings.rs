@@ -1,4 +1,4 @@
-//! What the end of a job that nobody stopped is taken to mean.
+//! Tests how trainctl interprets the exit of a job that nobody asked to stop.
 
 use nix::sys::signal::Signal;
 

@@ -1,4 +1,4 @@
-//! `status`, `events`, `top`, `report` and the metrics, on the scripted trainer.
+//! Tests `status`, `events`, `top`, `report` and the metrics, using the scripted trainer.
 
 mod metrics;
 mod time_breakdown;
@@ -12,7 +12,7 @@ use crate::harness::*;
 const HOSTILE: &str =
     "RuntimeError: <script>document.title='pwned'</script><img src=x> \u{1b}]2;pwned\u{7}\u{1b}[2J 训练";
 
-/// It has died in step 17, and trains on from step 10.
+/// Returns a run that crashed in step 17 and has resumed from step 10.
 fn after_a_crash() -> Project {
     let last_words = format!("--last-words={HOSTILE}");
     let options =
@@ -55,7 +55,7 @@ fn in_tmux_status_has_colour_unless_told_otherwise() {
 }
 
 #[test]
-fn events_tell_who_asked_and_what_changed_and_sum_up_the_saves() {
+fn events_show_who_asked_and_what_changed_and_sum_up_the_saves() {
     let project = Project::scripted(Process, &["--save-interval=10"]);
     project.configure(toml! { job.env.API_KEY = "first" }).ok("start -- --tag=a");
     project.until_event("checkpoint_saved", 5);

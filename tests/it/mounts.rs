@@ -1,4 +1,4 @@
-//! The promises on a network file system that fails, hangs, lies or is not there.
+//! Tests trainctl's guarantees on a network file system that fails, hangs, gives wrong answers or is not mounted.
 
 mod absent_as_root;
 mod before_launch_as_root;

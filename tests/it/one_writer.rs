@@ -1,4 +1,4 @@
-//! No second job ever writes to the same checkpoints, and no stranger is ever signalled.
+//! Tests that two jobs never write to the same checkpoints, and that an unrelated process is never signalled.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -26,7 +26,7 @@ fn starts_at_once_launch_one_job(runtime: Runtime) {
     assert_eq!(project.lines("launches").len(), 1);
 }
 
-/// The second reaches the folder through a link.
+/// Creates two projects with one checkpoint folder, which the second reaches through a symbolic link.
 fn sharing_checkpoints(runtime: Runtime) -> [Project; 2] {
     let projects = [Project::scripted(runtime, &[]), Project::scripted(runtime, &[])];
     fs::create_dir(projects[0].dir.join("ckpt")).unwrap();
@@ -44,7 +44,7 @@ fn two_folders_that_share_checkpoints_launch_one_job(runtime: Runtime) {
         "{outcomes:#?}"
     );
 
-    // The claim outlives the supervisor, and even the run's state, for as long as the job does.
+    // The folder stays claimed while the job runs, even without the supervisor or the run's state.
     let ranks = rank_pids(&first.until_step(3));
     first.kill_supervisor();
     second.run("start").exits(1).says("which is active");
@@ -65,12 +65,12 @@ fn reused_pids_get_nobody_signalled(runtime: Runtime) {
     reuse_every_pid_after_a_power_cut(&Project::scripted(runtime, &[]));
 }
 
-/// Every recorded pid becomes a bystander's, who must come to no harm.
+/// Simulates a power cut after which an unrelated process has every recorded pid. That process must not be signalled.
 pub fn reuse_every_pid_after_a_power_cut(project: &Project) {
     let status = project.start_training();
     let bystander = bystander();
     project.kill_supervisor();
-    // The shim first, or it would record the exit.
+    // Kill the shim first, or it would record the job's exit.
     send(parent_of(parent_of(rank_pids(&status)[0])), Signal::SIGKILL);
     eventually("the job's death", || {
         let left = project.processes();
@@ -103,7 +103,7 @@ pub fn reuse_every_pid_after_a_power_cut(project: &Project) {
     assert_untouched(bystander);
 }
 
-/// Dies of any signal, so its being alive shows that it got none.
+/// Starts a process that any signal kills. If it is still running later, it was not signalled.
 fn bystander() -> Running {
     let mut sleep = Command::new("sleep");
     sleep.arg("1000");
@@ -146,7 +146,7 @@ fn a_job_on_another_host_is_not_taken_for_dead() {
     let status = project.start_training();
     project.kill_supervisor();
     project.processes().into_iter().for_each(|pid| send(pid, Signal::SIGKILL));
-    // What a shared file system shows from a login node.
+    // Edit the journal to look as it would from a login node on a shared file system.
     let journal = project.read(".runtime/trainctl/journal.jsonl");
     project.write(
         ".runtime/trainctl/journal.jsonl",
@@ -166,7 +166,7 @@ fn a_job_whose_lock_cannot_be_read_is_not_taken_for_dead() {
     let project = Project::scripted(Process, &[]);
     let status = project.restart_at_once().start_training();
     let lock = std::path::Path::new(status["log_file"].as_str().unwrap()).with_file_name("shim.lock");
-    // A link to itself fails as a broken mount does: it is neither missing nor forbidden.
+    // A link to itself fails like a broken mount, with an error other than "not found" or "permission denied".
     let [kept, broken] = ["kept", "broken"].map(|name| lock.with_extension(name));
     fs::hard_link(&lock, &kept).unwrap();
     std::os::unix::fs::symlink("shim.lock", &broken).unwrap();
@@ -201,7 +201,7 @@ fn a_launch_is_refused_while_something_writes_in_the_folder() {
     project.start_training();
 }
 
-/// Whatever the instant, the next `start` adopts the job or launches the only one.
+/// Whenever the supervisor dies, the next `start` either adopts the job or launches the only one.
 #[test]
 fn a_supervisor_killed_during_the_launch_never_leads_to_two_jobs() {
     let mut random = fastrand::Rng::with_seed(7);
@@ -213,7 +213,7 @@ fn a_supervisor_killed_during_the_launch_never_leads_to_two_jobs() {
         while !journal.exists() && is_alive(foreground.pid()) {
             std::thread::yield_now();
         }
-        // Chooses the instant of the crash; nothing is waited for.
+        // This sleep picks the moment of the crash. It does not wait for anything.
         std::thread::sleep(std::time::Duration::from_micros(random.u64(..40_000)));
         drop(foreground);
         project.start_training();
@@ -227,7 +227,7 @@ fn a_supervisor_killed_during_the_launch_never_leads_to_two_jobs() {
 fn as_root_no_other_user_can_hold_the_checkpoint_folders_locks() {
     let project = Project::scripted(Process, &["--save-interval=5"]);
     let locks = ["owner.lock", "checkpoints.lock"].map(|name| format!("ckpt.trainctl/{name}"));
-    // The first release left them open to all, and somebody who has one open keeps it whatever its mode becomes.
+    // The first release made the lock files world-writable, and changing the mode does not revoke an open descriptor.
     let hold = |lock: &String| {
         project.write(lock, "");
         fs::set_permissions(project.dir.join(lock), fs::Permissions::from_mode(0o666)).unwrap();
@@ -240,10 +240,11 @@ fn as_root_no_other_user_can_hold_the_checkpoint_folders_locks() {
     project.start_training();
     project.ok("graceful-stop");
     project.until_at_rest();
-    let access = |lock: &String| project.dir.join(lock).metadata().map(|it| (it.uid(), it.mode() & 0o777)).unwrap();
+    let access =
+        |lock: &String| project.dir.join(lock).metadata().map(|file| (file.uid(), file.mode() & 0o777)).unwrap();
     assert_eq!(locks.each_ref().map(access), [(54_321, 0o600); 2]);
 
-    // Root's cron, in a folder with no run whose owner it could become.
+    // Run as root's cron would, in a folder with no run whose owner trainctl could switch to.
     project.remove(&locks[1]);
     fs::remove_dir_all(project.dir.join(".runtime")).unwrap();
     let mut pin = Command::new(project.binary());
@@ -254,7 +255,7 @@ fn as_root_no_other_user_can_hold_the_checkpoint_folders_locks() {
 }
 
 #[test]
-fn the_unit_waits_for_a_supervisor_that_is_slow_to_let_go() {
+fn the_service_waits_for_a_supervisor_that_is_slow_to_let_go() {
     let project = Project::scripted(Runtime::Process, &[]);
     project.start_training();
     project.kill_supervisor();

@@ -1,4 +1,4 @@
-//! `plan`, and what `check` makes of a layout.
+//! Tests `plan`, and how `check` judges a parallel layout.
 
 use serde_json::{Value, json};
 use toml::toml;
@@ -106,7 +106,7 @@ fn msadvisors_file_is_read_with_its_comments_and_overrides() {
     let overrides = ["device=2048", "mini_batch_size=2048", "model_mode=Sparse", "mix_layer=true"];
     let line = format!(
         "plan train.json --json -p {}",
-        overrides.map(|it| format!("parallel_optimization_model.{it}")).join(";")
+        overrides.map(|setting| format!("parallel_optimization_model.{setting}")).join(";")
     );
     let plan = project.ok(&line).json();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! Secrets stay secret, and only the owner and root control a run.
+//! Tests that secrets are not exposed, and that only a run's owner and root can control it.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

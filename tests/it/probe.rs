@@ -1,14 +1,16 @@
-//! The probe can never break the job.
+//! Tests the probe, and above all that it never breaks the job.
 
 use toml::toml;
 
 use crate::harness::Runtime::Process;
 use crate::harness::*;
 
-/// What a job with its own `sitecustomize` prints.
+/// Runs a Python program as the job, with or without the probe and its own `sitecustomize`, and returns its output.
 fn output(probe: bool, site: Option<&str>, program: &str) -> String {
     let project = Project::scripted(Process, &[]);
-    site.into_iter().for_each(|site| project.write("site/sitecustomize.py", site));
+    if let Some(site) = site {
+        project.write("site/sitecustomize.py", site);
+    }
     project.write("program.py", program);
     project
         .configure(toml! { [job] probe = probe command = [PLAIN_PYTHON, "program.py"] env = { PYTHONPATH = "site" } });
@@ -59,7 +61,7 @@ fn a_script_that_replaces_pythonpath_falls_back_on_the_log() {
     assert_eq!(saved_step(&project, &project.ok("graceful-stop --json").json()), project.trained());
 }
 
-/// A stand-in for the two functions of Bridge that the probe hooks, held inside `numpy.save`.
+/// The job is a stub of the two Bridge functions that the probe hooks, and is held inside `numpy.save`.
 #[test]
 fn a_job_in_set_up_is_ended_but_not_while_it_writes_its_index_cache() {
     let project = Project::scripted(Process, &[]);
@@ -79,7 +81,7 @@ fn a_job_in_set_up_is_ended_but_not_while_it_writes_its_index_cache() {
     assert!(project.exists("cache"));
 }
 
-/// enroot's PyTorch hook sets these for the whole task.
+/// enroot's PyTorch hook sets a rank's variables for the whole task, including the launcher.
 #[test]
 fn ranks_have_stacks_though_the_launcher_has_a_ranks_variables() {
     let through_python =

@@ -1,4 +1,4 @@
-//! Unmodified Megatron-Bridge and Megatron-LM under real torchrun, on the CPU.
+//! Tests with unmodified Megatron-Bridge and Megatron-LM under real torchrun, on the CPU.
 
 mod bridge_0_2;
 mod checkpoints;
@@ -54,7 +54,8 @@ fn python() -> String {
     format!("{}/bin/python", python_env())
 }
 
-/// The job trains slowly enough to be stopped half-way, and saves only when it is stopped or done.
+/// Creates a Bridge project. Its job is slow enough to be stopped half-way, and saves only when it is stopped or
+/// finishes.
 fn bridge(runtime: Runtime, folder: &str) -> Project {
     with_bridge(Project::empty(runtime, folder))
 }
@@ -80,7 +81,7 @@ fn with_bridge(project: Project) -> Project {
             ".", "checkpoint.save={{checkpoints.dir}}", "checkpoint.load={{checkpoints.dir}}",
             "train.exit_signal_handler=true", "train.exit_signal=2", "checkpoint.save_interval=1000", (format!("train.train_iters={STEPS}")),
         ]
-        // torchrun sets one thread only for several ranks on a node, and the count changes the sums.
+        // torchrun defaults to one thread only when a node has several ranks, and the thread count affects the losses.
         env = { STEP_SLEEP = "0.5", USER = "job", OMP_NUM_THREADS = "1" }
         [checkpoints]
         dir = "ckpt"
@@ -109,7 +110,8 @@ fn losses(log: &str) -> Losses {
     line.captures_iter(log).map(|found| (found[1].parse().unwrap(), found[2].to_owned())).collect()
 }
 
-/// The job's own line, for bash, as the user's scripts have it. `ckpt` is where it saves by default.
+/// Returns the bash command line with which a user would launch the job without trainctl. It saves to `ckpt` by
+/// default.
 fn by_hand(variables: &str, overrides: &str) -> String {
     let torchrun = format!("{}/bin/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2", python_env());
     format!(
@@ -117,7 +119,7 @@ fn by_hand(variables: &str, overrides: &str) -> String {
     )
 }
 
-/// From a run that trainctl has no part in.
+/// Runs the job without trainctl, and returns its losses for comparison.
 fn losses_by_hand(variables: &str) -> Losses {
     let project = bridge(Process, "run");
     let mut job = ExternalJob::launch(&project, &by_hand(variables, ""), "", &[]);
@@ -132,7 +134,7 @@ fn uninterrupted(is_old: bool) -> &'static Losses {
     LOSSES[usize::from(is_old)].get_or_init(|| losses_by_hand(&path))
 }
 
-/// Stops the job, and checks that nothing was lost or left.
+/// Stops the job, and checks that no step was lost and nothing was left running.
 fn stop(project: &Project, at_least_seconds: f64) -> u64 {
     let before = project.status()["step"].as_u64().unwrap();
     let receipt = project.ok("graceful-stop --json").json();
@@ -173,7 +175,7 @@ fn a_35_second_save_is_waited_for_and_resumed_exactly(runtime: Runtime) {
     stop_and_resume(&slow_saving(bridge(runtime, "训练 run")), 35.0, false);
 }
 
-/// The fault that trainctl exists for. In Docker, torchrun is PID 1.
+/// Shows the problem that trainctl solves: signalling torchrun loses the checkpoint. In Docker, torchrun is PID 1.
 fn slow_the_same_job_signalled_at_torchrun_loses_its_checkpoint(runtime: Runtime) {
     let project = bridge(runtime, "run");
     let mut job = ExternalJob::launch(
@@ -250,7 +252,7 @@ fn slow_through_attach(runtime: Runtime) {
     attach_stop_and_start(&bridge(runtime, "run"), LONG_SAVE);
 }
 
-/// The signal would kill it, and no probe is there to mend that.
+/// Bridge 0.5.1 installs no signal handler, and an attached job has no probe to add one, so the signal would kill it.
 fn slow_attach_to_bridge_0_5_1(runtime: Runtime) {
     let project = old_bridge(bridge(runtime, "run"));
     let line = by_hand(
@@ -333,7 +335,7 @@ fn slow_a_stale_active_file_and_reused_pids(runtime: Runtime) {
 fn slow_a_stop_in_set_up_just_ends_the_job(runtime: Runtime) {
     let project = with_env(bridge(runtime, "run"), "SETUP_SLEEP", "1000");
     project.ok("start");
-    // Still importing: the stop has to wait for evidence.
+    // The ranks are still importing, so the stop has to wait until it knows the job's state.
     project.until("both ranks", |status| rank_pids(status).len() == 2);
     assert_eq!(project.ok("graceful-stop --json").json()["outcome"], "nothing_to_save");
     assert!(project.events("signalling").is_empty());
@@ -358,7 +360,7 @@ fn slow_megatron_lm(runtime: Runtime) {
     let project = megatron_lm(runtime, if runtime == Docker { "torch" } else { "torch_dist" });
     project.start_training();
     let first = stop(&project, 0.0);
-    // This time by the log alone.
+    // This time there is no probe, so trainctl has only the log to go by.
     project.ok("start --set job.probe=false");
     project.until_step(first + 2);
     let second = stop(&project, 0.0);
@@ -399,7 +401,7 @@ fn demo_line(runtime: Runtime) -> String {
     if runtime == Process { "demo".to_owned() } else { in_docker }
 }
 
-/// The first Python on it has no torch.
+/// Returns a `PATH` whose first Python has no PyTorch.
 fn demos_path() -> String {
     format!("/usr/bin:{}/bin:/bin", python_env())
 }
@@ -423,7 +425,7 @@ fn the_demo(runtime: Runtime) {
 fn slow_the_demo_makes_its_own_python() {
     let mut project = Project::empty(Process, "run");
     let folder = project.dir.display().to_string();
-    // A Python that can make environments, and has no torch.
+    // Make a Python that can create environments but has no PyTorch.
     assert!(Command::new(python()).args(["-m", "venv", &format!("{folder}/bare")]).status().unwrap().success());
     project.env.extend(
         [("PATH", format!("{folder}/bare/bin")), ("XDG_CACHE_HOME", folder.clone()), ("TMPDIR", folder)]

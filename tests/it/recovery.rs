@@ -1,4 +1,4 @@
-//! A run that nobody watches: crashes, hangs, bad losses, time limits and alerts, on the scripted trainer.
+//! Tests unattended runs with the scripted trainer: crashes, hangs, bad losses, time limits and alerts.
 
 mod alerts;
 mod campaign;
@@ -16,7 +16,7 @@ use toml::toml;
 use crate::harness::Runtime::{Docker, Process};
 use crate::harness::*;
 
-/// It saves every 10 steps, and restarts with next to no back-off.
+/// Creates a project that saves every 10 steps and restarts almost immediately.
 fn unattended(runtime: Runtime, options: &[&str]) -> Project {
     let project = Project::scripted(runtime, &[&["--save-interval=10"], options].concat());
     project.restart_at_once();
@@ -28,7 +28,8 @@ fn classes(project: &Project) -> Vec<String> {
     ends.iter().filter_map(|ended| Some(ended["end"]["failure"]["class"].as_str()?.to_owned())).collect()
 }
 
-/// For showing that nothing happens in that time: the supervisor has looked at the job once for each beat.
+/// Returns a function that waits for a number of heartbeats. The supervisor checks the job at least once for each, so a
+/// test can show that it took no action in that time.
 fn count_beats(project: &Project) -> impl Fn(usize) + use<> {
     let server = Server::start(|_| Server::reply(200, "", b""));
     project.configure(toml! { heartbeat = { url = (server.address.clone()), every = "1s" } });

@@ -1,7 +1,7 @@
-//! What each release stored, and the interface that it had, work in this version.
+//! Tests that this version still reads each release's files, and still has each release's interface.
 //!
-//! An archive in `tests/released/` is a whole project, cut off in its third attempt, with the source of its shim and
-//! what its commands printed. None is ever changed. `TRAINCTL_TEST_RELEASE=1` adds this version's.
+//! Each archive in `tests/released/` holds a whole project that was interrupted in its third attempt, the source of its
+//! shim, and the output of its commands. Archives never change. `TRAINCTL_TEST_RELEASE=1` adds one for this version.
 
 mod archive;
 #[path = "../../src/fuzz/mutate.rs"]
@@ -22,7 +22,7 @@ const STATE: &str = ".runtime/trainctl";
 #[derive(Clone, Copy, PartialEq)]
 enum Same {
     Value,
-    /// A list may then have fewer items, and a value may be unknown.
+    /// Only the types must match. A list may have fewer items, and a value may be unknown.
     Type,
 }
 
@@ -45,7 +45,8 @@ fn assert_kept(old: &Value, new: &Value, same: Same, at: &str) {
     }
 }
 
-/// Every copy of an archive has the same attempt id, by which one test's kill would find another's job.
+/// Serializes these tests. Copies of an archive share an attempt id, so one test's `kill` would find another test's
+/// job.
 fn one_copy_at_a_time() -> MutexGuard<'static, ()> {
     static UNPACKED: Mutex<()> = Mutex::new(());
     UNPACKED.lock().unwrap_or_else(PoisonError::into_inner)
@@ -55,7 +56,7 @@ fn said(project: &Project, command: &str) -> Value {
     serde_json::from_str::<Value>(&project.read("release.json")).unwrap()["said"][command].clone()
 }
 
-/// As after a power cut and an upgrade.
+/// Asserts that the archive's run opens completely, as it must after a power cut and an upgrade.
 fn assert_opens_whole(archive: &Archive) {
     let project = archive.unpack();
     for command in ["events", "checkpoints list", "prune --dry-run"] {
@@ -72,7 +73,7 @@ fn assert_opens_whole(archive: &Archive) {
         (&json!(0), &said(&project, "prepare")["prefixes"])
     );
 
-    // Only a checksum can show this.
+    // Keep the size and the modification time, so that only a checksum can detect the change.
     let shard = fs::File::options().write(true).open(project.dir.join("ckpt/iter_0000005/__0_0.distcp")).unwrap();
     let modified = shard.metadata().unwrap().modified().unwrap();
     shard.write_all_at(b"changed", 9).and_then(|()| shard.set_modified(modified)).unwrap();

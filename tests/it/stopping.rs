@@ -1,4 +1,4 @@
-//! A stop proves itself, or says that it could not.
+//! Tests that a stop either verifies its checkpoint or reports that it could not.
 
 use nix::sys::signal::Signal;
 use toml::toml;
@@ -99,7 +99,7 @@ fn arriving_bytes_extend_the_deadline_up_to_a_cap() {
     let project = Project::scripted(Process, &["--trickle"]);
     project.start_training();
     project.hold("save");
-    // Its timeout must cover the job's way out on a busy machine, and still end before the other stop does.
+    // This timeout must let the job exit on a busy machine, yet expire before the other stop ends.
     let patient = project.spawn("graceful-stop --timeout 8s --json");
     project.until_held("save");
     let capped = project.run("graceful-stop --timeout 3s --set stop.max_timeout=10s --json").exits(1).json();
@@ -132,7 +132,7 @@ fn a_short_shard_is_a_lost_stop_and_the_run_resumes_from_the_checkpoint_before()
     project.ok("start").says(&format!("resuming from step {}", receipt["step"]));
 }
 
-/// The log's last step equals the checkpoint's, and yet steps were trained past it.
+/// The last logged step equals the checkpoint's step, but the job has trained further without logging.
 #[test]
 fn an_older_checkpoint_does_not_pass_for_the_stops() {
     let project = Project::scripted(Process, &["--save-interval=100", "--log-interval=100", "--step-time=0.03"]);
@@ -194,7 +194,7 @@ fn the_signal_can_be_corrected_for_one_stop() {
 }
 
 #[test]
-fn without_the_probe_a_generic_job_is_signalled_only_on_the_users_word() {
+fn without_the_probe_a_generic_job_is_signalled_only_when_the_user_confirms() {
     let project = generic(&[]);
     project.configure(toml! { [job] probe = false }).start_training();
     project.run("graceful-stop --timeout 1s").exits(1).says("--assume-armed");
@@ -208,7 +208,7 @@ fn a_generic_job_is_read_by_its_patterns_and_all_ranks_can_be_signalled() {
     let status = project.configure(toml! { [stop] ranks = "all" }).start_training();
     assert_eq!(status["target_step"], 90_000);
     assert!((status["loss"].as_f64().unwrap() - 10.0 / status["step"].as_f64().unwrap()).abs() < 1e-3);
-    // Or a quick save could end the job between the two signals.
+    // Otherwise a quick save could end the job between the two signals.
     project.hold("exit");
     let stop = project.spawn("graceful-stop --json");
     eventually("both signals", || (project.lines("signals").len() == 2).then_some(()));
@@ -272,10 +272,10 @@ fn a_wrapper_that_launches_again_is_ended_too() {
 }
 
 #[test]
-fn a_trainer_in_the_background_lives_on_and_can_be_stopped() {
+fn a_trainer_in_the_background_keeps_running_and_can_be_stopped() {
     let project = Project::scripted(Process, &[]);
     project.wrap(&format!("{PLAIN_PYTHON} $JOB \"$@\" &")).ok("start");
-    // Well past the time after which leftovers are killed.
+    // Train well past the time after which leftover processes would be killed.
     project.until("steps", |status| status["step"].as_u64() > Some(150));
     assert_eq!(saved_step(&project, &project.ok("graceful-stop --json").json()), project.trained());
 }
@@ -328,7 +328,7 @@ fn slow_a_kill_during_a_long_stop_gets_its_own_time() {
     project.hold("exit");
     let patient = project.spawn("graceful-stop");
     patient.until_it_says("is verified; waiting for the job to exit");
-    // Longer than a kill may take.
+    // This timeout is longer than a kill may take.
     project.run("graceful-stop --timeout 125s").exits(1);
     project.ok("kill");
     patient.finish();

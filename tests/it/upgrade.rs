@@ -1,4 +1,5 @@
-//! Runs that the released binary began, in the hands of this one. `TRAINCTL_RELEASED` saves building it.
+//! Tests that this binary takes over runs that the released binary started. Set `TRAINCTL_RELEASED` to avoid building
+//! that.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,13 +31,14 @@ static RELEASED: LazyLock<PathBuf> = LazyLock::new(|| {
     })
 });
 
-/// As a package does it: a new file under the old name. The project's commands then use it.
+/// Installs the binary that the project's commands use, by renaming a new file over it as a package manager does.
 fn install(project: &Project, binary: impl AsRef<Path>) {
     fs::copy(binary, project.root().join("new")).unwrap();
     fs::rename(project.root().join("new"), project.root().join("trainctl")).unwrap();
 }
 
-/// Returns its status, with a checkpoint, just before the upgrade.
+/// Starts a run with the released binary. Returns the project and its status after a checkpoint, just before the
+/// upgrade.
 fn begun_by_the_release(runtime: Runtime) -> (Project, serde_json::Value) {
     let project = Project::scripted(runtime, &["--step-time=0.1"]);
     install(&project, &*RELEASED);
@@ -76,7 +78,7 @@ fn slow_upgrading_a_live_supervisor_leaves_one(runtime: Runtime) {
     project.until_event("adopted", 1);
     project.assert_the_same_job_trains(&before);
     project.run("start").exits(3);
-    // Nor may a copy of the release that was left somewhere become a second one.
+    // A leftover copy of the released binary must not become a second supervisor either.
     let mut old = project.shell(&*RELEASED);
     old.arg("start");
     Running::spawn(old).finish().exits(3);

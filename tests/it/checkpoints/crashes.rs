@@ -1,8 +1,9 @@
-//! Commands that are killed before each of their changes to the disk in turn.
+//! Tests that checkpoints stay intact when a command is killed before any one of its changes to the disk.
 
 use super::*;
 
-/// Calls `check` after each death, and after the run that lives. It fails unless there were `at_least` deaths.
+/// Runs the command repeatedly, killing it one disk change later each time, until it completes. Calls `check` after
+/// every run, and asserts that the command was killed `at_least` times.
 fn killed_at_every_step(project: &Project, line: &str, at_least: u32, check: impl Fn()) {
     let (killer, restore) = (Killer::new(project), project.backup());
     for step in 1.. {
@@ -23,7 +24,7 @@ fn with_loader_state(project: Project) -> Project {
     project
 }
 
-/// Everything in sight is whole, by the checksums that it had before.
+/// Asserts that every visible checkpoint still matches its recorded checksums.
 fn assert_whole(project: &Project) {
     let rows = project.ok("checkpoints verify --deep --json").json();
     assert!(rows.as_array().unwrap().iter().all(|row| row["checksums"] == "matched"), "{rows}");
@@ -86,7 +87,7 @@ fn reclaiming_touches_only_what_was_set_aside() {
     let project = with_loader_state(five_saves(Process, &[]));
     project.ok("rollback --to 30");
     killed_at_every_step(&project, "prune --set-aside", 20, || {
-        // What is still offered can be put back whole.
+        // Any checkpoints that are still listed as set aside can be restored intact.
         if !project.steps_set_aside().is_empty() {
             project.ok("rollback --undo");
         }
@@ -101,7 +102,7 @@ fn slow_a_launch_that_falls_back_ends_at_the_same_step() {
     project.rot(50);
     project.remove("ckpt/iter_0000040/__0_0.distcp");
     killed_at_every_step(&project, "start --foreground -- --steps=51 --save-interval=0", 25, || {
-        // The job of a supervisor that died is adopted, or has finished.
+        // If the killed supervisor had launched a job, that job was adopted or has finished.
         assert_eq!((resumes_from(&project), project.lines("launches").len()), (30, 2));
         assert_eq!(project.steps_set_aside(), [40, 50]);
     });

@@ -1,8 +1,8 @@
-//! A real file system that fills up.
+//! Tests what happens when a real file system runs out of space or inodes.
 
 use super::*;
 
-/// Each save takes a little over 1 MiB, and six inodes.
+/// Creates a project that saves to a small tmpfs. Each save takes a little over 1 MiB and six inodes.
 fn on_a_small_disk(options: &str, trainer: &[&str]) -> (Project, SmallDisk) {
     let project = Project::scripted(Process, &[&["--save-interval=30", "--shard-size=1048576"], trainer].concat());
     keeping(&project, "dir = 'disk/ckpt'");
@@ -10,7 +10,7 @@ fn on_a_small_disk(options: &str, trainer: &[&str]) -> (Project, SmallDisk) {
     (project, disk)
 }
 
-/// Returns the step that the stop saved.
+/// Waits until the run is stopped because the disk is nearly full, and returns the step that the stop saved.
 fn until_stopped_for_room(project: &Project) -> u64 {
     let status = project.run("wait --json").exits(3).json();
     assert!(status["failure"]["class"] == "disk_full" && status["receipt"]["outcome"] == "saved", "{status}");
@@ -35,7 +35,7 @@ fn as_root_a_disk_that_fills_up_ends_in_a_saved_checkpoint() {
 }
 
 #[test]
-fn as_root_a_disk_that_pruning_keeps_in_room_stops_nothing() {
+fn as_root_a_disk_that_pruning_keeps_from_filling_stops_nothing() {
     let (project, _disk) = on_a_small_disk("size=3600k", &["--steps=240"]);
     keeping(&project, "keep_last = 2");
     project.ok("start --foreground").says("finished at step 240");

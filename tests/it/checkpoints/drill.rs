@@ -1,4 +1,4 @@
-//! The rehearsal, which must leave the real checkpoints alone whatever the job does.
+//! Tests `drill`, which must leave the real checkpoints untouched whatever the job does.
 
 use nix::sys::signal::Signal;
 use toml::toml;

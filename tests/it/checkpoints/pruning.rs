@@ -1,4 +1,4 @@
-//! The policy at work, from the supervisor and from the command.
+//! Tests the retention policy, as applied by the supervisor and by `prune`.
 
 use toml::toml;
 

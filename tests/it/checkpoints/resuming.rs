@@ -1,4 +1,4 @@
-//! Where a launch resumes from, and moving that point.
+//! Tests which checkpoint a launch resumes from, and the commands that change it.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! The cron line and the systemd timer that ship.
+//! Tests scheduled pruning with the cron entry and the systemd timer that ship with trainctl.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

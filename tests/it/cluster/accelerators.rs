@@ -1,4 +1,4 @@
-//! Ascend and Moore Threads, with scripts that print what their tools do.
+//! Tests support for Ascend and Moore Threads accelerators, with scripts that fake the vendors' tools.
 
 use super::*;
 
@@ -50,7 +50,7 @@ fn docker_gives_a_container_the_listed_devices_and_privileges() {
     };
     project.ok("start --foreground --set docker.devices=['/dev/kmsg']");
     assert!(!has_every_power());
-    // An engine that lacks a capability itself cannot grant them all.
+    // An engine that lacks a capability itself cannot start a privileged container.
     let privileged = project.run("start --foreground --set docker.privileged=true --set job.env.AGAIN=1");
     assert!(privileged.stderr.contains("unable to apply caps") || has_every_power(), "{privileged:?}");
 }

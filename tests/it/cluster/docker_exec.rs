@@ -1,3 +1,5 @@
+//! Tests running the job in a container that already exists.
+
 use super::*;
 
 #[test]

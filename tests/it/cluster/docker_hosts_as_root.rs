@@ -1,3 +1,5 @@
+//! Tests running the job across several Docker hosts.
+
 use super::*;
 
 fn with_a_spare(project: Project) -> Project {

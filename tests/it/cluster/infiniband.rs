@@ -1,9 +1,9 @@
-//! InfiniBand, with stand-ins for an adapter's device node and its folder in `/sys`.
+//! Tests InfiniBand support, with a fake device node and a fake folder in `/sys`.
 
 use super::*;
 
 #[test]
-fn a_job_with_a_rendezvous_of_its_own_is_told_of_tcp_in_docker() {
+fn a_job_with_a_rendezvous_of_its_own_is_warned_about_tcp_in_docker() {
     let mut project = Project::scripted(Runtime::Docker, &[]);
     project.script_a_tool("mthreads-gmi", "true");
     project.write("class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n");
@@ -16,7 +16,7 @@ fn a_job_with_a_rendezvous_of_its_own_is_told_of_tcp_in_docker() {
     assert!(!project.ok("check --set job.env.MCCL_NET=Socket").stdout.contains("TCP"));
 }
 
-/// Moore Threads' devices come by a variable, so an engine with no GPU accepts a job that has them.
+/// Moore Threads devices are requested by an environment variable, so an engine with no GPU accepts this job.
 #[test]
 fn slow_docker_hosts_as_root_get_infiniband_where_they_have_it_and_the_others_are_named() {
     let project = Project::scripted(Runtime::Hosts, &[]);
@@ -33,8 +33,13 @@ fn slow_docker_hosts_as_root_get_infiniband_where_they_have_it_and_the_others_ar
         docker = { gpus = "all", hosts = [(HOSTS[2]), (HOSTS[0])], mounts = ["/usr:ro", "class:/sys/class:ro"] }
     });
     let warnings = project.ok("check --json").json()["warnings"].clone();
-    let of_tcp: Vec<&str> =
-        warnings.as_array().unwrap().iter().filter_map(Value::as_str).filter(|it| it.contains("TCP")).collect();
+    let of_tcp: Vec<&str> = warnings
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(Value::as_str)
+        .filter(|warning| warning.contains("TCP"))
+        .collect();
     let is_named = |warning: &str| warning.starts_with(&format!("node {}: ", HOSTS[0])) && warning.contains("uverbs");
     assert!(of_tcp.len() == 1 && is_named(of_tcp[0]), "{warnings:#}");
 

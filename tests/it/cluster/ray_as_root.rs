@@ -1,4 +1,4 @@
-//! A real Ray head, and a job on it that logs and saves as VeRL does.
+//! Tests the Ray runtime, with a real Ray head and a job that logs and saves like VeRL.
 
 use super::*;
 
@@ -43,7 +43,7 @@ fn verl_is_adopted_stopped_after_a_checkpoint_pruned_and_resumed() {
     project.run("check --set job.accelerator=mthreads").exits(1).says("mthreads-gmi");
     project.ok("start");
     assert!(project.read("converted").contains("job_submission_id"));
-    // Past two saves, since the one that ends a stop pushes none out of keep_last.
+    // Wait for two saves, because the save made by a stop does not push an older one out of `keep_last`.
     until_past(&project, 1, 10);
     project.kill_supervisor();
     project.ok("start").says("Adopted");

@@ -1,3 +1,5 @@
+//! Tests the Slurm runtime on a real Slurm controller with two nodes.
+
 use super::*;
 
 const TAKE_BOTH_NODES: &str = "sbatch --parsable --partition=urgent --nodes=2 --exclusive --wrap 'sleep 999'";
@@ -16,7 +18,7 @@ fn scancel_ends_in_a_checkpoint_and_the_run_stays_stopped() {
 }
 
 #[test]
-fn a_job_in_the_queue_is_adopted_and_can_be_called_off() {
+fn a_job_in_the_queue_is_adopted_and_can_be_cancelled() {
     let project = unattended(Runtime::Slurm);
     project.run("start --set slurm.partition=none").exits(1).says("nvalid partition").says("[slurm]");
     let other = project.cluster().slurm(TAKE_BOTH_NODES);
@@ -98,7 +100,7 @@ fn slow_a_suspended_job_is_no_hang_and_goes_on_once_it_is_resumed() {
         alert = [{ kind = "command", command = ["sh", "-c", "cat >>told"] }]
     });
     let ranks = rank_pids(&project.start_training());
-    // With cgroups Slurm would freeze these too.
+    // With cgroups, Slurm would also freeze these processes. The test cluster has none, so the test freezes them.
     let job: Vec<u64> = ranks.iter().flat_map(|rank| [*rank, parent_of(*rank), parent_of(parent_of(*rank))]).collect();
     project.cluster().slurm("scontrol suspend $(squeue --noheader --format=%i)");
     job.iter().for_each(|pid| send(*pid, Signal::SIGSTOP));

@@ -1,4 +1,4 @@
-//! The keys that widen what a container may do, and the check that needs one of them.
+//! Tests the config keys that give a container more privileges, and the check that asks for one of them.
 
 use super::*;
 
@@ -50,7 +50,7 @@ fn docker_must_allow_pidfd_getfd_for_background_saves_of_expandable_segments() {
     assert!(is_silent("-- checkpoint.async_save=false"));
     assert!(is_silent("--set docker.cap_add=['SYS_PTRACE'] -- checkpoint.async_save=true"));
 
-    // Only the recipe knows of both.
+    // Here both settings appear only in the recipe.
     project.set("job = { script = 'recipe.py', env.PYTORCH_CUDA_ALLOC_CONF = '' }");
     project.write_a_recipe(
         "os.environ['PYTORCH_ALLOC_CONF'] = 'expandable_segments:True'\nconfig.checkpoint.async_save = True",

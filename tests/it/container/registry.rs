@@ -1,4 +1,4 @@
-//! A registry on loopback that wants a login and has one image, `tiny`: the test image's files.
+//! A fake Docker registry on loopback. It requires a login, and serves the test image's files as the image `tiny`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// `test:test`
-/// `test:???`, which the two kinds of base64 write differently wherever it stands.
+/// The base64 of `test:???`. Standard and URL-safe base64 encode this password differently at any offset.
 pub const LOGIN: &str = "dGVzdDo/Pz8=";
 const MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
 
@@ -25,7 +24,7 @@ impl Registry {
             |line: &str| String::from_utf8(project.shell("sh").args(["-ec", line]).output().unwrap().stdout).unwrap();
         let digest = |file: &str| format!("sha256:{}", &shell(&format!("sha256sum {file}"))[..64]);
         let blob = |file: &str| (digest(file), std::fs::read(project.dir.join(file)).unwrap());
-        // The marker makes the layer one that the engine does not have.
+        // The marker file makes the layer unique, so the engine has to download it.
         shell(&format!(
             "c=$(docker create {} true); docker export $c >layer.tar; docker rm $c; pwd >marker; tar rf layer.tar marker; gzip -k layer.tar",
             image()

@@ -1,4 +1,4 @@
-//! `check` of the machine. No test machine has a GPU, so a script answers as `nvidia-smi` does.
+//! Tests how `check` examines the machine. A script fakes `nvidia-smi`, since test machines have no GPU.
 
 use std::os::unix::fs::symlink;
 

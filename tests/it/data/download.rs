@@ -1,4 +1,4 @@
-//! `data download` and `[[download]]`, against servers on loopback.
+//! Tests `data download` and `[[download]]`, against servers on loopback.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};

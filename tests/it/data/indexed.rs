@@ -1,4 +1,4 @@
-//! Data that was indexed elsewhere, and `data inspect`.
+//! Tests using datasets that another tool indexed, and `data inspect`.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! `prepare`: what it makes, and how little it does the second time.
+//! Tests what `prepare` produces, and that a second run redoes only what has changed.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use super::*;
 
 on_each_runtime!(start_prepares_the_data_and_hands_it_to_the_job);
 
-/// Each prefix as its split, category, text and weight.
+/// Describes each dataset in the manifest by its split, category, text and weight.
 fn blend(project: &Project) -> Vec<String> {
     let line = |entry: &serde_json::Value| {
         let (text, weight) = (project.text_of(entry["prefix"].as_str().unwrap()), entry["weight"].as_f64().unwrap());
@@ -53,7 +53,7 @@ fn only_what_has_changed_is_converted() {
     project.write_rows("corpus/0.jsonl", &[("new", "web")]);
     assert_eq!(converted(&project, ""), 1);
 
-    // The same size, and the same time as far as a user can set it.
+    // Change the contents, but keep the size and the modification time.
     let (file, before) = (project.dir.join("corpus/b.jsonl"), project.files_in("prepared/shards"));
     let modified = file.metadata().unwrap().modified().unwrap();
     fs::write(&file, project.read("corpus/b.jsonl").replace('3', "4")).unwrap();

@@ -1,4 +1,4 @@
-//! The prewarms that need no Python.
+//! Tests the prewarms that need no Python.
 
 use std::fs::File;
 
@@ -8,7 +8,7 @@ use super::*;
 
 #[test]
 fn the_page_cache_is_filled_up_to_its_budget() {
-    // The temporary folder may be in memory.
+    // Use a real disk, since the temporary folder may be in memory.
     let (project, disk) = (Project::scripted(Process, &[]), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
     let files = ["a.bin", "b.bin", "z.idx"].map(|name| disk.path().join(name));
     files.iter().for_each(|file| std::fs::write(file, vec![1; 40 << 20]).unwrap());

@@ -1,8 +1,8 @@
-//! Recipes that want a GPU or their other ranks before `pretrain()`, on stand-ins for Bridge and PyTorch.
+//! Tests reading a recipe that uses a GPU or other ranks before `pretrain()`, with stubs for Bridge and PyTorch.
 
 use super::*;
 
-/// As PyTorch answers with no GPU in sight.
+/// A stub of `torch.cuda` on a machine with no GPU.
 const CUDA: &str = "
 def _lazy_init(): raise RuntimeError('No CUDA GPUs are available')
 def is_available(): return False

@@ -1,4 +1,4 @@
-//! The user's own `[[prepare]]` steps.
+//! Tests the user's own `[[prepare]]` commands.
 
 use super::*;
 
@@ -99,7 +99,7 @@ fn kill_ends_a_step_whose_trainctl_was_killed() {
 }
 
 #[test]
-fn a_restart_that_the_run_makes_during_a_prewarm_does_not_call_off_the_operators() {
+fn a_restart_that_the_run_makes_during_a_prewarm_does_not_cancel_the_operators() {
     let project = Project::scripted(Process, &[]);
     project.restart_at_once().start_training();
     project.set("prewarm = [{ kind = 'command', command = ['sh', 'slow.sh'] }]");

@@ -1,4 +1,4 @@
-//! `data tokenize`, and the reading of rows that it shares with `prepare`.
+//! Tests `data tokenize`, including the input readers that it shares with `prepare`.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ fn tokenize(project: &Project, rest: &str) -> Outcome {
     project.run(&format!("{TOKENIZE} --output-prefix out/x --input {rest}"))
 }
 
-/// One column, `text`, with two row groups.
+/// Builds a parquet file with one column, `text`, and two row groups.
 fn parquet(texts: &[Option<&str>]) -> Vec<u8> {
     let schema = parquet::schema::parser::parse_message_type("message m { optional binary text (UTF8); }").unwrap();
     let mut file = SerializedFileWriter::new(Vec::new(), Arc::new(schema), Default::default()).unwrap();

@@ -1,3 +1,5 @@
+//! Tests the Prometheus metrics.
+
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 

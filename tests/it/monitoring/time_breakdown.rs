@@ -1,10 +1,13 @@
+//! Tests the breakdown of a run's wall-clock time into training, saving, restarting and so on.
+
 use std::time::Instant;
 
 use super::*;
 
-/// A busy machine only adds time, so each use has at least its due, and at most that and what the run took beyond all.
+/// A busy machine can only add time. So each category must get at least its expected time, and at most that plus the
+/// time by which the whole run overran.
 #[test]
-fn the_ledger_matches_a_run_whose_times_are_known() {
+fn the_breakdown_matches_a_run_whose_times_are_known() {
     let options =
         ["--steps=20", "--step-time=0.5", "--save-interval=10", "--save-time=3", "--fail-at=19", "--faulty-launches=1"];
     let project = Project::scripted(Process, &options);
@@ -13,7 +16,7 @@ fn the_ledger_matches_a_run_whose_times_are_known() {
         restart = { max_without_progress = 3, backoff = "4s" }
         watchdog.stall_timeout = "5s"
     });
-    // Steps that the supervisor's first look comes too late for would count as starting.
+    // Hold the job until the supervisor has seen training begin. Earlier steps would count as start-up time.
     let release_once_seen = |attempt: u32| {
         let attempts = glob::Pattern::escape(project.dir.join(".runtime/trainctl/attempts").to_str().unwrap());
         let timeline = || glob::glob(&format!("{attempts}/{attempt}-*/timeline.1")).unwrap().flatten().next();
@@ -45,7 +48,7 @@ fn the_ledger_matches_a_run_whose_times_are_known() {
     ];
     let (total, ledger) = (report["ledger"]["total_seconds"].as_f64().unwrap(), &report["ledger"]);
     let beyond = total - due.iter().map(|(_, seconds)| seconds).sum::<f64>() - seconds(&report, "starting");
-    // The supervisor looks once a second, and each use comes twice.
+    // Allow two seconds of error: the supervisor polls once a second, and each category occurs twice.
     for (on, due) in due {
         assert!((due - 2.0..=due + 2.0 + beyond.max(0.0)).contains(&seconds(&report, on)), "{on}: {ledger:#}");
     }
@@ -53,7 +56,7 @@ fn the_ledger_matches_a_run_whose_times_are_known() {
     assert!((sum - total).abs() < 1e-6 && total < took && seconds(&report, "stopped") < 1.0, "{took}: {ledger:#}");
     assert_eq!((&ledger["advice"]["failures"], &ledger["advice"]["current_interval_steps"]), (&2.into(), &10.into()));
     assert_eq!(
-        report["incidents"].as_array().unwrap().iter().map(|it| &it["class"]).collect::<Vec<_>>(),
+        report["incidents"].as_array().unwrap().iter().map(|incident| &incident["class"]).collect::<Vec<_>>(),
         ["unknown", "hang"]
     );
 

@@ -1,4 +1,4 @@
-//! An empty mount point must not be taken for a new run's folder.
+//! Tests that an empty mount point is not mistaken for the folder of a new run.
 
 use std::fs;
 
@@ -43,7 +43,7 @@ fn a_mount_that_this_host_remembers_is_missed() {
     }
 }
 
-/// Runs `start` where `/etc` also has the files of the project's folder `etc`. No other process sees those.
+/// Runs `start` in a private mount namespace, with the project's folder `etc` overlaid on `/etc`.
 fn start_with_its_own_etc(project: &Project) -> Outcome {
     let script = r#"mount -t overlay -o "ro,lowerdir=$PWD/etc:/etc" overlay /etc && exec "$0" start --foreground"#;
     let mut command = project.shell("unshare");

@@ -1,4 +1,4 @@
-//! What `check` finds out about each file system, and the page cache on one that behaves like BeeGFS.
+//! Tests what `check` finds out about each file system, and prewarming the page cache on one that behaves like BeeGFS.
 
 use std::fs;
 use std::path::Path;
@@ -13,7 +13,7 @@ const SIZE: u64 = 3 << 20;
 
 fn names_in(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> =
-        folder.read_dir().unwrap().map(|it| it.unwrap().file_name().display().to_string()).collect();
+        folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().display().to_string()).collect();
     names.sort();
     names
 }
@@ -54,7 +54,7 @@ fn fuse_that_is_missing_is_reported_once_and_nothing_is_created_below_it() {
 
 #[test]
 fn a_new_nested_folder_is_made_with_a_warning_only_below_an_empty_one() {
-    // The warning is for the root file system.
+    // The warning applies only to the root file system, so the folder has to be there.
     let (project, disk) = (Project::scripted(Process, &[]), tempfile::tempdir_in("/").unwrap());
     let warns = |below: &str| {
         let dir = disk.path().join(below);
@@ -118,7 +118,7 @@ fn fuse_is_no_place_for_trainctl_itself() {
     Running::spawn(check).finish().exits(0).says("warning: trainctl itself");
 }
 
-/// A dataset of `SIZE` bytes, and a prewarm of it.
+/// Creates a project with a dataset of `SIZE` bytes, and a prewarm for that dataset.
 fn with_a_dataset() -> Project {
     let project = Project::scripted_on(Process, OnMount::Everything, Habits::BeeGfs, &["--tag={{data.blend_file}}"]);
     project.write_byte_tokenizer();
@@ -161,7 +161,7 @@ fn fuse_that_fails_under_a_mapping_gives_an_error_and_no_crash() {
 fn fuse_like_beegfs_is_cached_and_measured_by_the_script_for_other_hosts() {
     let project = with_a_dataset();
     let script = include_str!("../../../src/prelaunch/page_cache.py");
-    // An advice that no kernel knows stands in for a kernel before 5.14.
+    // An invalid `madvise` advice simulates a kernel older than 5.14.
     for script in [script.to_owned(), script.replace("= 2, 22", "= 2, 999")] {
         let run = || {
             let mut python: Command = project.shell(PLAIN_PYTHON);

@@ -1,4 +1,4 @@
-//! The unit under the host's systemd, on a host where BeeGFS's own service mounts late and unmounts at shutdown.
+//! Tests the systemd service on a host where BeeGFS's own service mounts late and unmounts at shutdown.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -8,14 +8,16 @@ use toml::toml;
 use crate::harness::Runtime::Process;
 use crate::harness::*;
 
-/// As BeeGFS ships it, it is ordered before nothing. No unit here may mount, so it has `MOUNTER` do that.
+/// BeeGFS's client service. As shipped, it is not ordered before any other unit. Units cannot mount in this container,
+/// so it asks `MOUNTER` to do so.
 const CLIENT: &str = "[Service]
 Type=oneshot
 RemainAfterExit=yes
 ExecStart=sh -c 'sleep 4; touch /run/mount-it; until [ -e /run/mounted ]; do sleep 0.05; done'
 ExecStop=sh -c 'touch /run/unmount-it; until [ -e /run/unmounted ]; do sleep 0.05; done'";
 
-/// The host boots with an empty mount point, and keeps its `/var/tmp` from one boot to the next.
+/// The script that mounts and unmounts on request. The host boots with an empty mount point, and keeps `/var/tmp`
+/// across boots.
 const MOUNTER: &str = r#"mkdir -p /run/beegfs /var/tmp "$root/var-tmp"; mount --bind "$root/var-tmp" /var/tmp
 mount --bind "$root/mnt" /run/beegfs; umount "$root/mnt"
 when() { until [ -e "/run/$1" ]; do sleep 0.05; done; }
@@ -29,7 +31,7 @@ fn saves_before_the_unmount_and_resumes_after_the_mount(part: OnMount) {
     let project = Project::scripted_on(Process, part, Habits::BeeGfs, &["--step-time=0.1"]);
     project.configure(toml! { restart.max_without_progress = 3 });
     let root = project.root();
-    // The unit names the binary that installed it, which must be one that the container sees.
+    // The service runs the binary that installed it, so that binary must be visible in the container.
     fs::copy(project.binary(), root.join("trainctl")).unwrap();
     let said = project.ok(&format!("install --root {}/host", root.display())).stdout;
     let unit = said.split_whitespace().find(|word| word.contains("trainctl@")).unwrap().trim_matches('\'');

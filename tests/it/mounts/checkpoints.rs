@@ -1,4 +1,4 @@
-//! Resuming, pruning, hashing and the owner record, on a mount whose answers are wrong for a while.
+//! Tests resuming, pruning, hashing and the owner record on a mount that temporarily gives wrong answers.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,14 +10,15 @@ use toml::toml;
 use crate::harness::Runtime::Process;
 use crate::harness::*;
 
-/// Longer than one second look, so that no single repetition gets past the fault.
+/// How long a fault lasts. It is longer than trainctl's delay before a re-check, so a single retry still hits the
+/// fault.
 const A_WHILE: Duration = Duration::from_millis(2500);
 
 fn on_a_mount(options: &[&str]) -> Project {
     Project::scripted_on(Process, OnMount::Checkpoints, Habits::Plain, options)
 }
 
-/// A run at rest that has saved steps 10, 20 and 30, and would go on.
+/// Returns an unfinished, idle run that has saved steps 10, 20 and 30.
 fn three_saves(keys: toml::Table) -> Project {
     let project = on_a_mount(&["--save-interval=10", "--step-time=0.001", "--exit-interval=30", "--best-at=10"]);
     project.configure(toml! { checkpoints = (keys) }).run("start --foreground");
@@ -31,7 +32,7 @@ fn until_fired_since(project: &Project, before: u64) {
     eventually("a call that meets the fault", || (project.mount().fired() > before).then_some(()));
 }
 
-/// The run's state folder as it really is.
+/// Returns the paths in `ckpt.trainctl` that match `pattern`, bypassing the mount.
 fn state(project: &Project, pattern: &str) -> Vec<PathBuf> {
     let folder = glob::Pattern::escape(project.on_disk("ckpt.trainctl").to_str().unwrap());
     glob::glob(&format!("{folder}/{pattern}")).unwrap().flatten().collect()
@@ -96,7 +97,7 @@ fn slow_damage_that_lasts_is_set_aside_after_half_a_minute() {
 }
 
 #[test]
-fn a_stop_calls_off_the_wait_for_a_checkpoint_that_looks_damaged() {
+fn a_stop_cancels_the_wait_for_a_checkpoint_that_looks_damaged() {
     let project = three_saves(toml! { checksums = false });
     project.remove("ckpt/iter_0000030/__0_0.distcp");
     let start = project.spawn("start");
@@ -212,7 +213,7 @@ fn a_hashing_that_fails_for_a_while_is_tried_again() {
 }
 
 #[test]
-fn a_wrong_answer_about_free_room_stops_no_run_and_refuses_no_launch() {
+fn a_wrong_answer_about_free_space_stops_no_run_and_refuses_no_launch() {
     let project = on_a_mount(&["--save-interval=20"]);
     project.configure(toml! { checkpoints.keep_last = 2 }).ok("start");
     project.until("a forecast", |status| status["disk"]["save_bytes"].is_u64());
@@ -237,7 +238,7 @@ fn a_prune_that_fails_for_a_while_is_made_up_for_before_the_next_save() {
 
 #[test]
 fn a_mount_that_really_fills_up_ends_in_a_saved_checkpoint() {
-    // Four saves come at once, and the fifth has to be the stop's well before 30 seconds are over.
+    // The first four saves come at once. The fifth must be made by the stop, well within 30 seconds.
     let options = ["--save-interval=30", "--shard-size=1048576", "--quick-steps=120", "--step-time=0.7"];
     let project = Project::scripted(Process, &options);
     project.hold("step");
@@ -252,9 +253,9 @@ fn a_mount_that_really_fills_up_ends_in_a_saved_checkpoint() {
     assert_eq!((status["receipt"]["step"].as_u64(), project.checkpoints().len()), (Some(project.trained()), 5));
     project.until_at_rest();
 
-    // The trial write fails too, so there is nothing to wait for.
+    // Fill the disk. trainctl's trial write then fails too, so it has no reason to wait.
     assert!(fs::write(disk.join("theirs"), vec![1; 6 << 20]).is_err());
-    // Room for the owner record is left.
+    // Leave just enough space for the owner record.
     let theirs = fs::File::options().write(true).open(disk.join("theirs")).unwrap();
     theirs.set_len(theirs.metadata().unwrap().len() - (12 << 10)).unwrap();
     let began = Instant::now();
@@ -262,7 +263,7 @@ fn a_mount_that_really_fills_up_ends_in_a_saved_checkpoint() {
     assert!(began.elapsed() < Duration::from_secs(25));
 }
 
-/// Two runs that share a checkpoint folder, in which a third that has died left its record.
+/// Creates two runs that share a checkpoint folder, which holds the stale owner record of a third run.
 fn rivals(rules: &[&str]) -> [Project; 2] {
     let projects = [on_a_mount(&[]), Project::scripted(Process, &[])];
     let dir = projects[0].path("ckpt").display().to_string();
@@ -279,7 +280,7 @@ fn with_no_working_locks_or_links_one_of_two_runs_replaces_a_dead_owner() {
     for lock in ["flock ENOSYS *", "flock ENOLCK *", "flock granted *"] {
         let rules = [lock, "link,symlink EPERM *", "rename_flags EINVAL *"];
         let [slow, quick] = rivals(&rules);
-        // A second mount is another path, so this host's own lock does not keep the two apart.
+        // A second mount has a different path, so the host-local lock does not keep the two runs apart.
         let other = FaultyMount::new(&slow.mount().disk, &slow.root().join("other"), Habits::Plain);
         other.set(&rules);
         let dir = other.point.join("run/ckpt").display().to_string();
@@ -297,7 +298,7 @@ fn with_no_working_locks_or_links_one_of_two_runs_replaces_a_dead_owner() {
         slow.until_at_rest();
         assert!(!quick.exists("launches"), "{lock}");
         assert_eq!(state(&slow, "*owner.[tj]*"), [""; 0].map(PathBuf::from), "{lock}");
-        // With no record to replace, it is created without a link.
+        // When there is no owner record to replace, the new one is created without a hard link.
         quick.ok("start").says("resuming");
         quick.ok("kill");
         quick.until_at_rest();

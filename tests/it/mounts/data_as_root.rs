@@ -1,4 +1,4 @@
-//! Preparing data on a mount that fails or lies, or whose locks hold for one host.
+//! Tests preparing data on a mount that fails, gives wrong answers, or has locks that apply to one host only.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,7 +14,7 @@ use crate::harness::*;
 
 const TOKENIZE: &str = "data tokenize --tokenizer-model tokenizer --append-eod --input corpus --output-prefix out/x";
 
-/// Three files of one document each, of which one is in a subfolder.
+/// Creates a project with three source files of one document each. One of the files is in a subfolder.
 fn with_data(habits: Habits) -> Project {
     let project =
         Project::scripted_on(Process, OnMount::Everything, habits, &["--steps=2", "--tag={{data.blend_file}}"]);
@@ -26,14 +26,14 @@ fn with_data(habits: Habits) -> Project {
     project
 }
 
-/// Each file that is not hidden, with its bytes and its inode, which shows whether it was replaced.
+/// Returns the contents and inode of each visible prepared file. The inode shows whether the file was replaced.
 fn output(project: &Project) -> BTreeMap<PathBuf, (Vec<u8>, u64)> {
     use std::os::unix::fs::MetadataExt;
     let files = project.files_in(project.on_disk("prepared").to_str().unwrap()).into_iter();
     files.map(|(file, bytes)| (file.clone(), (bytes, file.metadata().unwrap().ino()))).collect()
 }
 
-/// With each rule, the command must fail without blaming the data, and must leave the output as it was.
+/// Asserts that under each rule the command fails without blaming the data, and leaves the output unchanged.
 #[track_caller]
 fn fails_and_changes_nothing(project: &Project, line: &str, rules: &[String]) {
     let before = output(project);
@@ -48,8 +48,9 @@ fn fails_and_changes_nothing(project: &Project, line: &str, rules: &[String]) {
 }
 
 fn with_each_error(targets: &[(&str, &str)]) -> Vec<String> {
-    let rules =
-        |(calls, path): &(&str, &str)| ["ENOENT", "EIO", "ESTALE", "EACCES"].map(|it| format!("{calls} {it} {path}"));
+    let rules = |(calls, path): &(&str, &str)| {
+        ["ENOENT", "EIO", "ESTALE", "EACCES"].map(|errno| format!("{calls} {errno} {path}"))
+    };
     targets.iter().flat_map(rules).collect()
 }
 
@@ -75,7 +76,7 @@ fn fuse_faults_in_a_source_never_shrink_the_blend() {
     for sources in ["'corpus'", "'corpus/**/*.jsonl'", "'corpus/*.jsonl', 'corpus/*/c*'", "'corpus/*'"] {
         project.set(&format!("data.sources = [{sources}]")).ok("prepare");
         assert_eq!(project.manifest().len(), 3);
-        // A pattern that matches nothing fails by itself.
+        // Skip the combination in which the pattern matches nothing, since that is an error in any case.
         let is_in_doubt = |rule: &&String| !(sources.contains("c*") && rule.contains("empty"));
         fails_and_changes_nothing(
             &project,
@@ -118,7 +119,8 @@ fn fuse_faults_in_the_output_or_the_tokenizer_delete_and_replace_nothing() {
     ]);
     for lie in ["zeros", "empty"] {
         rules.extend(
-            ["*/tokenizer_config.json", "*/done/*", "*/shards/*.idx", &other].map(|it| format!("read {lie} {it}")),
+            ["*/tokenizer_config.json", "*/done/*", "*/shards/*.idx", &other]
+                .map(|pattern| format!("read {lie} {pattern}")),
         );
     }
     rules.push("readdir empty */users".to_owned());
@@ -161,7 +163,7 @@ fn fuse_faults_do_not_run_a_finished_step_again() {
 }
 
 #[test]
-fn fuse_that_is_away_behind_a_link_among_the_sources_is_missed() {
+fn fuse_that_is_unavailable_behind_a_link_among_the_sources_is_missed() {
     let project = Project::scripted_on(Process, OnMount::Checkpoints, Habits::Plain, &[]);
     project.write_byte_tokenizer();
     project.write_rows("corpus/a.jsonl", &[("a", "web")]);
@@ -176,7 +178,8 @@ fn fuse_that_is_away_behind_a_link_among_the_sources_is_missed() {
     assert_eq!((project.manifest().len(), project.files_in("prepared/shards").len()), (2, 4));
 }
 
-/// It hangs with its first shard still in its own folder.
+/// Starts preparing a share of the data through a second mount, and hangs it while its first shard is still in its work
+/// folder.
 fn share_at_work(project: &Project) -> (FaultyMount, Running) {
     let host = FaultyMount::new(&project.mount().disk, &project.root().join("other"), Habits::BeeGfs);
     host.set(&["fsync hang */work/*"]);

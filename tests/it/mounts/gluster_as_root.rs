@@ -1,4 +1,4 @@
-//! A whole project on a real network file system, whose server goes away under the job.
+//! Tests a whole project on a real network file system, whose server becomes unavailable while the job runs.
 
 use std::fs;
 
@@ -16,7 +16,7 @@ fn slow_a_run_goes_on_after_its_server_froze_and_after_it_died(runtime: Runtime)
     let mut gluster = Gluster::mount(&point);
     fs::create_dir(&project.dir).unwrap();
     let project = project.with_the_scripted_trainer(&["--step-time=0.1", "--save-interval=10"]);
-    // The job works in a local copy, so that its notes can be trusted.
+    // The job keeps its records in a local copy of the folder, so that the outage does not affect them.
     assert!(project.shell("cp").args(["-r", "."]).arg(&notes).status().unwrap().success());
     let folder = notes.to_str().unwrap();
     project.configure(toml! { job.env.WITNESS_FOLDER = folder checkpoints.keep_last = 2 });

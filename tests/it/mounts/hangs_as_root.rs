@@ -1,4 +1,4 @@
-//! A mount that never answers. Each command here must end while it still hangs.
+//! Tests a mount that never answers. Each command here must exit while the mount is still hung.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -10,7 +10,7 @@ use toml::toml;
 use crate::harness::Runtime::{Docker, Process};
 use crate::harness::*;
 
-/// Several times what the slowest of them is promised.
+/// Several times the documented time limit of the slowest command.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(60);
 
 fn on(runtime: Runtime, part: OnMount) -> Project {
@@ -134,17 +134,17 @@ fn slow_a_stop_that_times_out_on_hung_checkpoints_leaves_the_job_to_save() {
     assert_eq!(saved_step(&project, &stop.finish().exits(0).json()), project.trained());
 }
 
-/// The save goes on for a while once the mount is back, long after its limit.
+/// The save continues for a while after the mount recovers, which is long after its time limit.
 #[test]
 fn a_save_that_hung_for_longer_than_its_limit_is_left_to_finish() {
     let options = ["--step-time=0.1", "--save-time=1.2"];
     let project = Project::scripted_on(Process, OnMount::Checkpoints, Habits::BeeGfs, &options);
     project.configure(toml! { watchdog.floor = "4s" });
     let before = project.restart_at_once().start_training();
-    // A save has its own limit, of five times the longest, only once the supervisor has caught one under way.
+    // A save's time limit is five times the longest save so far, and applies only after the supervisor has timed one.
     let usual = eventually("a save's time", || {
         project.until_step(project.save_now() + 1);
-        project.events("learnt").into_iter().rfind(|it| it["activity"] == "save")?["seconds"].as_f64()
+        project.events("learnt").into_iter().rfind(|event| event["activity"] == "save")?["seconds"].as_f64()
     });
     let saves = project.lines("saved").len();
     project.hold("save");

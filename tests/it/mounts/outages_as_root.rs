@@ -1,4 +1,4 @@
-//! A mount that gives errors, or is taken away, under a live job.
+//! Tests a mount that returns errors, or is unmounted, while a job is running.
 
 use std::fs;
 
@@ -86,7 +86,8 @@ fn slow_a_start_after_a_remount_makes_no_second_supervisor(runtime: Runtime) {
     }
 }
 
-/// Returns the step of the checkpoint from before the outage.
+/// Takes a run through an outage that kills its job during a save. Returns the step of the checkpoint from before the
+/// outage.
 fn die_in_a_save_and_come_back(project: &Project, alerts: &Alerts) -> u64 {
     let mount = project.mount();
     project.start_training();
@@ -125,7 +126,7 @@ fn slow_a_job_that_dies_with_its_whole_project_comes_back_and_keeps_its_restarts
     assert_eq!(alerts.events(), ["outage", "outage_over", "restarting"]);
 }
 
-/// A folder that cannot be searched looks empty to Python, so the job takes itself for a new one.
+/// To Python, a folder that cannot be searched looks empty, so the job starts from step 0.
 #[test]
 fn a_job_that_misses_its_tracker_once_is_launched_again() {
     let project = on(Process, OnMount::Checkpoints);
@@ -135,7 +136,9 @@ fn a_job_that_misses_its_tracker_once_is_launched_again() {
     project.write("crash-once", "");
     eventually("the second launch", || (project.launches().len() > 1).then_some(()));
     project.mount().heal();
-    project.until("a launch that resumes", |it| it["state"] == "training" && project.launches().last() == Some(&saved));
+    project.until("a launch that resumes", |status| {
+        status["state"] == "training" && project.launches().last() == Some(&saved)
+    });
     assert_eq!((project.launches()[1], project.steps_on_disk()), (0, vec![saved]));
     project.until_step(saved + 1);
     project.stop_with_every_step();

@@ -1,4 +1,4 @@
-//! The faulty file system does what the other tests count on.
+//! Tests the faulty file system itself, since the other tests rely on its behaviour.
 
 use std::fs::{self, File};
 use std::io::Write;

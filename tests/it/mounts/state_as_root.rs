@@ -1,4 +1,4 @@
-//! What trainctl knows of a run outlasts the faults of the file system that holds it.
+//! Tests that a run's stored state survives faults in the file system that holds it.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -18,7 +18,7 @@ fn on_the_mount(runtime: Runtime, options: &[&str]) -> Project {
     Project::scripted_on(runtime, OnMount::Everything, Habits::Plain, &[&["--step-time=0.1"], options].concat())
 }
 
-/// Memory pressure can drop a mapped page at any time, and one that cannot be read back is a SIGBUS.
+/// Memory pressure can evict a mapped page at any time. If the page cannot be read back, the process gets SIGBUS.
 fn the_shims_code_is_not_paged_from_the_mount(runtime: Runtime) {
     let project = on_the_mount(runtime, &[]);
     let before = project.start_training();

@@ -1,7 +1,8 @@
-//! Each kind of file, each call, each fault and each phase of a run, with the promises checked every time.
+//! The fault sweep: it tests combinations of a kind of file, a call, a fault and a phase of the run, and checks the
+//! same invariants in each.
 //!
-//! A run of each phase with no fault first shows which calls meet which files, and the cases are drawn from those.
-//! `SWEEP_COUNT`, `SWEEP_SEED` and `SWEEP_AT_ONCE` size the sample, and `SWEEP_CASE` names cases to run instead.
+//! Each phase first runs with no fault, to find which calls touch which files. The cases are sampled from those.
+//! `SWEEP_COUNT`, `SWEEP_SEED` and `SWEEP_AT_ONCE` control the sample, and `SWEEP_CASE` names cases to run instead.
 #![expect(clippy::print_stderr, reason = "with --nocapture it shows how far a long sweep is")]
 
 mod cases;
@@ -17,10 +18,11 @@ use std::sync::Mutex;
 use cases::{Case, PHASES};
 use trial::Trial;
 
-/// It is set for the copy of this program that runs one case.
+/// The variable that passes the template run to a child process, which runs a single case.
 const TEMPLATE: &str = "SWEEP_TEMPLATE";
 const FIRED: &str = "faults met: ";
-/// The shell stays, to reap. The case gets a folder of its own for what trainctl keeps on a host.
+/// The script that runs one case. The shell stays as PID 1 to reap orphans, and trainctl's host-local records go to a
+/// private tmpfs.
 const HOST: &str = r#"mkdir -p -m 700 /var/tmp/trainctl-0 && mount -t tmpfs -o mode=700 host /var/tmp/trainctl-0 &&
     "$0" --exact mounts::sweep_as_root::a_seeded_sample_keeps_the_promises --nocapture; exit $?"#;
 
@@ -44,8 +46,8 @@ fn each<T: Sync, R: Send>(items: &[T], at_once: usize, work: impl Fn(&T) -> R + 
     results.into_inner().unwrap().into_values().collect()
 }
 
-/// Returns how many calls met the fault, or why the case failed. It sees no processes and mounts but its own, since
-/// trainctl reads the tables of both, and would spend most of its time on those of the other cases.
+/// Runs one case, and returns how many faults were injected or why the case failed. The case gets its own pid and mount
+/// namespaces, because trainctl would otherwise spend most of its time scanning the other cases' processes and mounts.
 fn run_apart(template: &Path, case: &Case) -> Result<u64, String> {
     let mut command = Command::new("unshare");
     command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", HOST]);
@@ -53,7 +55,9 @@ fn run_apart(template: &Path, case: &Case) -> Result<u64, String> {
     let output = command.output().unwrap();
     let said = String::from_utf8_lossy(&output.stderr);
     let fired = said.lines().find_map(|line| line.strip_prefix(FIRED)?.parse().ok());
-    if let Some(fired) = fired.filter(|_| output.status.success()) {
+    if let Some(fired) = fired
+        && output.status.success()
+    {
         eprintln!("held: {case}, with {fired} faults");
         return Ok(fired);
     }

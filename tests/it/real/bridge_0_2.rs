@@ -1,4 +1,4 @@
-//! Megatron-Bridge 0.2 with megatron-core 0.15: the nearest to nvcr.io/nvidia/nemo:25.11 that PyPI has.
+//! Tests with Megatron-Bridge 0.2 and megatron-core 0.15, the closest versions on PyPI to NVIDIA's `nemo:25.11` image.
 
 use super::*;
 
@@ -52,7 +52,7 @@ fn slow_saves_in_the_background_are_seen_hashed_and_pruned() {
     finish_from(&project, step, IN_THE_BACKGROUND);
 }
 
-/// No probe is there to install the handler.
+/// An attached job has no probe to install the signal handler.
 #[test]
 fn slow_an_attached_job_is_ended_after_a_save_in_the_background() {
     let project = project(Process);
@@ -68,7 +68,7 @@ fn slow_an_attached_job_is_ended_after_a_save_in_the_background() {
     finish_from(&project, step, "");
 }
 
-/// With so sparse a log, the job would save before its first step line.
+/// The job logs so rarely that it would save before its first logged step.
 #[test]
 fn slow_a_start_from_step_0_is_killed_before_it_saves() {
     let project = project(Process);
@@ -82,7 +82,7 @@ fn slow_a_start_from_step_0_is_killed_before_it_saves() {
     project.assert_nothing_left();
 }
 
-/// It saves its last step twice, the second time over the first.
+/// This version saves its last step twice, and the second save overwrites the first.
 #[test]
 fn slow_the_smoke_config_finishes_with_a_good_checkpoint() {
     let project = with_env(project(Process), "SAVE_SLEEP", "4");

@@ -1,4 +1,4 @@
-//! Checkpoints that real Megatron wrote, and that it has to load again.
+//! Tests managing checkpoints that real Megatron wrote, and that it must be able to load again.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -17,7 +17,7 @@ type Harm = fn(&Project);
 const TEXT: &str = "ckpt/latest_checkpointed_iteration.txt";
 const STATE: &str = "ckpt/latest_train_state.pt";
 
-/// What is done to a run whose last saves are steps 20 and 30, and the step that it must then resume from.
+/// Ways to damage a run whose last saves are steps 20 and 30, each with the step that the run must then resume from.
 const HARMS: [(&str, Harm, u64); 7] = [
     ("a truncated shard", |project| truncate(&project.largest_shard(30)), 20),
     ("a missing file", |project| project.remove("ckpt/iter_0000030/.metadata"), 20),
@@ -37,7 +37,8 @@ fn truncate(shard: &std::path::Path) {
     file.set_len(file.metadata().unwrap().len() - 1).unwrap();
 }
 
-/// The losses show that the weights, the optimizer and the data were all those of the right step.
+/// Applies each kind of damage and resumes. Matching losses show that the weights, optimizer and data position were
+/// restored.
 fn resume_past(project: Project, harms: &[(&str, Harm, u64)], is_old: bool) {
     let project = saving_every(project, 10);
     project.ok("start --foreground -- train.exit_interval=30");
@@ -77,7 +78,7 @@ fn prune_in_a_loop_during_slow_saves(project: Project, overrides: &str, is_old: 
             project.run("wait");
             is_over.store(true, Ordering::Relaxed);
         });
-        // With the supervisor alive at first, and then with cron alone.
+        // Prune while the supervisor is running at first, and later without it, as cron would.
         let mut is_supervised = true;
         while !is_over.load(Ordering::Relaxed) {
             let outcome = project.ok("prune --json");
@@ -106,7 +107,7 @@ fn slow_prunes_in_a_loop_harm_no_slow_save() {
     prune_in_a_loop_during_slow_saves(bridge(Process, "run"), "", false);
 }
 
-/// Later versions leave such saves to nvidia-resiliency-ext, which the environment lacks.
+/// Later Bridge versions save in the background with nvidia-resiliency-ext, which the test environment lacks.
 #[test]
 fn slow_prunes_in_a_loop_harm_no_save_in_the_background() {
     let overrides = "-- checkpoint.async_save=true checkpoint.async_strategy=mcore";

@@ -1,4 +1,4 @@
-//! Real Megatron-Bridge on two nodes: Docker hosts with an engine each, and Slurm.
+//! Tests real Megatron-Bridge on two nodes, both on Docker hosts and on Slurm.
 
 use super::*;
 
@@ -14,7 +14,7 @@ fn assert_finishes_with_the_same_losses(project: &Project) {
     project.assert_nothing_left();
 }
 
-/// No rank of an attempt may be alive when the next one's launch is on record.
+/// Waits for the next attempt, and asserts that the old ranks were gone by the time its launch was journaled.
 fn until_relaunched(project: &Project, attempt: usize, old_ranks: &[u64]) -> serde_json::Value {
     project.until_event("launching", attempt);
     assert!(!old_ranks.iter().any(|rank| is_alive(*rank)));
@@ -58,7 +58,7 @@ fn slow_docker_hosts_as_root_get_over_a_lost_node_and_a_partition() {
     until_relaunched(&project, 3, &ranks);
     let ranks = rank_pids(&project.until_step(22));
 
-    // The network alone: its shim is still heard, and ends its job.
+    // Cut only the network. The host's shim is still reachable through the shared folders, and ends its job.
     let host = HOSTS.iter().position(|host| project.status()["nodes"][1] == *host).unwrap();
     cluster.plug(host, false);
     assert_ne!(until_relaunched(&project, 4, &ranks)["nodes"][1], HOSTS[host]);

@@ -1,4 +1,4 @@
-//! The flight recorder of real PyTorch.
+//! Tests diagnosing a hung collective with real PyTorch's flight recorder.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! Data against the real tokenizers, Megatron's own builder and index cache, and Hugging Face's `datasets`.
+//! Tests data preparation against real tokenizers, Megatron's own builder and index cache, and Hugging Face `datasets`.
 
 use super::*;
 
@@ -32,7 +32,7 @@ fn same_bytes_as_megatrons_builder(names: &[&str]) {
     }
     assert_eq!(cases.len(), 9 + 3 * names.len());
     for (name, file, rows) in cases {
-        // BERT's end token is a default of its Python class.
+        // BERT's end token is only a default of its Python class, so it has to be named here.
         let eod = if name == "wordpiece" { " --eod-token [SEP]" } else { "" };
         let tokenizer = format!("--tokenizer-type HuggingFaceTokenizer --tokenizer-model {}/{name}{eod}", tokenizers());
         project.ok(&format!(
@@ -73,7 +73,7 @@ fn data_of_another_tokenizer_is_noticed() {
     inspect("wordpiece", "gpt2").exits(0).says("looks like another tokenizer's");
 }
 
-/// Two categories in parquet, a held-out file, and the index prewarm.
+/// Adds parquet data in two categories, a held-out file, and the index prewarm.
 fn with_parquet(project: Project, args: &[&str]) -> Project {
     project.write_byte_tokenizer();
     let table =
@@ -107,7 +107,7 @@ pub fn bridge_on_parquet(project: Project) -> Project {
     with_parquet(project, &shipped.chain(own).collect::<Vec<_>>())
 }
 
-/// With each file's time, which shows a rewrite of the same bytes.
+/// Lists the index cache with modification times, which reveal a rewrite even if the contents are the same.
 fn index_files(project: &Project) -> Vec<(std::path::PathBuf, std::time::SystemTime)> {
     let modified = |file: std::path::PathBuf| (file.clone(), file.metadata().unwrap().modified().unwrap());
     project.files_in("prepared/index-cache").into_keys().map(modified).collect()
@@ -230,7 +230,7 @@ fn slow_two_ranks_load_a_prewarmed_dataset_without_converting(runtime: Runtime) 
     let log = project.ok("logs").stdout;
     assert!(log.matches("rows 50").count() == 2 && !log.contains("Generating") && converted() == first, "{log}");
 
-    // Somebody else's conversion holds the lock, and what a killed one left is still there.
+    // Another conversion holds the lock, and a killed one has left files behind.
     let lock = fs::File::open(format!("{cache}_builder.lock")).unwrap();
     lock.lock().unwrap();
     project.write(&format!("{cache}.incomplete/stray.arrow"), "");

@@ -1,4 +1,4 @@
-//! Each way to install, away from the checkout. The builds are for debugging, which takes a third of the time.
+//! Tests each way to install trainctl, outside the checkout. It uses debug builds, which take a third of the time.
 
 use std::path::{Path, PathBuf};
 
@@ -18,7 +18,7 @@ fn sh(project: &Project, script: &str) -> String {
     String::from_utf8_lossy(&output.stdout).trim().to_owned()
 }
 
-/// From the files as they are, which may not be committed yet.
+/// Creates a git repository from the working tree, including uncommitted changes.
 fn with_a_repository() -> Project {
     let project = Project::empty(Docker, "run");
     sh(
@@ -37,7 +37,7 @@ fn run_the_demo(project: &Project, binary: PathBuf) {
     }
 }
 
-/// One after the other, since they share their builds.
+/// Both ways are in one test because they share their builds.
 #[test]
 fn slow_docker_and_the_shim_work_from_a_git_url_and_from_a_package() {
     let project = with_a_repository();

@@ -1,8 +1,8 @@
-//! `top` and the report, on real Megatron-Bridge with a crash in it.
+//! Tests `top` and the report on a real Megatron-Bridge run that crashes.
 
 use super::*;
 
-/// With `TRAINCTL_TEST_PICTURES` set to a folder, it leaves there what it saw.
+/// Set `TRAINCTL_TEST_PICTURES` to a folder to keep the screenshots.
 #[test]
 fn in_tmux_and_chromium_as_root_a_run_with_a_crash_is_seen_whole() {
     let project = with_env(with_env(bridge(Process, "run"), "SAVE_SLEEP", "2"), "EVAL_SLEEP", "2");

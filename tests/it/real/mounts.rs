@@ -1,4 +1,4 @@
-//! Real Bridge from parquet to its last checkpoint, on a mount with BeeGFS's habits that goes away three times.
+//! Tests real Bridge from parquet input to its last checkpoint, on a BeeGFS-like mount that has three outages.
 
 use super::data::bridge_on_parquet;
 use super::*;
@@ -11,7 +11,7 @@ fn saving_every_ten_steps(project: Project) -> Project {
     project
 }
 
-/// It reads the disk behind the mount, so that trainctl is asked nothing.
+/// Waits until a matching file contains `text`. It reads the disk behind the mount, and does not involve trainctl.
 #[track_caller]
 fn until_written(project: &Project, files: &str, text: &str) {
     let has_it = |file: &std::path::PathBuf| String::from_utf8_lossy(&fs::read(file).unwrap()).contains(text);

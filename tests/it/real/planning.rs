@@ -1,4 +1,4 @@
-//! The planner against megatron-core's own models, and its overrides against Bridge.
+//! Tests the planner's parameter counts against megatron-core's models, and its overrides against Bridge.
 
 use super::*;
 

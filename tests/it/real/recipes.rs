@@ -1,11 +1,12 @@
-//! The recipes that ship with each Bridge, with no GPU and with nothing that stands in for one.
+//! Tests reading the recipes that ship with each Bridge version, with no GPU and no CUDA emulation.
 
 use super::*;
 
 const QWEN3_MOE: &str = r"bridge\.recipes\..*qwen3_30b_a3b_pretrain";
 const DEEPSEEK_V3: &str = r"bridge\.recipes\..*deepseek_v3\..*pretrain";
 
-/// `release` is a folder of the environment, and `which` is the first argument of `bridge_recipes.py`.
+/// Creates a project that runs `bridge_recipes.py` with the argument `which`. `release` is the Bridge version's folder
+/// in the Python environment.
 fn with_recipes(release: &str, which: &str) -> Project {
     let project = with_env(bridge(Process, "run"), "PYTHONPATH", &format!("{}/{release}", python_env()));
     let args = [which, "train.train_iters=4", "train.global_batch_size=8"];
@@ -21,7 +22,7 @@ fn their_index_is_built_and_they_are_launched(release: &str) {
         assert!(project.files_in("prepared/index-cache").len() >= 15);
         if recipe == QWEN3_MOE {
             let report = project.ok("check --recipe --json").json();
-            // An old Bridge keeps the number that it was given.
+            // An old Bridge version stores the signal as a number.
             assert!(["SIGINT", "2"].iter().any(|name| report["recipe"]["signal"] == *name), "{report:#}");
         }
     }
@@ -42,7 +43,8 @@ fn slow_qwen3_moe_and_deepseek_v3_start_on_bridge_0_8() {
     their_index_is_built_and_they_are_launched("none");
 }
 
-/// None may need a GPU or its other ranks, and as many must reach `pretrain()` as docs/contributing/testing.md says.
+/// Asserts that no recipe needs a GPU or other ranks, and that as many reach `pretrain()` as
+/// docs/contributing/testing.md says.
 fn every_recipe_is_tried(release: &str, version: &str) {
     let project = with_recipes(release, "--all");
     let mut check = project.spawn("check --recipe");

@@ -1,4 +1,4 @@
-//! Real Megatron-Bridge through a killed rank, a hang and a NaN, and through what only looks like trouble.
+//! Tests that real Megatron-Bridge recovers from a killed rank, a hang and a NaN, and that false alarms are ignored.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;

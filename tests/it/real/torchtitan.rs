@@ -1,4 +1,4 @@
-//! Unmodified torchtitan 0.2.2 as two ranks.
+//! Tests unmodified torchtitan 0.2.2 with two ranks.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! Alerts and the heartbeat, against servers on loopback.
+//! Tests alerts and the heartbeat, against servers on loopback.
 
 use std::net::TcpListener;
 
@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use super::*;
 
 const HOSTILE: &str = "--last-words=RuntimeError: <!channel> <at user_id=\"all\"> $(touch pwned) \u{1b}[2J & 训练";
-/// The recipes of Feishu's and DingTalk's manuals, by another implementation than ours.
+/// An independent implementation of the signatures that Feishu and DingTalk document.
 const SIGN: &str = "import base64, hmac, sys, urllib.parse
 kind, time = sys.argv[1:]
 key, message = (f'{time}\\ns3cret', '') if kind == 'feishu' else ('s3cret', f'{time}\\ns3cret')
@@ -66,7 +66,7 @@ fn each_service_gets_one_message_in_its_own_form_and_log_text_stays_text() {
 }
 
 #[test]
-fn a_crash_after_a_planned_exit_is_told() {
+fn a_crash_after_a_planned_exit_is_reported() {
     let project = unattended(Process, &["--steps=20", "--exit-interval=10", "--fail-at=14", "--faulty-launches=2"]);
     project.configure(toml! { alert = [{ kind = "command", command = ["sh", "-c", "cat >> told"] }] });
     project.ok("start --foreground --set restart.after_planned_exit=true");
@@ -75,7 +75,7 @@ fn a_crash_after_a_planned_exit_is_told() {
 }
 
 #[test]
-fn a_halt_is_told_after_the_supervisor_has_gone_and_a_busy_service_is_tried_again() {
+fn a_final_failure_is_reported_after_the_supervisor_has_gone_and_a_busy_service_is_tried_again() {
     let server = Server::start(|request| Server::reply(if request.tries < 2 { 503 } else { 200 }, "", b""));
     let project = unattended(Process, &["--setup-fails=1", "--last-words=ImportError: x"]);
     project

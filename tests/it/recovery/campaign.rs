@@ -1,7 +1,7 @@
-//! Seeded faults, one after another, on a live run. `scripts/fault-campaign` runs many more.
+//! Tests a seeded sequence of faults on a running job. `scripts/fault-campaign` runs a much longer one.
 //!
-//! After each: no good checkpoint is lost, no two jobs ran at once, nothing of an ended attempt is left, and a job
-//! that was not harmed has not been killed.
+//! After each fault, it checks that no good checkpoint was lost, that two jobs never ran at once, that nothing remains
+//! of an ended attempt, and that a healthy job was not killed.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -55,7 +55,7 @@ const FAULTS: [Fault; 14] = {
 };
 
 struct Campaign {
-    /// Unmounted before the project's folder is removed.
+    /// Declared before `project`, so that it is unmounted before the project's folder is removed.
     _disk: SmallDisk,
     project: Project,
     random: Rng,
@@ -64,7 +64,7 @@ struct Campaign {
 }
 
 impl Campaign {
-    /// Training, supervised, and with a new checkpoint.
+    /// Waits until the run is training, has a supervisor and has saved a new checkpoint.
     fn until_healthy(&mut self) -> Value {
         let since = self.project.status()["checkpoint_step"].as_u64().unwrap_or(0).max(self.safe);
         let status = self.project.until("health", |status| {
@@ -84,11 +84,11 @@ impl Campaign {
     }
 
     fn start(&self) {
-        // A supervisor that a stop revived may have launched it already.
+        // The stop may have restarted the supervisor, which may already have launched the job.
         assert!(matches!(self.project.run("start").code, Some(0 | 3)));
     }
 
-    /// Returns whether the job has to survive it.
+    /// Injects a fault, and returns whether the job is expected to survive it.
     fn inject(&mut self, fault: Fault, status: &Value) -> bool {
         let ranks = rank_pids(status);
         let torchrun = parent_of(ranks[0]);
@@ -164,9 +164,10 @@ impl Campaign {
                 let [.., before, newest] = good[..] else { panic!("too few checkpoints are kept: {good:?}") };
                 assert!(newest >= self.safe);
                 self.project.ok(&format!("checkpoints verify --deep {newest}"));
-                match self.random.bool() {
-                    true => self.project.rot(newest),
-                    false => fs::write(self.project.largest_shard(newest), "short").unwrap(),
+                if self.random.bool() {
+                    self.project.rot(newest);
+                } else {
+                    fs::write(self.project.largest_shard(newest), "short").unwrap();
                 }
                 self.safe = before;
                 self.project.ok("start").says(&format!("resuming from step {before}"));
@@ -174,7 +175,7 @@ impl Campaign {
             }
             Fault::FillTheDisk => {
                 let filler = self.project.dir.join("disk/filler");
-                // A prune frees room, which is taken too.
+                // Keep filling the disk, since pruning frees space.
                 eventually("the run to give up", || {
                     let _ = fs::OpenOptions::new()
                         .create(true)

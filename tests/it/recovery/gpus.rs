@@ -1,4 +1,4 @@
-//! GPUs that are late or have had a memory error, with a script that answers as `nvidia-smi` does.
+//! Tests GPUs that are not ready yet or have had a memory error, with a script that fakes `nvidia-smi`.
 
 use nix::sys::signal::Signal;
 
@@ -8,8 +8,8 @@ const READY: &str = "Completed, Success, None";
 const LATE: &str = "In Progress, N/A, None";
 const MEMORY_ERROR: &str = "--last-words=RuntimeError: CUDA error: uncorrectable ECC error encountered";
 
-/// The file `states` has the fabric's state, its status and the recovery action. With no such file the driver is an old
-/// one. While `remapping` exists, the second GPU has one pending.
+/// A fake `nvidia-smi`. The file `states` holds the fabric's state, its status and the recovery action. Without that
+/// file, it acts as an old driver. While the file `remapping` exists, the second GPU has a pending row remapping.
 const NVIDIA_SMI: &str = r#"cd "$(dirname "$0")/.."
 case $1 in
   *fabric*)

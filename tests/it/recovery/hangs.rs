@@ -1,4 +1,4 @@
-//! A job that makes no progress, and jobs that only seem not to.
+//! Tests that a hung job is detected, and that a job which only seems hung is left alone.
 
 use std::fs;
 
@@ -21,7 +21,7 @@ fn assert_untouched(project: &Project) {
     assert_eq!((project.events("condemned"), project.events("stalled")), (vec![], vec![]));
 }
 
-/// Past a save, and in no other.
+/// Holds the job between two steps, after its first save.
 fn hold_between_steps(project: &Project) -> Value {
     project.start_training();
     project.until_step(12);
@@ -54,7 +54,7 @@ fn the_users_own_signature_explains_a_hang() {
 }
 
 #[test]
-fn auto_learns_the_pace_and_kills_past_its_floor() {
+fn auto_learns_the_step_time_and_kills_past_its_floor() {
     let project = unattended(Process, &["--save-interval=0"]);
     project.configure(toml! { watchdog.floor = "2s" }).start_training();
     eventually("the pace", || project.events("learnt").iter().find(|learnt| learnt["activity"] == "step").cloned());
@@ -66,7 +66,7 @@ fn auto_learns_the_pace_and_kills_past_its_floor() {
 }
 
 #[test]
-fn a_job_that_has_never_stepped_is_only_told_of() {
+fn a_job_that_has_never_stepped_is_only_reported() {
     let project = unattended(Process, &[]);
     project.hold("step");
     project.configure(toml! { watchdog.floor = "200ms" }).ok("start");
@@ -78,7 +78,7 @@ fn a_job_that_has_never_stepped_is_only_told_of() {
 }
 
 #[test]
-fn a_job_whose_log_cannot_be_written_is_only_told_of() {
+fn a_job_whose_log_cannot_be_written_is_only_reported() {
     let project = impatient(Process, &["--save-interval=0"]);
     let log = project.start_training()["log_file"].as_str().unwrap().to_owned();
     project.until_event("learnt", 1);
@@ -137,7 +137,7 @@ fn a_hung_job_that_is_being_stopped_is_left_to_its_operator() {
 }
 
 #[test]
-fn what_a_script_does_after_training_is_only_told_of() {
+fn what_a_script_does_after_training_is_only_reported() {
     let project = unattended(Process, &["--steps=80"]);
     project.hold("export");
     project.wrap("$TORCHRUN $JOB \"$@\"; while [ -e hold-export ]; do sleep 0.05; done; touch exported");

@@ -1,4 +1,4 @@
-//! What a dead attempt leaves in shared memory.
+//! Tests cleaning up the shared memory that a dead attempt leaves behind.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use super::*;
 
-/// The segments of one test, which are removed with it.
+/// The name prefix of one test's shared memory segments, which are removed on drop.
 struct Segments(String);
 
 impl Segments {

@@ -1,4 +1,4 @@
-//! A NaN, a spike and a slowdown.
+//! Tests the response to a NaN, a loss spike and a slowdown.
 
 use super::*;
 
@@ -7,7 +7,7 @@ fn suspects(project: &Project) -> Vec<u64> {
 }
 
 #[test]
-fn a_lasting_nan_is_told_of_and_moves_the_next_resume_point_reversibly() {
+fn a_lasting_nan_is_reported_and_moves_the_next_resume_point_reversibly() {
     let project = unattended(Process, &["--bad-loss", "25", "1000000", "--nan", "--faulty-launches=1"]);
     project.start_training();
     assert_eq!(project.until_event("loss_went_bad", 1)["fault"]["nan"]["since"], 25);
@@ -35,7 +35,7 @@ fn a_nan_is_rolled_back_on_request_and_halts_the_run_if_it_comes_back() {
 }
 
 #[test]
-fn a_spike_is_told_of_and_moves_nothing() {
+fn a_spike_is_reported_and_moves_nothing() {
     let project = unattended(Process, &["--bad-loss", "25", "140"]);
     project.start_training();
     assert_eq!(project.until_event("loss_went_bad", 1)["fault"]["spike"]["since"], 25);
@@ -54,7 +54,7 @@ fn a_spike_is_rolled_back_on_request_and_only_once() {
 }
 
 #[test]
-fn slow_a_lasting_slowdown_is_told_of() {
+fn slow_a_lasting_slowdown_is_reported() {
     let project = unattended(Process, &["--save-interval=0"]);
     let beats = count_beats(&project);
     project.configure(toml! { watchdog = { floor = "5s", stall_timeout = "off" } }).start_training();
@@ -65,7 +65,7 @@ fn slow_a_lasting_slowdown_is_told_of() {
 }
 
 #[test]
-fn a_collapse_is_told_of_with_its_values_and_keeps_the_checkpoint_before_it() {
+fn a_collapse_is_reported_with_its_values_and_keeps_the_checkpoint_before_it() {
     let project = unattended(Process, &["--bad-loss", "46", "1000000", "--bad-value=0", "--steps=120"]);
     let alerts = Alerts::of(&project);
     project.ok("start --foreground --set checkpoints.keep_last=2");
@@ -76,7 +76,7 @@ fn a_collapse_is_told_of_with_its_values_and_keeps_the_checkpoint_before_it() {
 }
 
 #[test]
-fn a_jump_at_a_restart_is_told_of_once_and_keeps_the_checkpoint_before_it() {
+fn a_jump_at_a_restart_is_reported_once_and_keeps_the_checkpoint_before_it() {
     let options = ["--save-interval=100", "--bad-loss", "0", "1000000", "--sound-launches=1", "--fail-at=290"];
     let project = unattended(Process, &[&options[..], &["--quick-steps=200", "--faulty-launches=3"]].concat());
     let alerts = Alerts::of(&project);
@@ -85,7 +85,7 @@ fn a_jump_at_a_restart_is_told_of_once_and_keeps_the_checkpoint_before_it() {
     assert!(alerts.until("loss_spike", 1)["message"].as_str().unwrap().starts_with(told));
     project.ok("explain").says(told);
 
-    // An operator's launch is not rolled back for the loss that it begins with, and neither is its restart.
+    // A manual launch that begins with a high loss is not rolled back, and neither is its restart.
     project
         .ok("start --set checkpoints.keep_last=1 --set watchdog.on_spike=rollback -- --fail-at=0 --faulty-launches=9");
     project.until("two saves", |status| status["checkpoint_step"].as_u64() >= Some(400));

@@ -1,4 +1,4 @@
-//! What follows a death, by its cause.
+//! Tests whether and how a job is restarted after each kind of failure.
 
 use std::net::TcpListener;
 

@@ -1,9 +1,9 @@
-//! A run that trains on, and no longer produces good checkpoints.
+//! Tests a run that keeps training but no longer produces good checkpoints.
 
 use super::*;
 
 #[test]
-fn the_first_bad_save_is_told_of_once_until_one_is_good_again() {
+fn the_first_bad_save_is_reported_once_until_one_is_good_again() {
     let project = unattended(Process, &["--short-saves", "20", "1000000", "--step-time=0.05"]);
     let alerts = Alerts::of(&project);
     project.start_training();

@@ -1,4 +1,4 @@
-//! The unit that `install` writes, under the host's systemd in a container.
+//! Tests the systemd service that `install` writes, under real systemd in a container.
 
 use std::fs;
 
@@ -11,7 +11,7 @@ struct Host<'a> {
 }
 
 impl<'a> Host<'a> {
-    /// With the unit enabled, or not.
+    /// Boots systemd with the service installed, and enabled if `is_enabled` is set.
     fn boot(project: &'a Project, is_enabled: bool) -> Self {
         let root = project.dir.join("root");
         let said = project.ok("install --root root").says("daemon-reload").stdout;
@@ -49,7 +49,7 @@ impl<'a> Host<'a> {
     }
 }
 
-/// `settings` are added to the unit's.
+/// Creates a project whose service has `settings` as a drop-in.
 fn installed(options: &[&str], settings: &str) -> Project {
     let project = Project::scripted_in(Process, "训练 run-1", options);
     project.write("root/etc/systemd/system/trainctl@.service.d/test.conf", format!("[Service]\n{settings}"));
@@ -66,7 +66,7 @@ fn docker_as_root_real_systemd_reloads_revives_and_stops_the_supervisor() {
     let rank = project.processes().into_iter().find(|pid| command_line(*pid).contains(" -u trainer.py")).unwrap();
     assert!(!fs::read_to_string(format!("/proc/{rank}/environ")).unwrap().contains("NOTIFY_SOCKET"));
 
-    // As a package does it: a new file under the old name.
+    // Replace the binary as a package manager does, by renaming a new file over it.
     fs::copy(project.binary(), project.dir.with_file_name("new")).unwrap();
     fs::rename(project.dir.with_file_name("new"), project.binary()).unwrap();
     host.systemctl("reload");
@@ -110,14 +110,14 @@ fn docker_as_root_real_systemd_resumes_after_a_boot_only_what_no_operator_stoppe
     assert!(project.exists("docker-stopped"));
     let saved = saved_step(&project, &project.status()["receipt"]);
 
-    // The snapshot is what resumes.
+    // The run resumes from its config snapshot, so this broken config has no effect.
     let config = project.read("trainctl.toml");
     project.configure(toml! { job.args = ["{{checkpoints.dir}}", "--no-such-option"] });
     let host = Host::boot(&project, true);
     host.until_training(2);
     project.write("trainctl.toml", &config);
     assert_eq!(project.lines("launches"), ["0".to_owned(), saved.to_string()]);
-    // A power cut.
+    // Simulate a power cut.
     drop(host);
     let host = Host::boot(&project, true);
     host.until_training(3);
@@ -147,7 +147,7 @@ fn docker_as_root_real_systemd_resumes_after_a_boot_only_what_no_operator_stoppe
 #[test]
 fn docker_as_root_real_systemd_takes_over_from_a_command_and_replaces_a_frozen_supervisor() {
     let project = installed(&[], "WatchdogSec=4\nTimeoutAbortSec=1");
-    // So that the run is its user's before root starts it.
+    // Let the user create the run's files before root starts it.
     project.ok("check");
     let host = Host::boot(&project, false);
     host.trainctl("start");
@@ -158,7 +158,7 @@ fn docker_as_root_real_systemd_takes_over_from_a_command_and_replaces_a_frozen_s
     host.until_training(1);
     assert_eq!((host.show("NRestarts").as_str(), project.lines("launches").len()), ("1", 1));
 
-    // A start by hand outlasts a stop that is under way.
+    // A manual start is not undone by a service stop that is in progress.
     host.systemctl("stop");
     host.trainctl("start");
     project.until_event("training_began", 2);
@@ -173,7 +173,7 @@ fn docker_as_root_real_systemd_takes_over_from_a_command_and_replaces_a_frozen_s
 }
 
 #[test]
-fn docker_as_root_real_systemd_remembers_a_preparation_and_tells_of_one_that_fails() {
+fn docker_as_root_real_systemd_remembers_a_preparation_and_reports_one_that_fails() {
     let project = installed(&[], "");
     let step = "echo >> began; while [ -e hold-prepare ]; do sleep 0.05; done; exit 1";
     project.hold("prepare");

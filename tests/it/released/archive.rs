@@ -1,4 +1,4 @@
-//! Making a release's archive, and unpacking one as if it had been made here.
+//! Creates a release's archive, and unpacks one as if it had been created on this machine.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -32,7 +32,7 @@ fn host() -> String {
     nix::unistd::gethostname().unwrap().into_string().unwrap()
 }
 
-/// Every command, option and key.
+/// Lists every command, option and config key.
 pub fn interface(project: &Project) -> Vec<String> {
     let (mut names, mut commands) = (crate::shipped::keys(&project.ok("schema").json()), vec![String::new()]);
     let (option, command) =
@@ -58,7 +58,8 @@ impl Archive {
         files.into_iter().map(Self).collect()
     }
 
-    /// A crash, a stop, a pin and a rollback, and then a third attempt that waits before its first step.
+    /// Archives a run that had a crash, a stop, a pin and a rollback, and whose third attempt is held before its first
+    /// step.
     pub fn make(folder: &Path) -> Self {
         let options = "--save-interval=5 --best-at=10 --step-time=0.05 --fail-at=8 --faulty-launches=1";
         let project = Project::scripted(Process, &options.split(' ').collect::<Vec<_>>());
@@ -89,7 +90,7 @@ impl Archive {
         project.write("release.json", json!({ "dir": project.dir, "host": host(), "said": said }).to_string());
         run(Command::new("cp").current_dir(SOURCE).args(["-r", "--parents"]).args(OF_THE_SHIM).arg(&project.dir));
         let file = folder.join(concat!(env!("CARGO_PKG_VERSION"), ".tar.gz"));
-        // The POSIX format keeps the nanoseconds by which checksums know their save.
+        // The POSIX format keeps nanosecond times, which tie the checksums to a particular save.
         let mut tar = project.shell("tar");
         tar.args(["--format=posix", "--owner=0", "--group=0", "--numeric-owner"]);
         let left_out = ["trainctl-shim", "control.sock", "cache.json", "__pycache__", "report.html"];
@@ -103,7 +104,7 @@ impl Archive {
         fs::copy(&self.0, kept).unwrap();
     }
 
-    /// Of an earlier boot, in this folder and on this host.
+    /// Unpacks the project, and edits it to look as if it ran in this folder and on this host, before the last boot.
     pub fn unpack(&self) -> Project {
         let project = Project::empty(Process, "run");
         run(project.shell("tar").arg("--no-same-owner").arg("-xzf").arg(&self.0));
@@ -118,7 +119,7 @@ impl Archive {
                 fs::write(&file, if file.ends_with("boot") { "an earlier one" } else { &text }).unwrap();
             }
         }
-        // No archive keeps a file's change time, by which a source is known to be the same.
+        // An archive cannot keep a file's ctime, which trainctl uses to recognize an unchanged source.
         for file in project.glob("prepared/.trainctl/done/*.json") {
             let mut record: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
             for input in record["inputs"].as_array_mut().unwrap() {
@@ -132,7 +133,7 @@ impl Archive {
     }
 }
 
-/// Builds the release's shim, and has it run the open attempt from its start, with the release's probe.
+/// Builds the release's shim, and uses it to rerun the unfinished attempt with the release's probe.
 pub fn revive_the_shim(project: &Project) -> Running {
     let folder = project.glob(&format!("{STATE}/attempts/3-*/node0/spec"))[0].parent().unwrap().to_owned();
     let mut rustc = Command::new("rustc");

@@ -1,4 +1,4 @@
-//! What the sweep can do to a run, and the names of its cases.
+//! Defines the sweep's cases, their names, and how they are sampled.
 
 use std::fmt;
 
@@ -24,7 +24,8 @@ pub const PHASES: [Phase; 7] = {
 
 const PARTS: [OnMount; 3] = [Everything, RuntimeDir, Checkpoints];
 
-/// A name, the part of a project that has such files, and their pattern. That takes in what is staged to replace them.
+/// A kind of file: its name, the part of a project that holds it, and its path pattern. The pattern also matches the
+/// temporary files that replace it.
 type Kind = (&'static str, OnMount, &'static str);
 
 const FILES: [Kind; 19] = [
@@ -51,7 +52,7 @@ const FILES: [Kind; 19] = [
 
 const ERRORS: [&str; 5] = ["ENOENT", "EIO", "ESTALE", "EACCES", "hang"];
 
-/// A name, the file system's calls, and the wrong answers that they can give.
+/// A kind of call: its name, the file system calls that it covers, and the wrong answers that they can give.
 type Call = (&'static str, &'static str, &'static [&'static str]);
 
 const CALLS: [Call; 12] = [
@@ -69,7 +70,7 @@ const CALLS: [Call; 12] = [
     ("all", "all", &["zeros", "empty", "stale"]),
 ];
 
-/// One is shorter than the time after which trainctl calls it an outage, and one is longer.
+/// How long a fault lasts. One duration is below trainctl's threshold for an outage, and the other is above it.
 const SECONDS: [u64; 2] = [3, 7];
 
 #[derive(Clone, Copy)]
@@ -112,7 +113,7 @@ fn pairs() -> impl Iterator<Item = (Kind, Call)> {
     FILES.into_iter().flat_map(|file| CALLS.map(|call| (file, call)))
 }
 
-/// One rule for each kind of file and call, which only counts.
+/// Returns one rule for each kind of file and call. These rules count calls, and inject nothing.
 pub fn counting_rules() -> Vec<String> {
     pairs().map(|(file, call)| format!("{} count {}", call.1, file.2)).collect()
 }
@@ -129,8 +130,8 @@ pub fn possible(counts: impl IntoIterator<Item = Vec<u64>>) -> Vec<Case> {
     cases
 }
 
-/// No combination comes twice before all have come once. Each has its own chance, so that the same seed draws the same
-/// cases even if a few more or fewer were seen to be possible.
+/// Samples `count` cases, and repeats none until all have been drawn. Each case is ranked independently, so a seed
+/// draws nearly the same cases even if `possible` varies a little.
 pub fn draw(possible: &[Case], count: usize, seed: u64) -> Vec<Case> {
     let round = |round: u64| {
         let ticket = |case: &Case| {

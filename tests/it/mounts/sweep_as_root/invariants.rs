@@ -1,4 +1,5 @@
-//! What must hold at every moment of a case. It is judged from the disk and the job's own notes, never by trainctl.
+//! The invariants that must hold throughout a case. They are checked against the disk and the job's own records,
+//! without asking trainctl.
 
 use std::time::{Duration, Instant};
 
@@ -7,20 +8,21 @@ use serde_json::Value;
 use super::trial::{NEWEST, PINNED};
 use crate::harness::*;
 
-/// One supervisor may still be on its way out as the next comes.
+/// How long two supervisors may overlap, since one can still be exiting when the next starts.
 const HANDOVER: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Invariants {
-    /// Its complete lines, as last seen.
+    /// The journal's complete lines at the last check.
     journal: String,
     pub records: Vec<Value>,
     two_supervisors_since: Option<Instant>,
 }
 
 fn is_whole(project: &Project, step: u64) -> bool {
-    let size = |file| project.on_disk(&format!("ckpt/iter_{step:07}/{file}")).metadata().map_or(0, |it| it.len());
-    size("__0_0.distcp") == 1000 && [".metadata", "train_state.pt", "run_config.yaml"].iter().all(|it| size(it) > 0)
+    let size =
+        |file| project.on_disk(&format!("ckpt/iter_{step:07}/{file}")).metadata().map_or(0, |metadata| metadata.len());
+    size("__0_0.distcp") == 1000 && [".metadata", "train_state.pt", "run_config.yaml"].iter().all(|file| size(file) > 0)
 }
 
 impl Invariants {
@@ -52,7 +54,8 @@ impl Invariants {
     }
 
     fn check_the_supervisors(&mut self, project: &Project) {
-        let mut pids: Vec<u64> = self.of_kind("supervisor_started").filter_map(|it| it["pid"].as_u64()).collect();
+        let mut pids: Vec<u64> =
+            self.of_kind("supervisor_started").filter_map(|record| record["pid"].as_u64()).collect();
         pids.dedup();
         if pids.len() > 1 {
             pids.retain(|pid| command_line(*pid).contains(project.root().to_str().unwrap()));
@@ -61,13 +64,15 @@ impl Invariants {
         assert!(self.two_supervisors_since.is_none_or(|since| since.elapsed() < HANDOVER), "two supervisors: {pids:?}");
     }
 
-    /// Every launch but the last ended by itself. One that missed its checkpoint has to be killed.
+    /// Asserts that every launch but the last exited by itself. Launches from step 0 are exempt, since trainctl must
+    /// kill those.
     pub fn check_that_none_was_killed(project: &Project) {
         let resumed = |file| project.numbers_in(file).into_iter().filter(|step| *step > 0).count();
         assert!(resumed("launches") <= resumed("exits") + 1, "a job was killed unasked");
     }
 
-    /// `trained` is the last step from before the request.
+    /// Asserts that the receipt's checkpoint is complete and covers `trained`, the last step before the stop was
+    /// requested.
     pub fn check_the_receipt(project: &Project, receipt: &Value, trained: u64) {
         let step = saved_step(project, receipt);
         assert!(step >= trained && is_whole(project, step), "step {trained} is not in the checkpoint of {receipt}");

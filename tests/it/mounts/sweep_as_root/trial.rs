@@ -1,4 +1,4 @@
-//! One run, taken into a phase, through a fault, and out again.
+//! Runs one case of the sweep: brings a run to a phase, injects the fault, and checks that the run recovers.
 
 use std::path::Path;
 use std::process::Command;
@@ -14,8 +14,8 @@ use crate::harness::*;
 pub const PINNED: u64 = 2;
 pub const NEWEST: u64 = 6;
 
-const LOOK_EVERY: Duration = Duration::from_millis(200);
-/// Longer than trainctl doubts a checkpoint and backs off, on a crowded machine.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// Longer than trainctl takes to re-check a checkpoint and back off, even on a busy machine.
 const RECOVERS_WITHIN: Duration = Duration::from_secs(120);
 
 /// A finished run whose checkpoints, checksums and pin are copied to each case.
@@ -35,8 +35,8 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// The job is as light as it can be. Its code is off the mount, since no supervisor can answer for a job that is
-    /// handed the wrong program.
+    /// Sets up the lightest possible job. Its code is not on the mount, since no supervisor can protect a job whose own
+    /// program is corrupted.
     fn new(template: &Path, part: OnMount, name: String) -> Self {
         let project = Project::empty_on(Runtime::Process, part, Habits::CachesFolders);
         let code = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/scripted");
@@ -57,7 +57,7 @@ impl Trial {
         Self { project, invariants: Invariants::default(), name }
     }
 
-    /// Returns how many calls met the fault.
+    /// Runs a case, and returns how many faults were injected.
     pub fn run(template: &Path, case: &Case) -> u64 {
         let mut trial = Self::new(template, case.part, case.to_string());
         let (command, trained) = trial.enter(case.phase, &[&case.rule()]);
@@ -68,7 +68,7 @@ impl Trial {
         trial.project.mount().fired()
     }
 
-    /// Returns what `counting_rules` count in the phase, with no fault.
+    /// Runs a phase with no fault, and returns how many calls each of the `counting_rules` matched.
     pub fn census(template: &Path, phase: Phase) -> Vec<u64> {
         let mut trial = Self::new(template, OnMount::Everything, format!("{phase:?} with no fault"));
         let rules = cases::counting_rules();
@@ -80,12 +80,13 @@ impl Trial {
         counts
     }
 
-    /// Sets the rules as the phase begins. Returns the operator's command, and the last step from before it.
+    /// Begins the phase with these rules in place. Returns the phase's command, if any, and the last step trained
+    /// before it.
     fn enter(&mut self, phase: Phase, rules: &[&str]) -> (Option<Running>, u64) {
         if phase != Phase::Launch {
             self.command("start").exits(0);
-            self.until("training", |it| {
-                it.invariants.of_kind("training_began").count() > 0 && it.project.trained() > 0
+            self.until("training", |trial| {
+                trial.invariants.of_kind("training_began").count() > 0 && trial.project.trained() > 0
             });
         }
         if phase == Phase::Adoption {
@@ -107,7 +108,9 @@ impl Trial {
     fn recover(&mut self, phase: Phase, command: Option<Running>, trained: u64) {
         let outcome = command.map(|command| self.finish(command));
         let has_failed = outcome.as_ref().is_some_and(|outcome| outcome.code != Some(0));
-        if let Some(failure) = outcome.as_ref().filter(|_| has_failed) {
+        if let Some(failure) = &outcome
+            && has_failed
+        {
             let has_a_reason = !(failure.stderr.is_empty() && failure.stdout.is_empty());
             assert!(matches!(failure.code, Some(1..=4)) && has_a_reason, "it did not fail cleanly: {failure:?}");
         }
@@ -121,13 +124,13 @@ impl Trial {
         self.go_on_and_stop();
     }
 
-    /// The first `start` may have got further than it knew.
+    /// Repeats a failed `start`. The first one may have launched the job despite reporting an error.
     fn start_again(&mut self) {
         let start = self.command("start");
         assert!(matches!(start.code, Some(0 | 3)), "`start` still fails: {start:?}");
     }
 
-    /// The job may be running, or have died in its save, or have been stopped after all.
+    /// Repeats a failed stop. The job may still be running, may have died while saving, or may have stopped after all.
     fn stop_again(&mut self, trained: u64) {
         let stop = self.command("graceful-stop --json");
         if stop.code == Some(0) && stop.json()["outcome"] == "saved" {
@@ -144,8 +147,12 @@ impl Trial {
         self.until("the run to go on", |trial| {
             let is_pending = trial.project.exists("save-once") || trial.project.exists("crash-once");
             let trains = trial.project.lines("trained").len() > steps + 1 && trial.project.launches().pop() > Some(0);
-            let end = trial.invariants.records.iter().rfind(|it| it["event"] == "ended" || it["event"] == "launching");
-            let has_halted = end.is_some_and(|it| !it["end"]["halted"].is_null());
+            let end = trial
+                .invariants
+                .records
+                .iter()
+                .rfind(|record| record["event"] == "ended" || record["event"] == "launching");
+            let has_halted = end.is_some_and(|record| !record["end"]["halted"].is_null());
             if !(trains && !is_pending || has_halted) || asked.is_some_and(|asked| asked.elapsed().as_secs() < 2) {
                 return false;
             }
@@ -163,7 +170,8 @@ impl Trial {
     fn check_the_stop(&mut self, stop: &Outcome, trained: u64) {
         Invariants::check_the_receipt(&self.project, &stop.json(), trained);
         self.until("every process to end", |trial| {
-            let supervisors = trial.invariants.of_kind("supervisor_started").filter_map(|it| it["pid"].as_u64());
+            let supervisors =
+                trial.invariants.of_kind("supervisor_started").filter_map(|record| record["pid"].as_u64());
             let root = trial.project.root();
             let is_left = |pid| command_line(pid).contains(root.to_str().unwrap());
             !supervisors.into_iter().any(is_left) && trial.project.processes().is_empty()
@@ -177,7 +185,8 @@ impl Trial {
         self.finish(command)
     }
 
-    /// A job whose handler trainctl never got to see is stopped after its next save, so it is asked for one.
+    /// Waits for a command. If trainctl never saw the job's signal handler, a stop waits for the next save, so this
+    /// triggers one.
     fn finish(&mut self, mut command: Running) -> Outcome {
         let mut has_asked = false;
         self.until("a command's exit", |trial| {
@@ -191,7 +200,7 @@ impl Trial {
         command.finish()
     }
 
-    /// The promises are checked at each look.
+    /// Waits until `is_reached` is true, and checks the invariants at every poll.
     #[track_caller]
     fn until(&mut self, what: &str, mut is_reached: impl FnMut(&Self) -> bool) {
         let began = Instant::now();
@@ -201,7 +210,7 @@ impl Trial {
                 return;
             }
             assert!(began.elapsed() < RECOVERS_WITHIN, "gave up waiting for {what}");
-            std::thread::sleep(LOOK_EVERY);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 }
@@ -219,7 +228,9 @@ fn command_of(phase: Phase) -> Option<&'static str> {
 impl Drop for Trial {
     /// `SWEEP_KEEP` names a folder for a copy of a failed case's files.
     fn drop(&mut self) {
-        if let Some(folder) = std::env::var_os("SWEEP_KEEP").filter(|_| std::thread::panicking()) {
+        if let Some(folder) = std::env::var_os("SWEEP_KEEP")
+            && std::thread::panicking()
+        {
             let copy = Path::new(&folder).join(self.name.replace('/', "-"));
             let _ = std::fs::create_dir_all(&copy);
             let parts = [self.project.on_disk(""), self.project.mount().disk.join("run")];
