@@ -1,4 +1,4 @@
-"""Hashing beside b3sum, and how listing grows. `scripts/bench` runs it, and a miss exits 1."""
+"""Measures hashing against b3sum, and how listing scales. Exits 1 if a ratio is outside its limit."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ CONFIG = 'name = "bench"\n[job]\nscript = "job.py"\n[checkpoints]\ndir = "ckpt"\
 
 
 def make_run(root: Path, steps: int, shard_bytes: int) -> Path:
-    """A folder of Megatron-Bridge's checkpoints, with random bytes for weights."""
+    """Creates a run with Megatron-Bridge checkpoints whose weights are random bytes."""
     folder = Path(tempfile.mkdtemp(dir=root))
     (folder / "trainctl.toml").write_text(CONFIG)
     names = [f"__{rank}_0.distcp" for rank in range(SHARDS)]
@@ -58,9 +58,9 @@ def hashing(trainctl: Path, b3sum: Path, root: Path, report: Report) -> None:
     for cache, uncached in (("from the page cache", []), ("from the disk", files)):
         pairs = [(speed(uncached, *verify), speed(uncached, b3sum, *files)) for _ in range(ROUNDS)]
         ours, peers = (statistics.median(speeds) for speeds in zip(*pairs))
-        report.row(f"`verify --deep` of 4 GiB {cache}, beside `b3sum`", ours, peers, "GiB/s", at_least=0.9)
+        report.row(f"`verify --deep` of 4 GiB {cache}, against `b3sum`", ours, peers, "GiB/s", at_least=0.9)
     peaks = [peak_mebibytes(folder, *verify) for folder in (large, small)]
-    report.row("Its peak RSS, beside its own for 256 MiB", peaks[0], peaks[1], "MiB", 1.25)
+    report.row("Peak RSS of verifying 4 GiB, against 256 MiB", peaks[0], peaks[1], "MiB", 1.25)
 
 
 def listing(trainctl: Path, root: Path, report: Report) -> None:
@@ -71,7 +71,7 @@ def listing(trainctl: Path, root: Path, report: Report) -> None:
         pairs = [(timed(many, trainctl, *line.split()), timed(few, trainctl, *line.split())) for _ in range(ROUNDS)]
         # Per checkpoint, so linear growth is a ratio of 1.
         large, small = (statistics.median(times) for times in zip(*pairs))
-        report.row(f"`{line}` per checkpoint, of 10,000 beside 1,000", large * 100, small * 1000, "µs", 1.2)
+        report.row(f"`{line}` per checkpoint, of 10,000 against 1,000", large * 100, small * 1000, "µs", 1.2)
 
 
 def main() -> int:

@@ -38,7 +38,7 @@ def read(path: Path) -> str:
 
 
 def cut(text: str, seen: set[str], seeded: random.Random) -> Iterator[str]:
-    """Into documents of log-normal lengths, without the paragraphs that came before."""
+    """Cuts text into documents of log-normal lengths, and drops paragraphs that were seen before."""
     paragraphs: list[str] = []
     wanted = seeded.lognormvariate(7.8, 0.9)
     for paragraph in text.split("\n\n"):

@@ -1,4 +1,4 @@
-"""Timing a command, and the table that the benchmarks print."""
+"""Helpers that time a command and print the benchmarks' table."""
 
 import contextlib
 import math
@@ -25,7 +25,7 @@ def evict(files: list[Path]) -> None:
 
 
 def peak_mebibytes(folder: Path, *command: str | Path) -> float:
-    """Sampled, since the figure that `wait` gives includes this interpreter."""
+    """Runs a command and samples its peak RSS. The figure from `wait` would include this interpreter's memory."""
     peak = 0
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -41,7 +41,7 @@ class Report:
 
     def __init__(self) -> None:
         self.missed = False
-        print("| Measure | trainctl | Peer | Ratio | Target | |\n|---|---|---|---|---|---|")
+        print("| Measure | trainctl | Baseline | Ratio | Target | |\n|---|---|---|---|---|---|")
 
     def row(
         self, name: str, ours: float, peers: float, unit: str, at_most: float = math.inf, at_least: float = 0

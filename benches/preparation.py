@@ -1,4 +1,4 @@
-"""Tokenizing beside Megatron's method and gigatoken, and reading ahead beside vmtouch. A miss exits 1."""
+"""Measures tokenizing against Megatron and gigatoken, and prewarming against vmtouch. Exits 1 if a target is missed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ROUNDS = 7
 
 
 def medians(*measures: Callable[[], float], rounds: int = ROUNDS) -> list[float]:
-    """In turns, so that a busy moment hits all alike."""
+    """Returns the median of each measure. They take turns, so that a busy moment affects all of them alike."""
     return [statistics.median(values) for values in zip(*([measure() for measure in measures] for _ in range(rounds)))]
 
 
@@ -65,11 +65,11 @@ def tokenizing(trainctl: Path, corpus: Path, tokenizer: Path, folder: Path, repo
 
     *wholes, start = medians(*(afresh(ours(file), cpu_seconds) for file in (jsonl, parquet, folder / "tiny.jsonl")))
     for kind, whole in zip(("JSON Lines", "parquet"), wholes):
-        name = f"Text per CPU-second from {kind}, beside Megatron's method"
+        name = f"Text per CPU-second from {kind}, against Megatron's method"
         report.row(name, megabytes / (whole - start), megabytes / upstream, "MB", at_least=40)
     mine, theirs = medians(afresh(ours(jsonl)), afresh(peer("gigatoken"), own_figure))
     report.row(
-        "Text per second, loading the tokenizer included, beside gigatoken",
+        "Text per second including start-up, against gigatoken",
         megabytes / mine,
         megabytes / theirs,
         "MB",
@@ -82,15 +82,15 @@ def tokenizing(trainctl: Path, corpus: Path, tokenizer: Path, folder: Path, repo
             copies.write(jsonl.read_bytes())
     peaks = medians(*(afresh(ours(file), peak_mebibytes) for file in (jsonl, tenfold)), rounds=3)
     once, ten = (peak * 1.048576 for peak in peaks)
-    report.row("Peak RSS, beside the limit", once, 400, "MB", 1)
-    report.row("Peak RSS for ten times the text, beside the limit", ten, 400, "MB", 1)
-    report.row("Peak RSS for ten times the text, beside its own", ten, once, "MB", 1.1)
+    report.row("Peak RSS, against the limit", once, 400, "MB", 1)
+    report.row("Peak RSS for ten times the text, against the limit", ten, 400, "MB", 1)
+    report.row("Peak RSS for ten times the text, against the original text", ten, once, "MB", 1.1)
     once, ten = medians(afresh(ours(jsonl)), afresh(ours(tenfold)), rounds=3)
-    report.row("A tenth of its time for ten times the text, beside its own", ten / 10, once, "s", 1.1)
+    report.row("Time per copy for ten times the text, against the original text", ten / 10, once, "s", 1.1)
 
 
 def reading_ahead(trainctl: Path, vmtouch: Path, folder: Path, report: Report) -> None:
-    """On the dataset that `tokenizing` has left."""
+    """Measures the page-cache prewarm on the dataset that `tokenizing` wrote."""
     data = folder / "data"
     data.mkdir()
     files = [Path(shutil.move(file, data)) for file in folder.glob("ours*")]
@@ -103,7 +103,7 @@ def reading_ahead(trainctl: Path, vmtouch: Path, folder: Path, report: Report) -
         return gigabytes / timed(folder, *command)
 
     ours, theirs = medians(lambda: speed(trainctl, "prewarm"), lambda: speed(vmtouch, "-t", "-m", "100G", data))
-    report.row(f"`page-cache` of {gigabytes:.1f} GB, beside `vmtouch -t`", ours, theirs, "GB/s", at_least=1)
+    report.row("The `page-cache` prewarm, against `vmtouch -t`", ours, theirs, "GB/s", at_least=1)
 
 
 def main() -> int:

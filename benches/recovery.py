@@ -1,4 +1,4 @@
-"""What a failure costs on real Megatron-Bridge, beside a cold start and beside other restarters. A miss exits 1."""
+"""Measures what a failure costs Megatron-Bridge, against cold starts and other tools. Exits 1 if a target is missed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from measuring import Report, run
 from supervision import ENV, RIG, Run, bare_line, parent_of, proc, rank_zero_in, wait_for
 
 ARGUMENTS = [".", "train.train_iters=5000", "checkpoint.save_interval=10", "validation.eval_interval=5000"]
-# The shortest that Bridge takes. It is all that the peers have against a hang.
+# The shortest timeout that Bridge accepts. It is the baselines' only way to detect a hang.
 ARGUMENTS += ["dist.distributed_timeout_minutes=1"]
 STALL_TIMEOUT = "10s"
 RUN_SECONDS = 120
@@ -62,7 +62,7 @@ def bare(folder: Path, line: list[str], log: Path) -> Iterator[None]:
 
 
 def processes_in(folder: Path) -> list[int]:
-    """Only this benchmark's jobs run in its temporary folder."""
+    """Returns the processes that work in the temporary folder, which can only be this benchmark's jobs."""
     found = []
     for pid in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
         with contextlib.suppress(OSError):
@@ -101,13 +101,13 @@ def restart(job: Run, image: str | None, rounds: int, report: Report) -> None:
         with bare(folder, bare_line(folder, image, ARGUMENTS), folder / "bare.log"):
             wait_for(lambda: steps_in([folder / "bare.log"]), pause=0.02)
             cold.append(time.perf_counter() - began)
-    name = f"From torchrun's exit to the next step, beside a cold start ({'Docker' if image else 'process'})"
+    name = f"From torchrun's exit to the next step, against a cold start ({'Docker' if image else 'process'})"
     report.row(name, statistics.median(ours), statistics.median(cold), "s", 1.1)
     print(f"verifying the checkpoint, left out above: {1000 * statistics.median(verifying):.1f} ms", file=sys.stderr)
 
 
 def kept_share(folder: Path, faults: dict[int, signal.Signals]) -> float:
-    """The percentage of the time that went into the steps up to the last one."""
+    """Injects the faults, and returns the goodput: the percentage of time spent on steps that were kept."""
     began = time.monotonic()
     for second, fault in [*faults.items(), (RUN_SECONDS, None)]:
         time.sleep(max(0, began + second - time.monotonic()))
@@ -135,7 +135,7 @@ def goodput(new_job: Callable[[], Run], name: str, faults: dict[int, signal.Sign
             line.insert(line.index("--standalone"), "--max-restarts=100")
         with bare(folder, line, log):
             theirs = kept_share(folder, faults)
-        report.row(f"Time in kept steps, {name}, beside {peer}", ours, theirs, "%", at_least=1)
+        report.row(f"Goodput with {name}, against {peer}", ours, theirs, "%", at_least=1)
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""What more nodes cost the supervisor. Each node is a script that answers as a Docker engine and writes as a shim."""
+"""Measures how the supervisor's cost grows with the node count. Each node is a script that fakes Docker and a shim."""
 
 from __future__ import annotations
 
@@ -128,12 +128,12 @@ def main() -> int:
             costs.append(asyncio.run(measure(Path(sys.argv[1]).resolve(), Path(folder), size)))
     report = Report()
     for few, many in pairwise(costs):
-        name, linear = f"at {many.nodes} nodes, beside {few.nodes}", many.nodes // few.nodes
+        name, linear = f"at {many.nodes} nodes, against {few.nodes}", many.nodes // few.nodes
         report.row(f"CPU {name}", many.cpu_percent, few.cpu_percent, "%", linear)
         report.row(f"RSS {name}", many.mebibytes, few.mebibytes, "MiB", linear)
     for cost in costs:
         in_turn = cost.nodes * STARTING_SECONDS
-        report.row(f"Launching {cost.nodes} nodes, beside one after another", cost.launch_seconds, in_turn, "s", 0.25)
+        report.row(f"Launching {cost.nodes} nodes, against one after another", cost.launch_seconds, in_turn, "s", 0.25)
     return int(report.missed)
 
 

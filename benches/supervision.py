@@ -1,4 +1,4 @@
-"""What supervision costs, as ratios to a peer in the same run. `scripts/bench` runs it, and a miss exits 1."""
+"""Measures the overhead of supervision, against supervisord and a plain signal. Exits 1 if a target is missed."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ def idle_and_status(trainctl: Path, root: Path, image: str | None, report: Repor
 
 
 def following(trainctl: Path, root: Path, report: Report) -> None:
-    """One after the other, each with the same job. trainctl's side is its supervisor and its shim."""
+    """Measures the cost of following a fast log, under trainctl (supervisor and shim) and then under supervisord."""
     ours, theirs = (Path(tempfile.mkdtemp(dir=root)) for _ in range(2))
     for folder in (ours, theirs):
         (folder / "job.py").write_text(MILLION_STEPS)
@@ -170,13 +170,13 @@ def following(trainctl: Path, root: Path, report: Report) -> None:
             peers_cpu, _, _ = watch(theirs, [peer.pid])
         finally:
             peer.terminate()
-    report.row("CPU to follow 900,000 step lines", cpu, peers_cpu, "s", 0.5)
-    report.row("The supervisor's own memory at 1,000,000 steps, beside 100,000", late, early, "MiB", 1.1)
+    report.row("CPU time to follow 900,000 logged steps", cpu, peers_cpu, "s", 0.5)
+    report.row("The supervisor's own memory at 1,000,000 steps, against 100,000", late, early, "MiB", 1.1)
     print(f"`report` of a million steps took {page:.2f} s", file=sys.stderr)
 
 
 def just_after_a_step(log: Path) -> None:
-    """Both kinds of stop begin at the same point of an iteration, and well into the run."""
+    """Waits until a step has just been logged, so that both kinds of stop begin at the same point of a step."""
 
     def steps() -> int:
         return log.read_text(errors="replace").count("| consumed samples") if log.exists() else 0
@@ -197,7 +197,7 @@ def bare_line(folder: Path, image: str | None, arguments: list[str]) -> list[str
 
 
 def bare_stop(folder: Path, image: str | None, arguments: list[str]) -> float:
-    """From `kill -INT` of rank 0 until torchrun, or its container, has exited."""
+    """Times a stop without trainctl, from `kill -INT` of rank 0 until torchrun or its container has exited."""
     line, log = bare_line(folder, image, arguments), folder / "bare.log"
     with log.open("w") as output, subprocess.Popen(line, cwd=folder, stdout=output, stderr=output) as job:
         wait_for(lambda: "Starting training loop" in log.read_text(errors="replace"))

@@ -1,4 +1,4 @@
-"""tokenizing_peers.py upstream|gigatoken JSONL TOKENIZER PREFIX: what `data tokenize` is measured against."""
+"""tokenizing_peers.py upstream|gigatoken JSONL TOKENIZER PREFIX: runs a baseline for `data tokenize`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def encode(line: bytes) -> list[int]:
 
 
 def upstream() -> None:
-    """As Megatron-LM's preprocess_data.py goes about it. It prints its CPU seconds from when all is loaded."""
+    """Tokenizes as Megatron-LM's preprocess_data.py does, and prints the CPU seconds, excluding loading."""
     indexed = importlib.import_module("megatron.core.datasets.indexed_dataset")
     torch = importlib.import_module("torch")
     builder = indexed.IndexedDatasetBuilder(f"{PREFIX}.bin", indexed.DType.optimal_dtype(tokenizer().get_vocab_size()))
@@ -41,7 +41,7 @@ def upstream() -> None:
 
 
 def gigatoken() -> None:
-    """It writes the .bin alone, and syncs nothing. It prints its seconds from when its libraries are imported."""
+    """Tokenizes with gigatoken, and prints the seconds, excluding imports. Writes only the .bin, with no fsync."""
     library, numpy, awkward = map(importlib.import_module, ("gigatoken", "numpy", "awkward"))
     began = time.perf_counter()
     fast = library.Tokenizer.from_json(Path(TOKENIZER, "tokenizer.json").read_bytes())

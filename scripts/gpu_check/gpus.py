@@ -1,4 +1,4 @@
-"""What nvidia-smi says, asked without trainctl."""
+"""Queries nvidia-smi directly, without trainctl."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class Machine:
 
     @functools.cached_property
     def environment(self) -> dict[str, str]:
-        """trainctl's. Its nvidia-smi keeps a record, because trainctl passes over some questions that fail."""
+        """Returns trainctl's environment. Its nvidia-smi logs each query, since trainctl ignores some failures."""
         recorder, record = self.folder / "bin/nvidia-smi", shlex.quote(str(self.folder / "queries"))
         recorder.parent.mkdir()
         real = shlex.quote(shutil.which("nvidia-smi") or "")
@@ -62,7 +62,7 @@ class Machine:
             return {}
         is_rootless = "rootless" in output_of(["docker", "info", "--format", "{{.SecurityOptions}}"])
         chosen = [gpu.uuid for gpu in self.gpus] if "CUDA_VISIBLE_DEVICES" in os.environ else "all"
-        # Files that root wrote could not be cleaned up.
+        # Avoid running as root, whose files could not be cleaned up.
         return {"docker.image": self.image, "docker.gpus": chosen, **({} if is_rootless else {"docker.user": "self"})}
 
     def run(self, *changes: dict[str, Any]) -> Run:
@@ -73,7 +73,7 @@ class Machine:
         return self.runs[-1]
 
     def prepared(self, script: str, *changes: dict[str, Any]) -> Any:
-        """Runs the script as a [[prepare]] step, and gives the JSON that it wrote."""
+        """Runs the script as a [[prepare]] command, and returns the JSON that it wrote."""
         run = self.run({"prepare": [{"name": "look", "command": [self.python, script, "seen.json"]}]}, *changes)
         done = call([self.trainctl, "prepare"], timeout=PULL_PATIENCE, **run.place)
         expect(done.returncode == 0, done.stderr)
@@ -81,7 +81,7 @@ class Machine:
 
     @functools.cached_property
     def software(self) -> dict[str, Any] | Failed:
-        """What the job's Python has, or why it cannot say."""
+        """Describes the software in the job's Python, or returns the reason why that failed."""
         try:
             return dict(self.prepared("describe.py"))
         except Failed as why:
@@ -104,7 +104,7 @@ class Machine:
 
     @functools.cached_property
     def reference(self) -> dict[int, str]:
-        """The losses of a run that nothing interrupts."""
+        """Returns the losses of an uninterrupted run."""
         self.needs_pytorch()
         run = self.run()
         run.do("start")
@@ -114,7 +114,7 @@ class Machine:
         return losses
 
     def held(self, *changes: dict[str, Any]) -> tuple[Run, Any]:
-        """A run that stays at HOLD_AT, and its status."""
+        """Starts a run that pauses at step HOLD_AT, and returns the run and its status."""
         self.needs_pytorch()
         run = self.run(*changes)
         return run, run.start_and_hold()

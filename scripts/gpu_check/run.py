@@ -39,7 +39,7 @@ class Run:
         return output_of([self.trainctl, *words], **self.place)
 
     def ask(self, *words: str) -> Any:
-        """The command's JSON, whatever its exit status."""
+        """Runs a command and returns its JSON output, whatever its exit status."""
         done = call([self.trainctl, *words, "--json"], **self.place)
         expect(done.stdout, f"`trainctl {shlex.join(words)}` exited {done.returncode}: {done.stderr}")
         return json.loads(done.stdout)
@@ -88,7 +88,7 @@ class Run:
         expect(wanted and found == wanted, f"after step {after} the losses are {found}, and not {wanted}")
 
     def accepted(self, *options: str) -> list[str]:
-        """The warnings of a `check` that passes."""
+        """Runs `check`, which must pass, and returns its warnings."""
         report = self.ask("check", *options)
         expect(report["ok"], f"`check` refuses: {report['problems']}")
         return list(report["warnings"])

@@ -18,7 +18,7 @@ ROWS, COLUMNS = 40, 160
 
 
 def draw(sent: bytes) -> str:
-    """`top` sends only the cells that have changed, each run of them after its position."""
+    """Rebuilds the screen from the output of `top`, which sends only changed cells and their positions."""
     screen = [[" "] * COLUMNS for _ in range(ROWS)]
     plain = re.sub(r"\x1b\[[0-9;]*m", "", sent.decode(errors="replace"))
     for row, column, text in re.findall(r"\x1b\[(\d+);(\d+)H([^\x1b]*)", plain):

@@ -1,4 +1,4 @@
-"""How a check says that something did not hold, or could not be tried."""
+"""The exceptions and helpers with which a check reports that it failed or could not run."""
 
 from __future__ import annotations
 

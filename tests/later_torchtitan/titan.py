@@ -1,4 +1,4 @@
-"""titan.py CHECKPOINTS LAYOUT: one rank with the names and log lines of torchtitan after 0.2.2.
+"""titan.py CHECKPOINTS LAYOUT: a fake one-rank job with the names and log lines of torchtitan after 0.2.2.
 
 It is copied over tests/scripted, whose empty `torch` it fills in.
 

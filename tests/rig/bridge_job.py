@@ -11,7 +11,7 @@ These environment variables hold seconds to sleep:
     SAVE_SLEEP   in each torch_dist save, before the shards are written
     EVAL_SLEEP   in each micro-batch of an evaluation
 
-These hold a step:
+These variables hold the number of the step at which a fault occurs:
 
     NAN_AT, NAN_ONCE_AT  its loss is NaN, in every launch or in the first that gets there
     HANG_ONCE_AT         the last rank prints warnings for ever, in the first launch that gets there

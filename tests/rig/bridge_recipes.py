@@ -1,4 +1,4 @@
-"""Bridge's own pretraining recipes, with its hub and the packages that need CUDA stood in for, and CUDA left as it is.
+"""Runs Bridge's own pretraining recipes, with stubs for the model hub and CUDA-only packages, but not for CUDA.
 
     bridge_recipes.py REGEX [Hydra overrides]  passes the first recipe whose full name matches to pretrain()
     bridge_recipes.py --all                    does so with each, in a fork of its own, unless outputs/ has its output
@@ -43,7 +43,7 @@ def import_bridge():
     layers = importlib.import_module("megatron.core.extensions.transformer_engine")
     for name in [name for name, layer in vars(layers).items() if name.startswith("TE") and not isinstance(layer, type)]:
         setattr(layers, name, type(name, (), {}))
-    # Bridge 0.5.1 registers a model that this transformers has come to know.
+    # Bridge 0.5.1 registers a model that this version of transformers already has.
     transformers = importlib.import_module("transformers")
     for auto in (transformers.AutoConfig, transformers.AutoModel, transformers.AutoProcessor):
         auto.register = functools.partial(auto.register, exist_ok=True)
@@ -51,7 +51,7 @@ def import_bridge():
 
 
 def stand_in_for_the_hub():
-    """Any other model has experts, since only then do the recipes ask for a GPU."""
+    """Replaces the hub. Unknown models get experts, since only then do the recipes ask for a GPU."""
     import transformers
     from megatron.bridge import AutoBridge
     from megatron.bridge.models.gpt_provider import GPTModelProvider
@@ -81,7 +81,7 @@ def stand_in_for_the_hub():
 
 
 def recipes():
-    """Each as a module and a function in it. Bridge 0.2 calls many of them just `pretrain_config`."""
+    """Lists each recipe as a module and a function. Bridge 0.2 calls many of them just `pretrain_config`."""
     root = Path(sys.modules["megatron.bridge"].__path__[0])
     files = sorted(root.glob("**/*recipes/*/**/*.py"))
     return [
@@ -101,7 +101,7 @@ def train(module, name, overrides):
 
 
 def try_all():
-    """A fork returns from here into whatever ran this script, as a run of that one recipe would."""
+    """Forks once for each recipe. Each child returns to the caller, as a run of that one recipe would."""
     Path("outputs").mkdir(exist_ok=True)
     importlib.import_module("megatron.bridge.recipes")
     gc.freeze()  # or each fork would copy every page of what has been imported

@@ -150,7 +150,7 @@ def _prepare_torch():
 
 
 class _HollowClass(abc.ABCMeta):
-    """Can be subclassed, subscripted and put before a class as its decorator; calling it otherwise does nothing."""
+    """A stub class that can be subclassed, subscripted and used as a class decorator. Other calls do nothing."""
 
     def __call__(cls, *args, **kwargs):
         return args[0] if len(args) == 1 and isinstance(args[0], type) else None

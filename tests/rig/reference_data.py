@@ -1,4 +1,4 @@
-"""What the data tests compare with: documents at the edges, and megatron-core's builder fed by `tokenizers`.
+"""Makes the data tests' references: edge-case documents, and datasets built by megatron-core and `tokenizers`.
 
 python reference_data.py documents FOLDER            writes edge.jsonl, and the same rows in every other format
 python reference_data.py build A,B FOLDER NAME...    writes A-NAME_text_document for each file and tokenizer
@@ -83,7 +83,7 @@ def write_documents(folder):
 
 
 def build(rows, tokenizer, prefix):
-    """As Megatron-LM's preprocess_data.py does with --append-eod."""
+    """Builds a dataset as Megatron-LM's preprocess_data.py does with --append-eod."""
     import torch
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 

@@ -1,4 +1,4 @@
-"""Logs and saves as VeRL does: from a Ray actor, with a driver that only waits. Takes `trainer.KEY=VALUE`."""
+"""A fake VeRL job. It logs and saves from a Ray actor while the driver waits, and takes `trainer.KEY=VALUE`."""
 
 import os
 import pprint

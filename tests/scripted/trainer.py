@@ -56,7 +56,9 @@ parser.add_argument("--save-interval", type=int, default=0, help="save every N s
 parser.add_argument("--log-interval", type=int, default=1, help="log every N steps")
 parser.add_argument("--signal", default="SIGINT", help="the signal that makes the job save and exit")
 parser.add_argument("--no-handler", action="store_true", help="install no signal handler, and print that it is off")
-parser.add_argument("--old-bridge", action="store_true", help="like Bridge 0.2, print that the handler is on but omit it")
+parser.add_argument(
+    "--old-bridge", action="store_true", help="like Bridge 0.2, print that the handler is on but omit it"
+)
 parser.add_argument("--trickle", action="store_true", help="keep writing bytes while a save is held")
 parser.add_argument("--truncate", action="store_true", help="leave the shard of a stop's save too short")
 parser.add_argument("--generic", action="store_true", help="use another log format, and no tracker files")
@@ -96,6 +98,7 @@ stop_requested = False
 
 class Metadata:
     """Stands in for the classes that PyTorch pickles into a checkpoint's `.metadata`."""
+
     def __init__(self, **fields):
         self.__dict__.update(fields)
 

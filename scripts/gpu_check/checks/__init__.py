@@ -1,4 +1,4 @@
-"""The checks, in order. Each returns what it saw, or raises Failed or LeftOut. Its runs are ended for it."""
+"""Lists the checks in order. Each returns what it saw, or raises Failed or LeftOut. The caller ends its runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What only a container can show."""
+"""The checks that apply only to a job in a container."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the driver and nvidia-smi answer, and what `trainctl check` makes of it. None needs PyTorch."""
+"""Checks the output of the driver and nvidia-smi, and how `trainctl check` interprets it. These need no PyTorch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ NO_ANSWER = re.compile(r"\[?(N/A|Not Supported)")
 
 
 def optional(machine: Machine, fields: str, about: str = "gpu") -> set[str]:
-    """The different answers of the chosen GPUs to a question that older ones and older drivers do not know."""
+    """Returns the chosen GPUs' distinct answers to a query that older GPUs and drivers do not support."""
     try:
         rows = query(f"gpu_uuid,{fields}", about)
     except Failed as why:
@@ -26,7 +26,7 @@ def optional(machine: Machine, fields: str, about: str = "gpu") -> set[str]:
 
 
 def driver(machine: Machine) -> str:
-    # Without it, trainctl takes the machine to have no driver, and gives a task's container no GPU.
+    # Without this, trainctl assumes that there is no driver, and gives a task's container no GPU.
     expect(Path("/dev/nvidiactl").is_char_device(), "there is no /dev/nvidiactl")
     for row in query("index,memory.used,utilization.gpu,ecc.errors.uncorrected.volatile.total"):
         is_count = [cell.isdigit() for cell in row]
@@ -75,12 +75,12 @@ def chosen_gpus(machine: Machine) -> str:
 
 
 def queries(machine: Machine) -> str:
-    """It runs last, to judge what trainctl asked in all the others."""
+    """Checks the nvidia-smi queries that trainctl made during all the other checks, so it runs last."""
     machine.run().ask("check")
     record = machine.folder / "queries"
     expect(record.exists(), "trainctl never ran nvidia-smi")
     asked = set(record.read_text().splitlines())
-    # trainctl does without these, and each has a check of its own.
+    # trainctl can do without these queries, and each has a check of its own.
     asked = {line for line in asked if line.startswith("0 ") or not re.search("remapped|fabric|recovery", line)}
     failures = sorted(line for line in asked if not line.startswith("0 "))
     expect(not failures, "nvidia-smi failed, with this status and these arguments:\n" + "\n".join(failures))

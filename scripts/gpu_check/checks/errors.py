@@ -1,4 +1,4 @@
-"""Real errors of CUDA, its libraries and NCCL, and the class that `trainctl explain` gives each."""
+"""Causes real errors in CUDA, its libraries and NCCL, and checks how `trainctl explain` classifies each."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..verdicts import Failed, LeftOut, expect, wait_for
 
 
 def death_by(machine: Machine, fault: str, words: str) -> Run:
-    """`words` show that the job died of this fault, and of no other."""
+    """Runs a job that dies of `fault`. `words` is the text which shows that this fault was the cause."""
     run = machine.struck_by(fault)
     state = run.ended()["state"]
     if state == "finished":
@@ -60,7 +60,7 @@ def device_side_assert(machine: Machine) -> str:
 
 
 def xid(machine: Machine) -> str:
-    """The Xid of a job's own mistake is the only kind that is safe to cause. Those of the hardware have its form."""
+    """Causes the only safe kind of Xid, that of a job's own mistake. Hardware Xids are logged in the same format."""
     try:
         kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What PyTorch can do where trainctl runs its steps and prewarms."""
+"""Checks what PyTorch can do with the GPUs where trainctl runs its preparation commands and prewarms."""
 
 from __future__ import annotations
 

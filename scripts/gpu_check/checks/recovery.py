@@ -1,4 +1,4 @@
-"""A job that is killed or hangs: the evidence, and the restart."""
+"""Checks the evidence and the restart after a job is killed or hangs."""
 
 from __future__ import annotations
 

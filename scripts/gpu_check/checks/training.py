@@ -1,4 +1,4 @@
-"""A healthy job: watching it, stopping it and resuming it."""
+"""Checks watching, stopping and resuming a healthy job."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ def busy_gpu_and_kill(machine: Machine) -> str:
     run, status = machine.held()
     pids, other = [rank["pid"] for rank in status["ranks"]], machine.run()
     problem = other.refused("MiB in use")
-    # A driver may give the pids of another namespace.
+    # The driver may report pids from another pid namespace.
     is_listed = any([str(pid)] in query("pid", about="compute-apps") for pid in pids)
     expect(not is_listed or any(re.search(rf"\b{pid}\b", problem) for pid in pids), f"no rank is named in: {problem}")
     warnings = other.accepted("--ignore-other-jobs")
     expect(any("MiB in use" in warning for warning in warnings), f"--ignore-other-jobs gives no warning: {warnings}")
     run.do("kill")
-    # No waiting: a launch may follow at once.
+    # Do not wait here, since a new launch could follow immediately.
     alive, busy = list(filter(is_alive, pids)), machine.busy_gpus()
     expect(not alive and not busy, f"after `kill`, the pids {alive} live and the GPUs {busy} are in use")
     other.accepted()

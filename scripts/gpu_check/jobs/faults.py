@@ -1,4 +1,4 @@
-"""The ways in which train.py can be made to hang or die. None outlasts its process."""
+"""The faults that can make train.py hang or die. None has an effect after its process exits."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def outlast_a_collective() -> None:
 
 
 def strike_once(fault: str) -> None:
-    """`fault` names one of the functions above."""
+    """Calls the function above that `fault` names, in the first launch only."""
     mark = Path(f"struck-{dist.get_rank()}")
     if not mark.exists():
         mark.touch()

@@ -1,8 +1,8 @@
-// Shows the folder $DISK at $POINT, and misbehaves on command. tests/it/harness/mount.rs drives it.
+// A FUSE file system that serves the folder $DISK at $POINT, and injects faults. tests/it/harness/mount.rs drives it.
 //
-// Each line of its input is a new set of rules, or `?`, and is answered with how often rules have fired. It ends with
-// its input. With $BEEGFS set it has that file system's habits, and with $CACHE_FOLDERS the kernel remembers a folder's
-// name for a second. Its command line names no folder, so it is not taken for one of a test's own processes.
+// Each line on stdin is a new set of rules, or `?`, and is answered with the rules' counts. It exits when stdin closes.
+// $BEEGFS makes it imitate BeeGFS, and $CACHE_FOLDERS lets the kernel cache folder lookups for a second. The folders
+// are passed in the environment so that the harness does not mistake this for one of a run's processes.
 
 #define FUSE_USE_VERSION 312
 #define _GNU_SOURCE
@@ -23,7 +23,7 @@
 
 #include "rules.h"
 
-// A node is a file that the kernel knows of. Its address is its number there.
+// A node is a file that the kernel has looked up. Its address serves as its FUSE node id.
 struct node {
   ino_t inode;
   int descriptor;
@@ -34,7 +34,7 @@ struct node {
 struct handle {
   int descriptor;
   long opened;
-  // Whether the pages that it last brought in came by `read` rather than by a mapping.
+  // Whether its pages were last loaded by `read` rather than through a memory mapping.
   atomic_bool was_read;
 };
 
@@ -48,7 +48,7 @@ static struct node *node_of(fuse_ino_t number) { return number == FUSE_ROOT_ID ?
 static int at(fuse_ino_t number) { return node_of(number)->descriptor; }
 static struct handle *handle_of(struct fuse_file_info *file) { return (struct handle *)file->fh; }
 
-// A node's descriptor only names the file, and this path leads to the file itself.
+// A node's descriptor only identifies the file. This path can be used to open it.
 static char *path_of(fuse_ino_t number, char path[32]) {
   snprintf(path, 32, "/proc/self/fd/%d", at(number));
   return path;
@@ -63,7 +63,7 @@ static int by_handle(fuse_req_t request, const char *name, struct fuse_file_info
   return rules_fault((struct call){name, false, handle->descriptor, NULL, fuse_req_ctx(request)->pid, handle->opened});
 }
 
-// Both of these answer the request if they return true.
+// If either of these functions returns true, it has already replied to the request.
 static bool refused(fuse_req_t request, int fault) {
   if (fault > 0) fuse_reply_err(request, fault);
   return fault > 0;
@@ -113,7 +113,7 @@ static void on_forget(fuse_req_t request, fuse_ino_t number, uint64_t lookups) {
 }
 
 static void on_init(void *data, struct fuse_conn_info *connection) {
-  // The caller of a read must still be waiting, for `is_in_a_read` to see what it does.
+  // The caller of a read must still be blocked, so that `is_in_a_read` can see its system call.
   connection->want &= ~(FUSE_CAP_ASYNC_READ | FUSE_CAP_HANDLE_KILLPRIV);
 }
 
@@ -232,7 +232,7 @@ static bool is_open(fuse_ino_t parent, const char *name) {
   return has_handles;
 }
 
-// The kernel tells of a close only after it has returned, so a file that was just closed is given a moment.
+// The kernel reports a close only after it has returned, so wait briefly in case the file was just closed.
 static bool stays_open(fuse_ino_t parent, const char *name) {
   for (int tries = 0; tries < 100; tries++, usleep(5000))
     if (!is_open(parent, name)) return false;
@@ -344,7 +344,7 @@ static void on_statfs(fuse_req_t request, fuse_ino_t number) {
   struct statvfs status;
   int fault = by_path(request, "statfs", number, NULL);
   if (refused(request, fault) || failed(request, fstatvfs(root.descriptor, &status))) return;
-  // Like BeeGFS, it does not count its files.
+  // Like BeeGFS, it reports no inode counts.
   status.f_files = status.f_ffree = status.f_favail = 0;
   if (fault == ZEROS) status.f_bfree = status.f_bavail = 0;
   fuse_reply_statfs(request, &status);
@@ -360,7 +360,7 @@ static void *obey(void *nothing) {
   size_t room = 0;
   do rules_report(stdout);
   while (getline(&line, &room, stdin) > 0 && (line[0] == '?' || rules_replace(line)));
-  // Whatever still waits for an answer now gets an error.
+  // Any call that is still waiting for a reply now gets an error.
   _exit(0);
 }
 
@@ -397,6 +397,6 @@ int main(int count, char **arguments) {
   struct fuse_loop_config *threads = fuse_loop_cfg_create();
   fuse_loop_cfg_set_max_threads(threads, 1000);
   fuse_session_loop_mt(session, threads);
-  // It goes on answering its input after the last user of an unmounted file system has gone.
+  // Keep answering stdin after the last user of an unmounted file system has gone.
   pthread_join(listener, NULL);
 }

@@ -88,7 +88,7 @@ void rules_report(FILE *to) {
 static bool names_the_call(const struct rule *rule, struct call call) {
   char word[32];
   snprintf(word, sizeof word, ",%s,", call.name);
-  // A test's own forks close what other tests have open, so `all` must not hold that up.
+  // A forking test closes files that other tests have open, so `all` must not block `close`.
   return strstr(rule->calls, word) || (strstr(rule->calls, ",all,") && strcmp(call.name, "close")) ||
          (strstr(rule->calls, ",meta,") && call.is_meta);
 }
@@ -115,7 +115,7 @@ static bool names_the_caller(const struct rule *rule, struct call call) {
   return !fnmatch(rule->caller, name, FNM_EXTMATCH);
 }
 
-// A wrong answer is one only for the calls that can give it.
+// A wrong answer applies only to the calls that can give it.
 static bool can_happen(const struct rule *rule, struct call call) {
   bool is_read = !strcmp(call.name, "read");
   switch (rule->fault) {

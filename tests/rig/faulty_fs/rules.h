@@ -9,7 +9,7 @@ enum { ZEROS = -1, EMPTY = -2, GRANTED = -3 };
 
 struct call {
   const char *name;
-  // Whether it goes to the server that knows names, rather than to a file that is open already.
+  // Whether the call goes to the metadata server, rather than to a file that is already open.
   bool is_meta;
   // The path is that of the descriptor, with the entry below it if there is one.
   int descriptor;
@@ -27,7 +27,7 @@ bool rules_replace(char *text);
 
 long rules_version(void);
 
-// Writes one line: how many calls have met a fault so far, and then how many each rule has matched.
+// Writes one line: how many faults have been injected, and then how many calls each rule has matched.
 void rules_report(FILE *to);
 
 // Blocks while a rule says that the call hangs.

@@ -1,4 +1,4 @@
-"""The old name, which some versions keep."""
+"""Exposes the checkpoint manager under its old module name, as some torchtitan versions do."""
 
 from .checkpointer.dcp import CheckpointManager
 

@@ -1,4 +1,4 @@
-"""The names of torchtitan's later checkpoint manager. A save is written only once somebody waits for it."""
+"""A stub of later torchtitan versions' checkpoint manager. A save is written only when something waits for it."""
 
 import pickle
 
