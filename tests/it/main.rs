@@ -21,7 +21,7 @@
 //! ```
 //!
 //! To run a test both as a process and in Docker, give the function a `Runtime` parameter instead of `#[test]`, and
-//! list it in `on_each_runtime!`. See [`harness`] for the helpers, and the top of `trainer.py` for how to control the job.
+//! list it in `on_each_runtime!`. See [`harness`] for the helpers, and `trainer.py` for how to control the job.
 //!
 //! # Naming a test
 //!

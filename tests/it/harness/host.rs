@@ -28,7 +28,7 @@ pub fn python_env() -> String {
     from_the_test_script("TRAINCTL_TEST_ENV")
 }
 
-/// Polls `check` until it returns a value, and returns that value. Panics after `PATIENCE`, naming `what` it waited for.
+/// Polls `check` until it returns a value, and returns that value. Panics after `PATIENCE`, with `what` in the message.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let (began, mut pause) = (Instant::now(), Duration::from_millis(10));
