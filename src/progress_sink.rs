@@ -27,7 +27,7 @@ pub trait ProgressSink: Sync {
     /// Returns an error if the operation has been cancelled, so that a loop can stop with `?`.
     fn check_cancelled(&self) -> Result<()> {
         if self.is_cancelled() {
-            bail!("it was interrupted; the same command goes on from here");
+            bail!("it was interrupted; run the same command again to continue");
         }
         Ok(())
     }

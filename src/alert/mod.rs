@@ -70,7 +70,7 @@ pub fn url(given: Option<&str>, file: Option<&Path>) -> Result<Url> {
         None => given.unwrap_or_default().to_owned(),
     };
     let url = Url::parse(text.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-    url.context("its url is not an address; write it whole, with its https://")
+    url.context("its url is not a web address; give the full address, starting with https://")
 }
 
 fn client() -> Result<Client> {

@@ -120,7 +120,7 @@ impl Catalog {
         std::thread::sleep(network_fs::PAUSE);
         let second = Self::read(folder, activity)?;
         if !first.findings().eq(second.findings()) {
-            return Err(Unknown::implausible(&folder.dir, "two looks at it differ; try again").into());
+            return Err(Unknown::implausible(&folder.dir, "two reads of it differ; try again").into());
         }
         Ok(second)
     }

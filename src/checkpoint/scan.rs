@@ -90,7 +90,8 @@ impl Scanner {
             None => &self.config,
         };
         let (Some(dir), Some(state_dir)) = (config.dir.clone(), config.state_dir()) else {
-            let problem = "trainctl cannot see where it saves; set `dir` under [checkpoints]".to_owned();
+            let problem =
+                "trainctl cannot find the folder that the job saves to; set `dir` under [checkpoints]".to_owned();
             return Ok(CheckpointReport { problem: Some(problem), has_no_folder: true, ..CheckpointReport::default() });
         };
         let folder = CheckpointFolder::new(self.framework.clone(), dir, state_dir);

@@ -71,7 +71,12 @@ fn write_recipe(f: &mut fmt::Formatter<'_>, recipe: &DryRun) -> fmt::Result {
     writeln!(f, "  index cache   {}", path_or_none(recipe.cache.as_deref()))?;
     for dataset in recipe.data.iter().take(MAX_DATASETS_SHOWN) {
         let weight = dataset.weight.map(|weight| format!(" (weight {weight})")).unwrap_or_default();
-        writeln!(f, "  {:<14}{}{weight}", format!("{} data", dataset.split), dataset.prefix.display())?;
+        writeln!(
+            f,
+            "  {:<14}{}{weight}",
+            if dataset.split == "all" { "dataset".to_owned() } else { format!("{} data", dataset.split) },
+            dataset.prefix.display()
+        )?;
     }
     if recipe.data.len() > MAX_DATASETS_SHOWN {
         writeln!(f, "  and {} more, which --json lists", recipe.data.len() - MAX_DATASETS_SHOWN)?;

@@ -67,7 +67,7 @@ impl fmt::Display for DrillReport {
         if self.save_seconds > TORCHRUN_GRACE_SECONDS {
             write!(
                 f,
-                "\nThat is more than the 30 s that torchrun allows by default: never signal it to stop this job."
+                "\nThat is more than the 30 s that torchrun allows by default: never signal torchrun to stop this job."
             )?;
         }
         Ok(())

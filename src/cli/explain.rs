@@ -32,7 +32,7 @@ impl fmt::Display for Explanation {
         let evidence: String = self.evidence.iter().map(|line| format!("\n  evidence  {line}")).collect();
         let warnings: String = self.warnings.iter().map(|warning| format!("\n  warning   {warning}")).collect();
         if self.class == FailureClass::None {
-            return write!(f, "none: nothing fatal is there{evidence}{warnings}");
+            return write!(f, "none: no fatal error was found{evidence}{warnings}");
         }
         write!(f, "{}", self.class)?;
         if let (Some(attempt), Some(message)) = (self.attempt, &self.message) {

@@ -168,12 +168,12 @@ impl PlanReport {
         let mut layouts = Vec::new();
         if let Some(layout) = &given {
             for (_, why) in workload.broken_rules(layout) {
-                problems.push(format!("It cannot divide: {why}."));
+                problems.push(format!("The layout is invalid: {why}."));
             }
             if problems.is_empty() {
                 let estimate = workload.estimate(layout);
                 if !estimate.fits {
-                    problems.push(format!("It does not fit: it {}.", describe_shortfall(&workload, &estimate)));
+                    problems.push(format!("The layout does not fit: it {}.", describe_shortfall(&workload, &estimate)));
                 }
                 given_estimate = Some(estimate);
             }
@@ -220,10 +220,10 @@ fn explain_why_nothing_fits(workload: &Workload, shardings: &[Sharding]) -> Vec<
         lines.push(format!("Nothing fits. The smallest layout, {}, {shortfall}.", smallest.layout));
     } else {
         let broken: Vec<String> = workload.broken_rules(&Layout::default()).into_iter().map(|(_, why)| why).collect();
-        lines.push(format!("No layout divides, and with data parallelism alone, {}.", broken.join("; ")));
+        lines.push(format!("No layout divides the job evenly. With data parallelism alone, {}.", broken.join("; ")));
     }
     if let Some(devices) = workload.devices_needed(shardings) {
-        lines.push(format!("One would fit on {devices} devices."));
+        lines.push(format!("The model would fit on {devices} devices."));
     }
     lines
 }
@@ -239,7 +239,7 @@ fn describe_shortfall(workload: &Workload, estimate: &Estimate) -> String {
     };
     let needed = memory.total / GIB;
     let excess = needed - workload.hardware.memory_gib;
-    format!("needs {needed:.1} GiB, {excess:.1} more than a device has, mostly for {largest}")
+    format!("needs {needed:.1} GiB, {excess:.1} GiB more than one device has, mostly for {largest}")
 }
 
 impl LayoutReport {
@@ -299,11 +299,11 @@ impl fmt::Display for PlanReport {
         }
         if let Some(best) = all.iter().find(|report| report.estimate.fits) {
             let which = if !self.problems.is_empty() {
-                &format!("The nearest that fits is {}.", best.estimate.layout)
+                &format!("The nearest layout that fits is {}.", best.estimate.layout)
             } else if self.given.is_some() {
                 "It fits."
             } else {
-                "The quickest is the first."
+                "The first layout is the fastest."
             };
             let lines: Vec<String> = best.overrides.chunks(2).map(text::shell_line).collect();
             writeln!(f, "{which} For Megatron-Bridge:\n  {}\n", lines.join(" \\\n  "))?;
@@ -314,13 +314,14 @@ impl fmt::Display for PlanReport {
         match self.error_percent {
             Some(MeanError { step_time, memory }) => write!(
                 f,
-                "Against published runs of such models on such devices, step time is {}, and memory {}.",
+                "Compared with published runs of similar models on this GPU generation, the predicted step time is {}, and the predicted memory is {}.",
                 error(step_time),
                 error(memory)
             )?,
-            None => {
-                write!(f, "These predictions are unvalidated: no published run on {name} was there to check them.")?
-            }
+            None => write!(
+                f,
+                "These predictions are unvalidated: there is no published run on {name} to check them against."
+            )?,
         }
         for note in &self.notes {
             write!(f, "\nNote: {note}.")?;

@@ -46,7 +46,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     match &outcome.manifest {
         Some(manifest) => output::print(manifest_table::render(manifest)),
         None if outcome.is_complete => output::print("Everything is up to date, and there is no [data] to convert."),
-        None => output::print("This share is done. The last to end writes the manifest."),
+        None => output::print("This share is done. The last share to finish writes the manifest."),
     }
 }
 

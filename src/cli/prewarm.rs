@@ -37,7 +37,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
         return output::json(&results);
     }
     if results.is_empty() {
-        return output::print("The config has no such [[prewarm]].");
+        return output::print("The config has no matching [[prewarm]].");
     }
     for result in &results {
         output::print(&result.summary)?;

@@ -46,7 +46,7 @@ fn run_service(selection: &Selection) -> Result<()> {
     match service::run(selection, &ThisProcess, &Terminal)? {
         Outcome::RunEnded => Ok(()),
         Outcome::NotLaunched(phase) => {
-            output::print(format_args!("The run stays {phase}; `systemctl start` by hand launches it."))
+            output::print(format_args!("The run stays {phase}; run `systemctl start` to launch it."))
         }
         Outcome::StoppedBeforeLaunch => start::print_stopped_before_launch(),
         Outcome::Declined(message) => output::print(message),

@@ -86,7 +86,7 @@ fn dry_run(selection: &Selection, args: &Args) -> Result<()> {
         output::print(&preview.command)?;
     }
     output::note(
-        "note: trainctl runs this below its shim, which takes the output to a file and adds the probe to PYTHONPATH",
+        "note: trainctl runs this under its shim, which sends the output to a file and adds the probe to PYTHONPATH",
     );
     for warning in preview.warnings() {
         output::warn(warning);

@@ -96,7 +96,9 @@ impl HeartbeatConfig {
 /// Checks a table's `url` and `url_file`. The error never quotes the URL, which is a secret.
 fn check_url(table: &str, url: Option<&str>, url_file: Option<&Path>) -> Result<(), String> {
     if url_file.is_some_and(|file| file.to_string_lossy().contains("://")) {
-        return Err(format!("the url_file of {table} is an address; call it `url`"));
+        return Err(format!(
+            "the url_file of {table} holds an address, not the name of a file; use the key `url` instead"
+        ));
     }
     if url.is_some() == url_file.is_some() {
         return Err(format!("{table} needs either `url` or `url_file`"));

@@ -123,7 +123,7 @@ impl RayConfig {
         let is_http = self.address.starts_with("http://") || self.address.starts_with("https://");
         problems.require(
             is_http && !self.address.contains('@') && !self.head().is_empty(),
-            "ray.address is the dashboard's, such as \"http://head:8265\"",
+            "ray.address must be the address of Ray's dashboard, such as \"http://head:8265\"",
         );
     }
 }
@@ -210,7 +210,7 @@ pub(super) fn check(config: &Config, problems: &mut Problems) {
         tables.iter().filter(|is_present| **is_present).count() <= 1,
         "only one of [docker], [slurm] and [ray] can say where the job runs; remove the others",
     );
-    problems.require((1..=MAX_NODES).contains(&config.node_count()), "a job takes from 1 to 4096 nodes");
+    problems.require((1..=MAX_NODES).contains(&config.node_count()), "a job must have from 1 to 4096 nodes");
     if let Some(docker) = &config.docker {
         check_docker_hosts(config, docker, problems);
     }

@@ -122,7 +122,7 @@ impl DataConfig {
         }
         problems.require(self.workers != Some(0), "data.workers must be 1 or more");
         if self.category_column.as_ref() == Some(&self.text_column) {
-            problems.add("data.category_column is the text's column");
+            problems.add("data.category_column must differ from data.text_column");
         }
     }
 }

@@ -135,7 +135,7 @@ impl DockerConfig {
         if let Some(mode) = &self.uts {
             problems.require(
                 mode == "host",
-                "docker.uts can only be \"host\"; leave it out for a name of the container's own",
+                "docker.uts can only be \"host\"; leave it out to give the container its own name",
             );
         }
     }

@@ -70,7 +70,7 @@ impl JobConfig {
     pub(super) fn check_script_or_command(&self, problems: &mut Problems) {
         match (&self.script, &self.command) {
             (None, None) => {
-                problems.add("[job] needs `script` (trainctl builds the torchrun line) or `command` (run as written)");
+                problems.add("[job] needs `script` (trainctl runs it under torchrun) or `command` (run as written)");
             }
             (Some(_), Some(_)) => problems.add("[job] has both `script` and `command`; remove one"),
             (Some(script), None) => {

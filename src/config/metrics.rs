@@ -52,7 +52,7 @@ impl FromStr for Listen {
         };
         match address {
             Ok(address) if address.port() != 0 => Ok(Self(address)),
-            _ => Err(format!("`{text}` is nothing to listen on; write a port, such as 9464, or \"0.0.0.0:9464\"")),
+            _ => Err(format!("`{text}` is not a port or an address; write a port, such as 9464, or \"0.0.0.0:9464\"")),
         }
     }
 }

@@ -102,7 +102,7 @@ pub fn with_overrides<T: Serialize + DeserializeOwned>(
     for Override { key, .. } in overrides {
         let top_level_key = key.split('.').next().unwrap_or_default();
         if schema.as_value()["properties"].get(top_level_key).is_none() {
-            return Err(format!("--set {key}: there is no such key; this command takes those of [{name}]"));
+            return Err(format!("--set {key}: there is no such key; this command takes the keys of [{name}]"));
         }
     }
     let mut root = Table::from_iter([(name.to_owned(), Value::try_from(section).map_err(|error| error.to_string())?)]);

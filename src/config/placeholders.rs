@@ -163,7 +163,7 @@ fn joined_with_spaces(split: &[(f64, PathBuf)], placeholder: &str) -> Result<Str
     let args = Blend::words(split);
     if args.iter().any(|arg| arg.contains(char::is_whitespace)) {
         return Err(format!(
-            "a path of the data has a space, so {placeholder} must be an argument of its own; or use {BLEND_PER_SPLIT}"
+            "a data path has a space, so {placeholder} must be an argument of its own; or use {BLEND_PER_SPLIT}"
         ));
     }
     Ok(args.join(" "))

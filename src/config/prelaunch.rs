@@ -122,10 +122,10 @@ impl DownloadConfig {
 
 impl PrepareCommand {
     pub(super) fn check(&self, problems: &mut Problems) {
-        problems.require(!self.name.trim().is_empty(), "a [[prepare]] step needs a `name`");
+        problems.require(!self.name.trim().is_empty(), "a [[prepare]] table needs a `name`");
         problems.require(
             !self.command.is_empty(),
-            "a [[prepare]] step needs a `command`, such as [\"bash\", \"convert.sh\"]",
+            "a [[prepare]] table needs a `command`, such as [\"bash\", \"convert.sh\"]",
         );
     }
 }
@@ -136,7 +136,7 @@ impl PrewarmConfig {
         let has_command = !self.command.is_empty();
         problems.require(
             has_command == (self.kind == PrewarmKind::Command),
-            "a [[prewarm]] has `command` if, and only if, that is its kind",
+            "a [[prewarm]] needs `command` if its kind is `command`, and takes none otherwise",
         );
         let has_paths = !self.paths.is_empty();
         match self.kind {

@@ -44,7 +44,8 @@ fn check_job_and_container(config: &Config, problems: &mut Problems) {
             "job.save_on_signal needs job.framework = \"torchtitan\", and job.probe on",
         );
     }
-    problems.require(job.master_port != 0, "job.master_port must be a port that every node can be told beforehand");
+    problems
+        .require(job.master_port != 0, "job.master_port cannot be 0, because every node must know the port beforehand");
     if let Some(docker) = &config.docker
         && docker.shm_size.is_some()
         && docker.ipc == "host"
@@ -90,7 +91,7 @@ fn check_prelaunch(config: &Config, problems: &mut Problems) {
     }
     let mut seen = HashSet::new();
     if let Some(name) = config.prepare.iter().map(|command| &command.name).find(|name| !seen.insert(*name)) {
-        problems.add(format!("two [[prepare]] steps are named `{name}`; rename one"));
+        problems.add(format!("two [[prepare]] commands are named `{name}`; rename one"));
     }
 }
 
@@ -99,7 +100,7 @@ fn check_placeholders(config: &Config, problems: &mut Problems) {
     let prepare_args = config.prepare.iter().flat_map(|prepare| &prepare.command);
     let prewarm_args = config.prewarm.iter().flat_map(|prewarm| &prewarm.command);
     if prepare_args.clone().any(|arg| arg.0.contains("{{data.")) {
-        problems.add("a [[prepare]] step runs before the data is prepared, so it cannot take {{data.*}}");
+        problems.add("a [[prepare]] command runs before the data is prepared, so it cannot take {{data.*}}");
     }
     for arg in prepare_args.chain(prewarm_args) {
         if let Err(problem) = placeholders::text(config, &arg.0) {

@@ -102,7 +102,7 @@ fn connect_or_spawn(store: &Store) -> Result<UnixStream> {
         }
         if Instant::now() > deadline {
             bail!(
-                "a supervisor holds the run, but does not answer ({error}); \
+                "the run has a supervisor, but it does not answer ({error}); \
                  if it runs on another host, run this command there"
             );
         }

@@ -148,7 +148,7 @@ fn check_mix(categories: &Categories, mix: &BTreeMap<String, f64>) -> Result<(),
     if let Some(uncategorized) = categories.get(&None) {
         let count = text::count(uncategorized.documents, "document");
         problems.push(format!(
-            "data.mix cannot place {count} with no category; write their entry as {{ path = ..., category = ... }}"
+            "data.mix cannot be applied to {count} with no category; write that source as {{ path = ..., category = ... }}"
         ));
     }
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }

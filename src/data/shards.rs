@@ -165,7 +165,7 @@ impl ShardStore<'_> {
             let path = self.workdir.join(&input.path);
             ensure!(
                 Stamp::of(&path)? == input.stamp,
-                "{} changed while it was read; run this again once it is whole",
+                "{} changed while it was read; run this again once the file is complete",
                 path.display()
             );
         }

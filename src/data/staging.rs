@@ -106,7 +106,8 @@ impl StagingDir {
     /// Returns the other processes that may be working in the same parent folder, and removes abandoned folders.
     pub fn others(&self) -> Result<Vec<OtherWorker>> {
         // The hosts' clocks may differ, so the time is taken from the file system.
-        let now = last_change(&self.folder)?.context("its own folder has been removed; run it again")?;
+        let now = last_change(&self.folder)?
+            .context("this command's work folder was removed while it ran; run the command again")?;
         let parent_dir = self.folder.parent().unwrap_or(&self.folder);
         let mut others = Vec::new();
         for other in workers_in(parent_dir)?.into_iter().filter(|other| other.folder != self.folder) {
@@ -194,7 +195,7 @@ impl OtherWorker {
     /// Says what the user can do if that process is no longer running.
     pub fn remedy(&self) -> String {
         let max_wait = text::count(MAX_SILENCE.as_secs() / 60, "minute");
-        format!("if that has ended, remove {}, or wait up to {max_wait}", self.folder.display())
+        format!("if that process has ended, remove {}, or wait up to {max_wait}", self.folder.display())
     }
 
     /// Whether the owner has ended. This checks the process if it can, then its lock, and otherwise how long it has

@@ -39,9 +39,9 @@ impl Tokenizer {
         }
         let folder = if user_paths::is_file(path)? { path.parent().unwrap_or(path) } else { path };
         let state = if user_paths::exists(path)? {
-            format!("has no {FILE}. This converts it")
+            format!("has no {FILE}. This command converts it")
         } else {
-            "does not exist. Correct the path; if it is a model's name, this fetches its tokenizer".to_owned()
+            "does not exist. Correct the path; if it is a model's name, this command fetches its tokenizer".to_owned()
         };
         let script = "import sys, transformers; \
                       transformers.AutoTokenizer.from_pretrained(sys.argv[1], use_fast=True).save_pretrained(sys.argv[2])";
@@ -136,7 +136,7 @@ impl Tokenizer {
                 .find(|token| self.id_of(token).is_some());
             let hint = likely.map(|token| format!("; it has {token}")).unwrap_or_default();
             bail!(
-                "nothing beside {} names the token that ends a document; name it with {key}{hint}",
+                "no config file next to {} names the token that ends a document; name it with {key}{hint}",
                 self.file.display()
             );
         };

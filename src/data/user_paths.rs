@@ -68,7 +68,8 @@ pub fn text_bytes(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
     // It takes four zeros in a row, because valid UTF-16 text contains single zeros.
     let is_suspect = (bytes.len() as u64) < size.max(1) || memchr::memmem::find(&bytes, &[0; 4]).is_some();
     if is_suspect && !mounts::is_local(&real(path)) {
-        let why = "it reads as zeros or cut short; check its mount, and if that is sound, restore or remove the file";
+        let why =
+            "it reads as zeros or cut short; check its mount, and if the mount is healthy, restore or remove the file";
         return Err(Unknown::implausible(&real(path), why));
     }
     Ok(Some(bytes))

@@ -117,7 +117,11 @@ impl<'a> Walk<'a> {
     }
 
     fn entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
-        ensure!(depth < MAX_DEPTH, "{} is nested too deeply; remove the link that leads in a circle", folder.display());
+        ensure!(
+            depth < MAX_DEPTH,
+            "{} is nested too deeply; remove the symbolic link that forms a loop",
+            folder.display()
+        );
         let names = user_paths::names(folder)?.ok_or_else(|| vanished(folder))?;
         if names.is_empty() {
             self.empty_folders.push(folder.to_owned());
@@ -140,7 +144,7 @@ impl<'a> Walk<'a> {
 }
 
 fn vanished(path: &Path) -> Unknown {
-    Unknown::implausible(&user_paths::real(path), "it was there a moment ago; try again")
+    Unknown::implausible(&user_paths::real(path), "it disappeared while its folder was being read; try again")
 }
 
 #[cfg(test)]

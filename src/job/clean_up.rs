@@ -47,7 +47,7 @@ impl Job {
             Ok(moved) => record(Record::PutBack { checkpoint: moved.checkpoint }),
             Err(error) if reading::is_transient(&error) => return Err(error),
             Err(error) => {
-                let error = error.context(format!("batch {batch} was not put back"));
+                let error = error.context(format!("set-aside group {batch} was not put back"));
                 record(Record::Warning { message: format!("{error:#}") });
             }
         }

@@ -39,7 +39,7 @@ impl Job {
             let node_name = node_names.get(rank.node).map_or("", String::as_str);
             let _ = writeln!(evidence, "\nRank {}, on {node_name}", rank.rank);
             evidence += &describe_processes(rank, &processes);
-            evidence += stack.text.as_deref().unwrap_or("It gave no stack.\n");
+            evidence += stack.text.as_deref().unwrap_or("No stack trace was available.\n");
         }
         evidence +=
             &parallel::each(&mut node_names, |name| describe_devices(&self.store, &self.snapshot, name)).concat();

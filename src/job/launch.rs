@@ -24,7 +24,7 @@ use crate::store::owner::{self, Owner};
 use crate::sys::{self, files, mounts};
 
 /// The error message of a launch that was cancelled by a stop.
-pub const CANCELLED: &str = "a stop called the launch off";
+pub const CANCELLED: &str = "a stop cancelled the launch";
 /// How long a restart waits for the job's port to become free.
 const PORT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a shim may take to start the job.

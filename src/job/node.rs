@@ -109,7 +109,7 @@ impl Node {
             Liveness::Exited(exit) => Presence::Exited(exit),
             Liveness::Unreadable(failure) => return Err(failure),
             Liveness::Unreachable(why) if self.is_remote => Presence::Unreachable(format!(
-                "node {name} may still be writing, so nothing is launched: {why}. If it is off for certain, run \
+                "node {name} may still be writing, so nothing is launched: {why}. If you are certain that it is off, run \
                  `trainctl start --assume-dead {name}`"
             )),
             Liveness::Unreachable(why) => Presence::Unreachable(why),
@@ -119,7 +119,7 @@ impl Node {
                 Presence::Exited(Exit { rebooted, ..Exit::default() })
             }
             Liveness::Absent => Presence::Exited(Exit {
-                not_started: Some("its launch was cut short".to_owned()),
+                not_started: Some("its launch was interrupted".to_owned()),
                 retry: true,
                 ..Exit::default()
             }),

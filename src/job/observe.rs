@@ -167,7 +167,7 @@ fn add_node(
         report.hindrance = Some(why.clone());
         report.trouble = Some(why.clone());
     } else if let Some(by) = assumed_dead_by {
-        report.trouble = Some(format!("node {} is taken for dead, on the word of {by}", node_report.name));
+        report.trouble = Some(format!("node {} is assumed to be dead, as declared by {by}", node_report.name));
     } else if report.trouble.is_none() {
         report.trouble = shim.trouble;
     }

@@ -119,7 +119,7 @@ impl Job {
         // Where the kernel's messages cannot be read, its count of out-of-memory kills still can.
         if was_killed_by_others && !finding.is_specific && self.oom_kills.has_recent_kill() {
             let mut evidence = finding.evidence;
-            evidence.push("the kernel had just killed a process for memory".to_owned());
+            evidence.push("the kernel had just killed a process for lack of memory".to_owned());
             return Finding { evidence, is_specific: true, ..FailureClass::HostOom.finding() };
         }
         finding

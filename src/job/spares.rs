@@ -49,7 +49,7 @@ impl Job {
         if let Backend::Hosts(settings) = snapshot.config.place()
             && let Err(problems) = hosts::choose(settings, &[], |host| hosts::answers(snapshot, host)).hosts
         {
-            bail!("the next launch waits, with no spare left: {}", problems.join("; "));
+            bail!("the next launch is waiting for a host, and no spare is left: {}", problems.join("; "));
         }
         match runtime::cluster(&snapshot.config) {
             Some(cluster) if !cluster.has_a_queue() => cluster.check(snapshot),

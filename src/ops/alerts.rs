@@ -38,13 +38,13 @@ pub fn send_test(selection: &Selection, mut on_result: impl FnMut(&str, Result<(
         all_sent &= result.is_ok();
         on_result("[heartbeat]", result)?;
     }
-    ensure!(all_sent, "not all were sent");
+    ensure!(all_sent, "some test messages were not sent");
     Ok(())
 }
 
 /// Alerts every recipient that the systemd service could not launch the run.
 pub(super) fn send_failed_start(config: &Config, error: &anyhow::Error, frontend: &dyn Frontend) {
-    let message = format!("the unit could not launch the run: {error:#}");
+    let message = format!("the systemd service could not launch the run: {error:#}");
     let incident = incident_without_attempt(config, IncidentKind::Halted, message);
     for (index, recipient) in config.alert.iter().enumerate() {
         if let Err(error) = alert::try_once(recipient, &incident, &config.workdir) {

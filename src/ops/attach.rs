@@ -55,7 +55,7 @@ pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend)
     warn_of_unknowns(&config, &details, frontend);
     if config.is_remote() {
         bail!(Refusal::Usage(
-            "`attach` takes a job on this machine alone, and the config is for other hosts; stop that job with its own \
+            "`attach` works only for a job on this machine, and the config is for other hosts; stop that job with its own \
              scripts, then `trainctl start`"
                 .to_owned()
         ));

@@ -113,7 +113,7 @@ pub fn make_ready(
     if let Some(manifest) = &prelaunch.prepare(snapshot, None)?.manifest {
         sink.note_manifest(manifest);
     }
-    CommandLine::of(&snapshot.config).map_err(anyhow::Error::msg).context("the job's line cannot be built")?;
+    CommandLine::of(&snapshot.config).map_err(anyhow::Error::msg).context("the job's command line cannot be built")?;
     if let Some(previous) = previous {
         warn_if_blend_changed(view, &previous.config, &snapshot.config, sink);
     }
@@ -167,7 +167,7 @@ fn warn_if_blend_changed(view: &View, previous: &Config, config: &Config, sink: 
         sink.warn(
             "THE BLEND HAS CHANGED since the last launch. Megatron resumes by a count of samples, so in the new \
              order it will repeat some data and skip some. \
-             If that is not meant, restore the sources and data.mix",
+             If you did not intend that, restore the sources and data.mix",
         );
     }
 }

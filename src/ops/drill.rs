@@ -247,7 +247,7 @@ impl Drill<'_> {
                 end = Some(entry.at);
             }
         })?;
-        let (Some(start), Some(end)) = (start, end) else { bail!("the journal lacks a record of the drill's") };
+        let (Some(start), Some(end)) = (start, end) else { bail!("the journal lacks a record that the drill needs") };
         Ok((end.duration_since(start).as_secs_f64().max(0.0) * 1000.0).round() / 1000.0)
     }
 

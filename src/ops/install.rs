@@ -54,7 +54,8 @@ struct SystemFile {
 pub fn install(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<Vec<String>> {
     if selection.scratch || !selection.overrides.is_empty() {
         bail!(Refusal::Usage(
-            "a unit reads the config as it is; put the keys in the file, and leave out --scratch".to_owned()
+            "the systemd service reads only the config file; put the keys in the file, and leave out --scratch"
+                .to_owned()
         ));
     }
     let project = Project::find(selection)?;
@@ -104,7 +105,7 @@ pub(super) fn suggest_starting_service(config_path: &Path, frontend: &dyn Fronte
     let unit = format!("trainctl@{}.service", escape_path(instance_path(&with_resolved_folder(config_path))));
     if Path::new("/").join(UNIT_DIR).join(format!("{unit}.d")).exists() {
         frontend.note(&format!(
-            "note: so that a shutdown waits for the save and a boot resumes, let its unit take over: \
+            "note: so that a shutdown waits for the save and a boot resumes, let its service take over: \
              sudo systemctl start {}",
             text::shell_word(&unit)
         ));
@@ -141,14 +142,14 @@ fn warn_of_pitfalls(config: &Config, binary: &str, frontend: &dyn Frontend) {
     let job_inherits_variables = config.docker.is_none() || !config.job.pass_env.is_empty();
     if job_inherits_variables {
         frontend.warn(
-            "the unit has none of your shell's variables. Give programs by their full paths, \
+            "the systemd service has none of your shell's variables. Give programs by their full paths, \
              and variables in job.env or with `systemctl edit`",
         );
     }
     if !config.alert.is_empty() || config.heartbeat.is_some() || !config.download.is_empty() {
         frontend.warn(
             "if alerts or downloads need HTTPS_PROXY, HF_ENDPOINT or HF_TOKEN, \
-             give them to the unit: Environment= in another .conf file beside 10-run.conf",
+             give them to the service: Environment= in another .conf file beside 10-run.conf",
         );
     }
 }
@@ -213,7 +214,10 @@ fn safe_text(path: &Path) -> Result<&str> {
     let is_unsafe = |character: char| character.is_control() || "\"\\$".contains(character);
     match path.to_str() {
         Some(text) if !text.contains(is_unsafe) => Ok(text),
-        _ => bail!("a unit cannot name {}; rename it without quotes, backslashes and $", path.display()),
+        _ => bail!(
+            "a systemd unit file cannot contain the path {}; rename it without quotes, backslashes and $",
+            path.display()
+        ),
     }
 }
 

@@ -114,7 +114,7 @@ impl RunLocation {
         if let Some((_, run)) = &self.remembered
             && !self.is_certain
         {
-            bail!("{outage}, so the run cannot be told from here; pass -c {}", run.config.display());
+            bail!("{outage}, so trainctl cannot be sure which run you mean; pass -c {}", run.config.display());
         }
         self.supervised_run(outage)
     }

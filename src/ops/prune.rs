@@ -144,7 +144,7 @@ fn delete_set_aside(checkpoints: &RunCheckpoints, options: &Options, frontend: &
 
     if let Some(last_copy) = reclaimed.iter().find(|checkpoint| checkpoint.kept == Some(Kept::NoOtherGoodOne)) {
         outcome.error = Some(format!(
-            "{} has no good checkpoint, so those set aside may be the last. Run this again after the next save, or \
+            "{} has no good checkpoint, so the set-aside ones may be all that is left. Run this again after the next save, or \
              delete {} yourself",
             manager.folder.dir.display(),
             last_copy.batch.path.display()

@@ -116,9 +116,9 @@ pub fn stop_activity(view: &View) -> Option<String> {
         "waiting for the job to exit".to_owned()
     } else if let Some(step) = progress.saving {
         format!("saving step {step}: {written} written")
-    } else if stop.signalling && view.bytes_arrived > 0 {
+    } else if stop.may_have_signalled() && view.bytes_arrived > 0 {
         format!("saving: {written} written")
-    } else if stop.signalling {
+    } else if stop.may_have_signalled() {
         format!("waiting for the job to finish its step and save{at_step}")
     } else if attempt.no_handler.is_some() {
         format!("waiting for the next periodic checkpoint{at_step}")

@@ -96,7 +96,7 @@ fn load_next_snapshot(
     let Some(running) = running else { return Ok(snapshot) };
     if let Some(why) = optimizer::warning_of_a_new_rate(&running.config, &snapshot.config) {
         bail!(Refusal::Usage(format!(
-            "the job was left running: {why}. If your version takes a new rate as it is, use \
+            "the job was left running: {why}. If your version applies a new rate correctly, use \
              `graceful-stop` and `start`"
         )));
     }

@@ -63,7 +63,7 @@ impl Start<'_> {
         request::refuse_on_another_host(&view)?;
         for node in &self.options.assume_dead {
             view.assume_dead(&self.store, node)?;
-            self.frontend.note(&format!("Node {node} is taken for dead."));
+            self.frontend.note(&format!("Node {node} is assumed to be dead."));
         }
         if !self.options.assume_dead.is_empty() && view.supervised && self.options.foreground.is_none() {
             return Ok(self.outcome(Some(Reply::Noted)));
@@ -255,7 +255,7 @@ pub fn describe_reply(store: &Store, reply: &Reply, view: &View) -> Result<Strin
     let name = view.run.spec().map_or("the run", |spec| &spec.name);
     let attempt = view.run.attempt.as_ref();
     Ok(match reply {
-        Reply::Noted => format!("The supervisor of {name} goes on from there; see `trainctl status`."),
+        Reply::Noted => format!("The supervisor of {name} will act on that; see `trainctl status`."),
         Reply::Launched { attempt: number } if view.is_queued => {
             format!("Submitted {name}, attempt {number}, which waits in the queue. Follow it with `trainctl status`.")
         }
@@ -267,7 +267,7 @@ pub fn describe_reply(store: &Store, reply: &Reply, view: &View) -> Result<Strin
             )
         }
         Reply::Adopted if view.phase() == Phase::Stopping => {
-            format!("Adopted {name}. It is being stopped, and that goes on.")
+            format!("Adopted {name}. A stop was under way, and it continues.")
         }
         Reply::Adopted => format!("Adopted {name}, whose job was left as it was."),
         Reply::AlreadyFinished => {

@@ -199,7 +199,7 @@ fn cancel_preparation(selection: &Selection, frontend: &dyn Frontend) -> Result<
     let project = Project::find(selection)?;
     let requested_at = Timestamp::now();
     for _ in runtime::end_abandoned_tasks(&project.real) {
-        frontend.note("ended a step that a killed trainctl had left running");
+        frontend.note("ended a preparation command that a killed trainctl had left running");
     }
     for store in [project.real.scratch(), project.store()] {
         if !Preparing::may_be(&store) {
@@ -213,7 +213,7 @@ fn cancel_preparation(selection: &Selection, frontend: &dyn Frontend) -> Result<
         {
             ensure!(
                 began.elapsed() < CANCEL_PREPARATION_TIMEOUT,
-                "pid {} does not stop preparing; check the mounts",
+                "pid {} is still preparing the run and does not exit; check the mounts",
                 preparing.process().pid
             );
             let _ = raw::send_signal(preparing.process(), Signal::TERM.number());

@@ -118,7 +118,10 @@ impl Hardware {
         let found = PRESETS.into_iter().find(|(known, ..)| normalize(known) == normalize(name));
         let names = || PRESETS.map(|(name, ..)| name).join(", ");
         let (name, generation, [memory_gib, tflops, memory, link, network]) = found.ok_or_else(|| {
-            format!("there is no hardware `{name}`; choose among {}, or name a file of figures", names())
+            format!(
+                "there is no hardware `{name}`; choose among {}, or name a TOML file that describes your device",
+                names()
+            )
         })?;
         Ok(Self {
             name: name.to_owned(),

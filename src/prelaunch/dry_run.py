@@ -263,7 +263,7 @@ def inspect_megatron_lm(*pretrain_args: Any, **pretrain_kwargs: Any) -> None:
 
     variables = module("global_vars")
     if variables._GLOBAL_ARGS is None:
-        exit_cannot_run("this Megatron-LM reads its arguments inside pretrain(), where they cannot be caught")
+        exit_cannot_run("this Megatron-LM reads its arguments inside pretrain(), where trainctl cannot read them")
     args = variables.get_args()
     report_settings(args, args, args.data_cache_path, bool(args.mock_data), {})
     report_data(*module("utils").get_blend_and_blend_per_split(args))
@@ -305,7 +305,7 @@ def as_pretrain(inspect: Callable[..., None]) -> Callable[..., NoReturn]:
 
 def reject_custom_loop(*_: Any, **__: Any) -> NoReturn:
     """Takes the place of the setup functions that a recipe with a training loop of its own would call."""
-    exit_cannot_run("it sets up training without calling pretrain(), so its config cannot be caught")
+    exit_cannot_run("it sets up training without calling pretrain(), so its config cannot be read")
 
 
 def replace(name: str, function: Callable[..., NoReturn]) -> Callable[[ModuleType], None]:

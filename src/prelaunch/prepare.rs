@@ -53,7 +53,7 @@ impl Prelaunch<'_> {
     pub fn clean(&self, config: &Config) -> Result<u64> {
         let Some(data) = &config.data else { return Ok(0) };
         if self.live.is_some_and(|running| running.blend != config.blend) {
-            bail!("the run is active on the earlier data; clean up after `trainctl restart`");
+            bail!("the running job still uses the earlier data; clean up after `trainctl restart`");
         }
         valid_plan(config, data)?.clean(self.sink)
     }

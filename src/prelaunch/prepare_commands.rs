@@ -62,13 +62,13 @@ impl Prelaunch<'_> {
         }
         let title = title(command);
         if self.live.is_some() && command.outputs.is_empty() {
-            self.sink.note(&format!("skipped {title}, which names no outputs and might harm the live job"));
+            self.sink.note(&format!("skipped {title}, which names no outputs and might harm the running job"));
             return Ok(());
         }
         require_mounted(snapshot, command)?;
         if self.live.is_some() {
             bail!(
-                "{title} would rewrite its outputs under the live job; \
+                "{title} would rewrite its outputs while the job is running; \
                  stop the run first, with `trainctl graceful-stop`"
             );
         }

@@ -97,7 +97,7 @@ impl Prelaunch<'_> {
         let summary = if coldest.resident_bytes == first.resident_bytes {
             format!("{}, and likewise on {}", first.summary, text::count(others.len() as u64, "other node"))
         } else {
-            format!("on the node that holds the least, {}", coldest.summary)
+            format!("on the node that has cached the least, {}", coldest.summary)
         };
         let built = first.built || others.iter().any(|other| other.built);
         Ok(Warmed { built, seconds: began.elapsed().as_secs_f64(), summary, ..*coldest })
@@ -207,7 +207,7 @@ impl Prelaunch<'_> {
     /// Has Hugging Face's `datasets` convert each of `prewarm.paths` into its cache.
     fn build_hf_datasets(&self, snapshot: &Snapshot, prewarm: &PrewarmConfig, rebuild: bool) -> Result<NodeResult> {
         if rebuild && self.live.is_some() {
-            bail!("a rebuild would take the datasets cache from under the live job; stop the run first");
+            bail!("a rebuild would replace the datasets cache while the job is using it; stop the run first");
         }
         let mut built = false;
         let mut summaries = Vec::new();
@@ -240,7 +240,7 @@ fn index_fingerprint(config: &Config) -> Result<String> {
 fn cache_on_host(snapshot: &Snapshot, cache: &str, fix: &str) -> Result<PathBuf> {
     let Some(settings) = &snapshot.config.docker else { return Ok(cache.into()) };
     let on_host = BindMount::host_path(&docker::job_mounts(snapshot, settings), Path::new(cache));
-    on_host.with_context(|| format!("the cache {cache} is on no mount, so it has gone with its container; {fix}"))
+    on_host.with_context(|| format!("the cache {cache} is not on a mount, so it was deleted with its container; {fix}"))
 }
 
 /// The files to bring into the page cache: those of `prewarm.paths`, or else those of the blend.

@@ -39,7 +39,7 @@ pub fn changes(key: &str, old: &[Word<'_>], new: &[Word<'_>]) -> Vec<String> {
     }
     if removed.is_empty() && added.is_empty() {
         let is_same_order = old.iter().map(|word| word.actual).eq(new.iter().map(|word| word.actual));
-        return if is_same_order { Vec::new() } else { vec![format!("{key} is in another order")] };
+        return if is_same_order { Vec::new() } else { vec![format!("{key} is in a different order")] };
     }
 
     let mut changes = Vec::new();

@@ -75,7 +75,7 @@ fn list_change(key: &str, before: &[Value], after: &[Value]) -> String {
     let removed = items_only_in(before, after);
     let added = items_only_in(after, before);
     match (removed.as_str(), added.as_str()) {
-        ("", "") => format!("{key} is in another order"),
+        ("", "") => format!("{key} is in a different order"),
         ("", _) => format!("{key} gains {added}"),
         (_, "") => format!("{key} loses {removed}"),
         _ => format!("{key}: {removed} -> {added}"),
@@ -159,7 +159,7 @@ mod tests {
             ("--tp 2", "--tp 2 --pp 2 +a.b=c", "job.args gains --pp 2 +a.b=c"),
             ("--tp 2 --bf16", "", "job.args loses --tp 2 --bf16"),
             ("--fp16 --lr 1", "--lr 2 --bf16", "job.args: --lr 1 -> 2; job.args gains --bf16; job.args loses --fp16"),
-            ("--tp 1 --pp 2", "--pp 2 --tp 1", "job.args is in another order"),
+            ("--tp 1 --pp 2", "--pp 2 --tp 1", "job.args is in a different order"),
             ("--tp 1", "--tp 1", ""),
         ]);
     }

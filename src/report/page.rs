@@ -59,9 +59,9 @@ pub fn render<S>(
     let knows_tokens =
         report.attempts.iter().all(|attempt| attempt.tokens_per_step.is_some() || attempt.seconds_per_step.is_empty());
     let (throughput, throughput_title) = if knows_tokens {
-        (Quantity::TokensPerSecond, "Tokens a second")
+        (Quantity::TokensPerSecond, "Tokens per second")
     } else {
-        (Quantity::StepsPerSecond, "Steps a second")
+        (Quantity::StepsPerSecond, "Steps per second")
     };
     let plot_of = |quantity| Plot { attempts: &report.attempts, checkpoints: &report.checkpoints, quantity }.svg();
     let page = html! {
@@ -83,10 +83,10 @@ pub fn render<S>(
                     }
                 }
                 h2 { "Loss by step" }
-                (figure(plot_of(Quantity::Loss)?, "The logs have no loss."))
+                (figure(plot_of(Quantity::Loss)?, "No loss was found in the logs."))
                 (loss_legend())
                 h2 { (throughput_title) }
-                (figure(plot_of(throughput)?, "Too few steps were seen to tell."))
+                (figure(plot_of(throughput)?, "Too few steps were seen to measure the throughput."))
                 h2 { "Where the time went" }
                 (time_breakdown(&report.time_accounting))
                 h2 { "Incidents" }
@@ -167,7 +167,7 @@ fn time_breakdown(accounting: &TimeAccounting) -> Markup {
                     td { (format!("{:.1}%", percent(*seconds))) }
                 }
             }
-            tr.total { td { "in all" } td { (duration(accounting.total_seconds)) } td {} }
+            tr.total { td { "total" } td { (duration(accounting.total_seconds)) } td {} }
         }
         @if let Some(advice) = &accounting.advice { p { (advice) } }
     }

@@ -83,8 +83,8 @@ impl fmt::Display for SaveAdvice {
         let bound = if self.failures == 0 { " or more" } else { "" };
         write!(
             f,
-            "A save takes {}, and {failures}. Saving every {}{bound} ({}) would lose least; \
-             it has saved about every {}.",
+            "A save takes {}, and {failures}. Saving every {}{bound} ({}) would lose the least time; \
+             the current interval in steps is about {}.",
             duration(self.save_seconds),
             text::count(self.interval_steps, "step"),
             duration(self.interval_seconds),

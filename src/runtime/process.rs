@@ -186,7 +186,7 @@ impl Runtime for Processes {
             if Instant::now() > deadline {
                 let pids: Vec<String> = self.all_processes()?.iter().map(|process| process.pid.to_string()).collect();
                 bail!(
-                    "processes {} of the job outlive SIGKILL; look for a hung mount or GPU in `dmesg`",
+                    "processes {} of the job are still running after SIGKILL; look for a hung mount or GPU in `dmesg`",
                     pids.join(", ")
                 );
             }

@@ -69,7 +69,7 @@ pub fn liveness_from_files(folder: &NodeFolder) -> Result<Option<Liveness>, Unkn
 pub fn liveness_from_report(folder: &NodeFolder) -> Result<Option<Liveness>, Unknown> {
     let report = folder.report()?;
     if report.newer_format {
-        return Ok(Some(Liveness::Unreachable("a newer trainctl launched the job; use that one".to_owned())));
+        return Ok(Some(Liveness::Unreachable("a newer trainctl launched the job; use that version".to_owned())));
     }
     Ok(report.exit.map(Liveness::Exited))
 }

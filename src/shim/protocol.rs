@@ -26,7 +26,7 @@ pub const LOCK: &str = "shim.lock";
 /// or as a folder by a supervisor that revokes the launch.
 pub const CLAIM: &str = "claim";
 /// The shim's error message if [`CLAIM`] already exists.
-pub const CLAIMED_BEFORE: &str = "this attempt was started before, or called off; use `trainctl start`";
+pub const CLAIMED_BEFORE: &str = "this attempt was already started or was cancelled; use `trainctl start`";
 /// The advice that ends the shim's error message if the job's program cannot be run.
 pub const CHECK_THE_PROGRAM: &str = "check job.command or job.python";
 /// Holds one [`ShimEvent`] on each line.

@@ -83,7 +83,7 @@ fn read(store: &Store, offset: u64, mut each: impl FnMut(JournalEntry)) -> Resul
         end.offset += line.len() as u64;
     }
     if end.offset + (line.len() as u64) < length {
-        bail!(Unknown::implausible(&path, "it ends before its size"));
+        bail!(Unknown::implausible(&path, "it gave fewer bytes than its size"));
     }
     end.torn = line;
 

@@ -77,7 +77,9 @@ fn create_record(state_dir: &Path, me: &Owner, record: &[u8]) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => match read(&path)? {
             Some(owner) if owner == *me => Ok(()),
             Some(_) => bail!("another run has just claimed the checkpoint folder; see {}", path.display()),
-            None => bail!(Unknown::implausible(&path, "it can be neither found nor created")),
+            None => {
+                bail!(Unknown::implausible(&path, "the file system reports it both as missing and as already existing"))
+            }
         },
         // Without exclusive creation, confirm the absence with a second read after the client's cache has expired.
         Err(error) if lacks_exclusive_creation(&error) => {

@@ -73,7 +73,11 @@ pub fn lock(state_dir: &Path) -> Result<Guard> {
         let _ = fs::remove_dir(&folder);
         if started.elapsed() > TIMEOUT {
             if names.is_empty() && !mounts::is_local(&folder) {
-                return Err(Unknown::implausible(&folder, "it lists nothing, and yet is not empty").into());
+                return Err(Unknown::implausible(
+                    &folder,
+                    "its listing is empty, but the file system says that it is not empty",
+                )
+                .into());
             }
             bail!(
                 "another launch is stuck claiming the checkpoint folder. If you are sure that it is gone, delete {}",

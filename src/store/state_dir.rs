@@ -43,7 +43,7 @@ pub fn read_json(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
     let bytes = reading::of(path, |path| network_fs::read_up_to(path, u64::MAX)).known()?;
     let is_garbled = |bytes: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_err();
     if !mounts::is_local(path) && bytes.as_deref().is_some_and(is_garbled) {
-        return Err(Unknown::implausible(path, "it is not what trainctl wrote; if it stays so, delete it"));
+        return Err(Unknown::implausible(path, "it is not valid JSON; if this persists, delete it"));
     }
     Ok(bytes)
 }

@@ -196,7 +196,7 @@ impl Writer {
                     return None;
                 }
                 let why = &failure.why;
-                Some(format!("cannot write the journal: {why}. A stop still works; a launch does not"))
+                Some(format!("cannot write the journal: {why}. The job can still be stopped, but not launched"))
             }
         }
     }

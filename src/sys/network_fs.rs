@@ -58,7 +58,7 @@ pub fn read_up_to(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 
 /// Returns the error for a file that gave fewer bytes than its size.
 pub fn ends_early(path: &Path) -> Unknown {
-    Unknown::implausible(path, "it ends before its size")
+    Unknown::implausible(path, "it gave fewer bytes than its size")
 }
 
 /// Whether `bytes` are all zeros and came from a network file system. A client returns zeros for the part of a file

@@ -97,7 +97,7 @@ fn trigger_file() -> Option<PathBuf> {
 /// systemd runs this as root before each start and stop, because the service's own user could ask only through D-Bus.
 pub fn note_the_occasion(unit: &str) -> io::Result<()> {
     let trigger = detect_trigger(unit);
-    let file = trigger_file().ok_or_else(|| io::Error::other("the unit sets no RUNTIME_DIRECTORY"))?;
+    let file = trigger_file().ok_or_else(|| io::Error::other("the systemd service sets no RUNTIME_DIRECTORY"))?;
     if let Some(folder) = file.parent() {
         fs::create_dir_all(folder)?;
     }

@@ -84,7 +84,7 @@ fn a_lost_tracker_never_means_a_silent_start_from_zero() {
     project.ok("start --foreground");
     project.remove("ckpt/latest_checkpointed_iteration.txt");
     project.remove("ckpt/latest_train_state.pt");
-    project.ok("start --foreground -- --steps=5").says("pointed the trackers at step 3");
+    project.ok("start --foreground -- --steps=5").says("pointed the tracker files at step 3");
     assert_eq!(project.lines("launches"), ["0", "3"]);
     project.assert_nothing_left();
 }

@@ -100,7 +100,7 @@ fn an_operators_stop_wins_over_a_restart() {
     project.until_event("stop_requested", 2);
     project.release("save");
     stop.finish().exits(0);
-    restart.finish().exits(1).says("called the launch off");
+    restart.finish().exits(1).says("cancelled the launch");
     assert_eq!(project.lines("launches").len(), 1);
     project.assert_nothing_left();
 }

@@ -63,7 +63,7 @@ fn events_show_who_asked_and_what_changed_and_sum_up_the_saves() {
     project.ok("graceful-stop");
     project.ok("start -- --tag=b");
     let story = project.ok("events").says("asked for a restart, with ").says("checkpoints.keep_last is set to 2");
-    let story = story.says("job.env.API_KEY has another value").says("job.args: --tag=a → --tag=b").says("  verified ");
+    let story = story.says("job.env.API_KEY has another value").says("job.args: --tag a -> b").says("  verified ");
     assert!(
         !story.stdout.contains("second")
             && story.stdout.lines().count() < project.ok("events --all").stdout.lines().count()

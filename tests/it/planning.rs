@@ -60,8 +60,8 @@ fn what_does_not_fit_or_divide_gets_the_nearest_that_does_or_what_is_short() {
     project
         .run(&format!("{ON_64} --layout tp=8"))
         .exits(1)
-        .says("It does not fit")
-        .says("The nearest that fits is tp=8,");
+        .says("The layout does not fit")
+        .says("The nearest layout that fits is tp=8,");
     project.run(&format!("{ON_64} --layout tp=3")).exits(1).says("tp=3 does not divide 64 heads").says("nearest");
     let short = project.run(&ON_64.replace("64", "8")).exits(1).says("Nothing fits");
     short.says("weights and their optimizer").says("would fit on 32 devices");

@@ -101,7 +101,7 @@ fn is_of_this_save(record: &ChecksumRecord, inventory: &Inventory, contents: Opt
 pub fn missing_or_resized_file(record: &ChecksumRecord, inventory: &Inventory) -> Option<String> {
     record.files.iter().find_map(|FileChecksum { name, size, .. }| match inventory.get(name) {
         None => Some(format!("{name} is missing")),
-        Some(file) if file.size != *size => Some(format!("{name} has {} bytes, and was saved with {size}", file.size)),
+        Some(file) if file.size != *size => Some(format!("{name} has {} bytes, but was saved with {size}", file.size)),
         Some(_) => None,
     })
 }

@@ -46,7 +46,7 @@ impl HashOptions<'_> {
 
     /// Fails if the work has been cancelled.
     pub(in crate::checkpoint) fn check_cancelled(&self) -> io::Result<()> {
-        if (self.is_cancelled)() { Err(io::Error::other("it was called off")) } else { Ok(()) }
+        if (self.is_cancelled)() { Err(io::Error::other("it was cancelled")) } else { Ok(()) }
     }
 
     /// Sleeps for `duration`, and fails as soon as the work is cancelled.

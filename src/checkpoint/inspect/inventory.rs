@@ -46,7 +46,7 @@ impl Inventory {
     pub fn of(checkpoint: &CheckpointDir) -> Result<Self, Flaw> {
         let root = match reading::of(&checkpoint.path, |path| fs::metadata(path)).known()? {
             Some(root) => root,
-            None if checkpoint.is_link => return Err(Flaw::Unreadable("it is a link that leads nowhere".to_owned())),
+            None if checkpoint.is_link => return Err(Flaw::Unreadable("it is a broken symlink".to_owned())),
             None => network_fs::of_listed(&checkpoint.path, |path| fs::metadata(path))?,
         };
         let mut inventory = Self { root: checkpoint.path.clone(), is_a_folder: root.is_dir(), ..Self::default() };

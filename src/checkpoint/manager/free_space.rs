@@ -31,7 +31,7 @@ impl CheckpointManager {
         };
         let free = disk::free(dir)
             .map_err(|error| network_fs::of_a_write(dir, error))
-            .with_context(|| format!("cannot tell how much room {} has", dir.display()))?;
+            .with_context(|| format!("cannot read the free space of {}", dir.display()))?;
         // If the mount is missing, the figure is that of the disk underneath it.
         mounts::require(dir)?;
         Ok(free.map(|(bytes, inodes)| Space { bytes, inodes: inodes.unwrap_or(u64::MAX) }))

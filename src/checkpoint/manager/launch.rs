@@ -56,7 +56,7 @@ impl CheckpointManager {
         while let Some(shortage) = self.shortage()? {
             if shortage.is_certain || started.elapsed() >= DROP_IS_BELIEVED_AFTER {
                 let warning = shortage.forecast.warning().unwrap_or_default();
-                bail!("{warning}. With checkpoints.stop_when_full = false it is launched all the same");
+                bail!("{warning}. To launch anyway, set checkpoints.stop_when_full = false");
             }
             hash_options.sleep(network_fs::PAUSE)?;
         }

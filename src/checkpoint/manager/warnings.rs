@@ -35,7 +35,7 @@ impl CheckpointManager {
             return None;
         }
         let problem = catalog.tracker_problem.as_ref()?;
-        Some(format!("{problem}; `trainctl start` repairs the trackers before it launches"))
+        Some(format!("{problem}; `trainctl start` repairs the tracker files before it launches"))
     }
 
     /// Warns if the job deletes old checkpoints itself, according to its arguments or its printed or saved settings.
@@ -43,7 +43,7 @@ impl CheckpointManager {
         let in_arguments = framework::settings_among(self.config.job.args.iter().map(|word| word.0.as_str()));
         let setting = in_arguments.own_retention.or_else(|| catalog.settings().next()?.own_retention.clone())?;
         Some(format!(
-            "the job prunes too ({setting}), and minds neither pins, keep_* keys nor damage; turn that setting off"
+            "the job prunes too ({setting}), and ignores pins, the keep_* keys and damage; turn that setting off"
         ))
     }
 

@@ -36,13 +36,13 @@ pub fn with_access(
         Some(Ok(())) => return Ok(()),
         _ if is_transient => return Err(denial(parent).into()),
         Some(Err(error)) if reading::is_transient(&error) => return Err(error),
-        Some(Err(error)) => format!("{denied}, and a container could not help: {error:#}"),
+        Some(Err(error)) => format!("{denied}, and changing the owner from a container failed: {error:#}"),
         None => denied.to_string(),
     };
     let paths = [&folder.dir, &folder.state_dir].map(|path| text::shell_word(&path.to_string_lossy())).join(" ");
     Err(anyhow!(
         "{why}. If a container wrote it as root, run `sudo chown -R {} {paths}`; docker.user = \"self\" avoids that, \
-         and with its image under [docker] trainctl does it by itself",
+         and trainctl changes the owner itself if [docker] names the job's image",
         user::uid()
     ))
 }
@@ -82,7 +82,7 @@ pub fn rename(folder: &CheckpointFolder, from: &Path, to: &Path) -> Result<bool>
     }
     let context = format!("cannot move {} into {}", from.display(), to.parent().unwrap_or(to).display());
     if reading::entry(to).unless_transient()?.is_some() {
-        return Err(anyhow!("{} is there already; move that away", to.display()).context(context));
+        return Err(anyhow!("{} already exists; move it out of the way", to.display()).context(context));
     }
     // Only the end of the move that is in the checkpoint folder can belong to the job.
     let job_side = if from.starts_with(&folder.state_dir) { to } else { from };

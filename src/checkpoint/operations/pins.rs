@@ -30,7 +30,7 @@ pub fn pin(folder: &CheckpointFolder, step: u64) -> Result<Vec<PathBuf>> {
         return Ok(persistent.into_iter().map(|checkpoint| checkpoint.path).collect());
     }
     if !non_persistent.is_empty() {
-        bail!("step {step} is non-persistent, and the job deletes it whatever is pinned; copy it elsewhere");
+        bail!("step {step} is non-persistent, so the job would delete it even if it were pinned; copy it elsewhere");
     }
     bail!("{} has no checkpoint of step {step}; see `trainctl checkpoints list`", folder.dir.display());
 }

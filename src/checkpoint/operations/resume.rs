@@ -76,7 +76,7 @@ fn is_covered_by(current: &Resumption, earlier: &Resumption) -> bool {
 }
 
 fn keeps_changing(folder: &CheckpointFolder) -> anyhow::Error {
-    Unknown::implausible(&folder.dir, "it looks different each time; stop whatever else writes to it").into()
+    Unknown::implausible(&folder.dir, "its contents keep changing; stop whatever else writes to it").into()
 }
 
 /// The state of one call of [`prepare`].
@@ -120,8 +120,8 @@ impl Chooser<'_> {
 
     fn waiting_message(&self) -> String {
         format!(
-            "a checkpoint in {} looked damaged or missing; the mount may be at fault, so that must hold for {} before \
-             the launch goes by it",
+            "a checkpoint in {} looked damaged or missing; the mount may be at fault, so trainctl keeps checking for {} before \
+             it acts on that",
             self.folder.dir.display(),
             text::span(resume::A_LOSS_IS_BELIEVED_AFTER)
         )
@@ -189,7 +189,7 @@ impl Chooser<'_> {
             (self.journal)(Record::Verifying { step: checkpoint.step, bytes: entry.facts.bytes });
         }
         let damage = rollback::reason_not_to_resume(self.folder, entry, self.hash_options).with_context(|| {
-            format!("cannot resume from step {}, and `trainctl rollback --to STEP` chooses another", checkpoint.step)
+            format!("cannot resume from step {} (use `trainctl rollback --to STEP` to choose another)", checkpoint.step)
         })?;
         self.compared.insert(checkpoint.path.clone(), damage);
         Ok(())

@@ -81,7 +81,7 @@ fn suggest_steps(catalog: &Catalog, step: u64) -> String {
     steps.truncate(MAX_SUGGESTIONS);
     steps.sort_unstable();
     if steps.is_empty() {
-        "There is no other; see `trainctl checkpoints list --set-aside`".to_owned()
+        "There is no other complete checkpoint; see `trainctl checkpoints list --set-aside`".to_owned()
     } else {
         format!("The nearest complete ones: {}", text::steps(&steps))
     }

@@ -137,7 +137,7 @@ fn an_empty_folder_is_refused_where_a_tracker_or_the_journal_knows_of_a_checkpoi
             .contains("saved /before/")
     );
     fixture.write(TEXT_TRACKER, "10");
-    assert!(prepare(&fixture, &ResumeContext::default()).unwrap_err().contains("a tracker there names one"));
+    assert!(prepare(&fixture, &ResumeContext::default()).unwrap_err().contains("a tracker file there names one"));
 }
 
 #[test]

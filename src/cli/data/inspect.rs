@@ -95,7 +95,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Summary { prefix, dtype, documents, sequences, tokens, empty_documents, longest_sequence, .. } =
             &self.summary;
-        writeln!(f, "{} is whole.", prefix.display())?;
+        writeln!(f, "{} passed the check: its .idx is valid, and matches the size of its .bin.", prefix.display())?;
         writeln!(f, "  tokens     {} ({dtype})", text::grouped(*tokens))?;
         writeln!(f, "  documents  {} ({} empty)", text::grouped(*documents), text::grouped(*empty_documents))?;
         write!(
@@ -115,7 +115,7 @@ impl fmt::Display for Report {
         match text {
             Some(text) if *is_requested || text.chars().count() <= CHARACTERS_SHOWN => write!(f, "\n{text}"),
             Some(text) => write!(f, "\n{text:.CHARACTERS_SHOWN$}\n(`--document 0` shows all of it.)"),
-            None => write!(f, "\n(--tokenizer decodes it.)"),
+            None => write!(f, "\n(Add --tokenizer to see its text.)"),
         }
     }
 }

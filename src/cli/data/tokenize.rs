@@ -129,7 +129,10 @@ fn check_args(args: &Args) -> Result<()> {
     }
     for (index, key) in args.json_keys.iter().enumerate() {
         if key.contains('/') || args.json_keys[..index].contains(key) {
-            bail!(Refusal::Usage("each of --json-keys names a file, so they must differ and have no slash".to_owned()));
+            bail!(Refusal::Usage(
+                "each of --json-keys becomes part of a file name, so the keys must differ and contain no slash"
+                    .to_owned()
+            ));
         }
     }
     Ok(())
@@ -143,7 +146,7 @@ fn find_input_files(args: &Args, sink: &dyn ProgressSink) -> Result<Vec<PathBuf>
             sink.warn(&format!("{} is empty", folder.display()));
         }
         if let Some(file) = found.left_out.first() {
-            sink.warn(&format!("left out {}; name it, if it is data", file.display()));
+            sink.warn(&format!("left out {}; if it is data, name it in --input", file.display()));
         }
         files.extend(found.files);
     }

@@ -117,7 +117,10 @@ fn run_commands(demo: &Selection, store: &Store) -> Result<()> {
     wait::run(demo, &wait::Args::default())?;
     announce("The supervisor has pruned after each save, by keep_last = 2 and keep_every = 100.", "checkpoints list")?;
     checkpoints::list::run(demo, &checkpoints::list::Args::default())?;
-    announce("cron can do the same with `trainctl prune`. A dry run says why each stays.", "prune --dry-run")?;
+    announce(
+        "cron can do the same with `trainctl prune`. A dry run says why each checkpoint is kept.",
+        "prune --dry-run",
+    )?;
     prune::run(demo, &prune::Args::dry_run())?;
     announce("What happened, from the run's journal.", "events")?;
     events::run(demo, &events::Args::default())

@@ -140,7 +140,8 @@ fn warnings(view: &View) -> Vec<String> {
         warnings.push(warning);
     }
     if view.log_is_full {
-        warnings.push("the disk of the job's log is full, so the job may be past this step; make room".to_owned());
+        warnings
+            .push("the disk of the job's log is full, so the job may be past this step; free some space".to_owned());
     }
     if view.is_remembered {
         warnings.push("the run's folder cannot be read, so this is what the supervisor last saw".to_owned());

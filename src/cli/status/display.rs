@@ -59,7 +59,7 @@ impl Status {
         let rows = [
             ("outage", self.outage_text(), Tone::Bad),
             ("preparing", self.preparing.clone(), Tone::Plain),
-            ("queue", self.queued.then(|| "the scheduler has yet to start it".to_owned()), Tone::Plain),
+            ("queue", self.queued.then(|| "waiting for the scheduler to start the job".to_owned()), Tone::Plain),
             ("step", self.step_text(), Tone::Plain),
             ("loss", self.loss.map(|loss| format!("{loss:.4}")), Tone::Plain),
             ("throughput", self.throughput_text(), Tone::Plain),
@@ -98,7 +98,7 @@ impl Status {
 
     fn outage_text(&self) -> Option<String> {
         let status = self.outage.as_ref()?;
-        Some(format!("{}; noticed {}, and waited for", status.outage, ago(status.since)))
+        Some(format!("{}; noticed {}; trainctl is waiting for it", status.outage, ago(status.since)))
     }
 
     fn step_text(&self) -> Option<String> {

@@ -90,7 +90,7 @@ pub fn draw(frame: &mut Frame, dashboard: &Dashboard, page: Page) {
     let Some(run) = &dashboard.run else {
         let placeholder = match &dashboard.error {
             Some((message, _)) => styled(message, Tone::Bad),
-            None => "Looking...".into(),
+            None => "Loading...".into(),
         };
         frame.render_widget(placeholder, head);
         return;

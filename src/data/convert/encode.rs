@@ -24,7 +24,7 @@ impl EncodedBatch {
         if let Some(why) = &self.first_bad_row
             && !options.skip_bad_rows
         {
-            anyhow::bail!("{why}. Mend it, or skip and count such rows with {}", options.skip_option);
+            anyhow::bail!("{why}. Fix that row, or skip and count such rows with {}", options.skip_option);
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ fn encode_document(column: &str, cell: &Cell<'_>, options: &ConvertOptions<'_>) 
 
 fn explain_wrong_type(column: &str, cell: &Cell<'_>) -> String {
     match cell {
-        Cell::Missing => format!("it has no `{column}`"),
+        Cell::Missing => format!("the row has no `{column}` field"),
         Cell::Null => format!("`{column}` is null"),
         Cell::Other(what) => format!("`{column}` is {what}"),
         Cell::Number(_) => format!("`{column}` is a number"),

@@ -100,7 +100,7 @@ impl OrderedWriter {
                 && self.writers.len() > MAX_CATEGORIES
             {
                 bail!(
-                    "`{column}` has over {MAX_CATEGORIES} values in {}; name a column of categories",
+                    "`{column}` has over {MAX_CATEGORIES} values in {}; choose a column that holds a few category names",
                     conversion.files[file].display()
                 );
             }
@@ -132,5 +132,5 @@ impl OrderedWriter {
 }
 
 fn cannot_write(options: &ConvertOptions<'_>) -> String {
-    format!("cannot write to {}; check its room and its permissions", options.staging.display())
+    format!("cannot write to {}; check its free space and its permissions", options.staging.display())
 }

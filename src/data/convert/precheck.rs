@@ -54,7 +54,9 @@ pub fn precheck(conversions: &[Conversion], options: &ConvertOptions<'_>, sampli
     if needed > free {
         let [needed, free] = [needed, free].map(ByteSize);
         let place = options.staging.display();
-        bail!("the tokens will take about {needed}, and {place} has {free} free; make room, or write them elsewhere");
+        bail!(
+            "the tokens will take about {needed}, and {place} has {free} free; free some space, or write them elsewhere"
+        );
     }
     Ok(total)
 }

@@ -141,7 +141,7 @@ pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<Fetch
     let count = results.iter().filter(|result| result.is_err()).count();
     let all = results.len();
     let local_files = results.into_iter().collect::<Result<Vec<DownloadedFile>>>().with_context(|| {
-        format!("{count} of {all} files did not arrive, and the same command goes on from here. The first")
+        format!("{count} of {all} files did not arrive, and running the same command again resumes the download. The first error")
     })?;
 
     let sizes = remote_files.iter().zip(&local_files).map(|(remote, local)| (remote.path.clone(), local.size));
@@ -159,7 +159,7 @@ fn check_free_space(output: &Path, missing_bytes: u64) -> Result<()> {
         && free < missing_bytes
     {
         bail!(
-            "{} are left to fetch, and {} has {} free; make room, or take fewer shards",
+            "{} are left to fetch, and {} has {} free; free some space, or download fewer shards",
             ByteSize(missing_bytes),
             output.display(),
             ByteSize(free)

@@ -26,7 +26,7 @@ pub fn remote_files(download: &DownloadConfig, client: &Client<'_>) -> Result<Ve
     };
     let mut seen = HashSet::new();
     for RemoteFile { path, .. } in &files {
-        ensure!(stays_inside(path), "`{}` is no name for a file; the address must end in one", path.display());
+        ensure!(stays_inside(path), "`{}` is not a valid file name; the URL must end in a file name", path.display());
         ensure!(seen.insert(path), "two files are both named {}; download them to two folders", path.display());
     }
     ensure!(!files.is_empty(), "no file is in that range of shards, which counts from 0");
@@ -43,7 +43,7 @@ fn expand_numbers(pattern: &str, shards: Option<&ShardRanges>) -> Result<Vec<Str
     let Some(found) = range.captures(pattern) else {
         ensure!(
             shards.is_none(),
-            "there is no number in the address for the shards; write it like c4.{{00000..01023}}.json.gz"
+            "shards were given, but the URL has no number to fill in; write it like c4.{{00000..01023}}.json.gz"
         );
         return Ok(vec![pattern.to_owned()]);
     };
@@ -150,8 +150,8 @@ impl HubDataset<'_> {
         loop {
             let (page, link) =
                 self.client.get_page(&url).with_context(|| format!("cannot list the files of {}", self.repo))?;
-            let page: Vec<HubEntry> =
-                serde_json::from_slice(&page).context("the answer is no list of files; check HF_ENDPOINT")?;
+            let page: Vec<HubEntry> = serde_json::from_slice(&page)
+                .context("the server's response is not a list of files; check HF_ENDPOINT")?;
             entries.extend(page);
             // Only the query of the next page's link is used, because a mirror passes on links to the hub itself.
             let next = link

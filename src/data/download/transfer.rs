@@ -97,7 +97,7 @@ impl<'a> Client<'a> {
         let hub = match Url::parse(&endpoint) {
             Ok(url) if url.has_host() => url,
             _ if download.repo.is_none() => Url::parse(DEFAULT_HUB)?,
-            _ => bail!("HF_ENDPOINT is not an address; write it with its https://"),
+            _ => bail!("HF_ENDPOINT is not a valid URL; include the https://"),
         };
         let http = crate::sys::http::client(READ_TIMEOUT, |builder| builder)?;
         Ok(Self { http, hub, token: variable("HF_TOKEN"), sink })
@@ -259,12 +259,12 @@ impl<'a> Client<'a> {
             if size > expected {
                 part.set_len(0)?;
             }
-            return Err(transient(format_args!("{size} bytes arrived, where it has {expected}")));
+            return Err(transient(format_args!("{size} bytes arrived, but the file has {expected}")));
         }
         part.sync_all()?;
         if part.metadata()?.len() != size {
             part.set_len(0)?;
-            return Err(transient("something else has written to it"));
+            return Err(transient("another process has written to the partial file"));
         }
         Ok(size)
     }

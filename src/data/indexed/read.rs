@@ -232,15 +232,15 @@ fn read_header(idx: &File, prefix: &Path) -> Result<Header> {
     ensure!(size >= HEADER_BYTES, "its .idx has only {size} bytes");
     pages::read_gently(idx, &mut header, 0)?;
     if header == [0; 34] && !mounts::is_local(&user_paths::real(prefix)) {
-        let why = "it reads as zeros; check its mount, and if that is sound, copy or convert it anew";
+        let why = "it reads as zeros; check its mount, and if the mount is healthy, copy or convert the dataset again";
         bail!(Unknown::implausible(&user_paths::real(&file_of(prefix, "idx")), why));
     }
     ensure!(!header.starts_with(b"TNTIDX"), "it is in the old `lazy` or `cached` format, not `mmap`");
-    ensure!(header.starts_with(MAGIC), "its .idx does not begin as Megatron's do");
+    ensure!(header.starts_with(MAGIC), "its .idx does not start with Megatron's header");
     let number = |at: usize| u64::from_le_bytes(std::array::from_fn(|index| header[at + index]));
     ensure!(number(9) == VERSION, "its .idx is of version {}, not {VERSION}", number(9));
     let dtype = Dtype::ALL.into_iter().find(|dtype| dtype.code == header[17]);
-    let dtype = dtype.with_context(|| format!("its type, {}, is not one of whole numbers", header[17]))?;
+    let dtype = dtype.with_context(|| format!("its dtype code, {}, is not an integer type", header[17]))?;
     let sequences = number(18);
     let bounds = number(26);
     let expected = u128::from(HEADER_BYTES) + 12 * u128::from(sequences) + 8 * u128::from(bounds);

@@ -34,7 +34,7 @@ impl Documents {
         let lengths =
             sequences.iter().map(|ids| i32::try_from(ids.len()).map_err(too_long)).collect::<Result<Vec<_>, _>>()?;
         if dtype == Dtype::U16 && sequences.iter().flatten().max().is_some_and(|id| *id > u16::MAX.into()) {
-            return Err("the tokenizer gave an id that is beyond its own size".to_owned());
+            return Err("the tokenizer produced an id outside its own vocabulary".to_owned());
         }
         self.sequences.push(u32::try_from(sequences.len()).map_err(too_long)?);
         self.lengths.extend(lengths.iter().flat_map(|length| length.to_le_bytes()));

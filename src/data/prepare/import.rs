@@ -45,7 +45,7 @@ impl DataPlan<'_> {
             if listed.prefix.starts_with('/')
                 && let Some(other) = absolute_paths.insert(prefix.clone(), &listed.prefix)
             {
-                bail!("{other} and {} both come to {}; correct the paths", listed.prefix, prefix.display());
+                bail!("{other} and {} both resolve to {}; correct the paths", listed.prefix, prefix.display());
             }
             if !self.indexed.iter().any(|entry| entry.prefix == prefix) {
                 if kind == ListKind::CategoryStats {

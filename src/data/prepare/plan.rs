@@ -141,7 +141,7 @@ impl<'a> DataPlan<'a> {
             if let Some(folder) = holder
                 && user_paths::exists(&file)?
             {
-                let why = format!("it is listed as empty, and holds {}", file.display());
+                let why = format!("it is listed as empty, although {} exists", file.display());
                 bail!(Unknown::implausible(&user_paths::real(folder), &why));
             }
         }
@@ -188,7 +188,7 @@ impl<'a> DataPlan<'a> {
         if let Some(file) = left_out.first() {
             let count = text::count(left_out.len() as u64, "file");
             self.warnings
-                .push(format!("{count} left out, such as {}; a glob takes them, if they are data", file.display()));
+                .push(format!("{count} left out, such as {}; if they are data, name them with a glob", file.display()));
         }
         for file in files {
             let stamp = Stamp::of(&file)?;
@@ -243,7 +243,8 @@ impl<'a> DataPlan<'a> {
         }
         let duplicates = count_before - self.inputs.len() - self.indexed.len();
         if duplicates > 0 {
-            self.understood.push(format!("named twice, and used once: {}", text::count(duplicates as u64, "file")));
+            self.understood
+                .push(format!("named more than once, and used only once: {}", text::count(duplicates as u64, "file")));
         }
         Ok(())
     }

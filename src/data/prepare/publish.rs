@@ -48,14 +48,14 @@ impl DataPlan<'_> {
         let folder = self.usage_folder();
         let names = user_paths::names(&folder)?.unwrap_or_default();
         if names.is_empty() {
-            bail!(Unknown::implausible(&folder, "it lacks what was just written there"));
+            bail!(Unknown::implausible(&folder, "a file that was just written to this folder is missing"));
         }
         let mut in_use = HashSet::new();
         for name in names {
             let path = folder.join(name);
             let bytes = user_paths::text_bytes(&path)?.unwrap_or_default();
             if !bytes.starts_with(b"# ") || !bytes.ends_with(b"\n") {
-                bail!(Unknown::implausible(&path, "it is not whole; remove it if that lasts"));
+                bail!(Unknown::implausible(&path, "the file is incomplete; remove it if this error persists"));
             }
             in_use.extend(String::from_utf8_lossy(&bytes).lines().map(|line| self.data.output.join(line)));
         }

@@ -105,7 +105,7 @@ impl DataPlan<'_> {
         if part.is_none()
             && let Some(other) = others.first()
         {
-            sink.note(&format!("note: {} may be preparing this too, and its work is left alone", other.describe()));
+            sink.note(&format!("note: {} may be preparing the same data; its work is left alone", other.describe()));
         }
         let tokenizer = self.load_tokenizer()?;
         let options = self.convert_options(&tokenizer, staging.path())?;

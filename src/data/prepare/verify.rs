@@ -68,7 +68,9 @@ impl DataPlan<'_> {
         }
         if let Some(first) = miscounted.first() {
             let count = miscounted.len();
-            checked.warnings.push(format!("{first} ({count} in all differ); the datasets' own counts are used"));
+            checked.warnings.push(format!(
+                "{first} (datasets that differ from the list: {count}); the datasets' own counts are used"
+            ));
         }
         checked
     }
@@ -114,7 +116,7 @@ impl DataPlan<'_> {
         if is_imported || user_paths::has_failed(&error) {
             return error;
         }
-        anyhow!("{error:#}. Delete its .bin and .idx, and `trainctl prepare` makes them anew")
+        anyhow!("{error:#}. Delete its .bin and .idx, and `trainctl prepare` will create them again")
     }
 
     /// Assigns the weights, and returns the manifest with its warnings, or else every problem. Call it once nothing is

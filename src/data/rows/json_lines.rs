@@ -126,7 +126,7 @@ fn explain_invalid_json(line: &str, error: &serde_json::Error) -> String {
         return "its lines end in CR alone; save the file with LF or CRLF".to_owned();
     }
     if line.starts_with('[') || line == "{" {
-        return "it is not a whole JSON object. A file needs one on each line, as `jq -c '.[]'` makes of a list"
+        return "it is not a whole JSON object. The file needs one object on each line; `jq -c '.[]'` converts a JSON list to that form"
             .to_owned();
     }
     format!("it is not valid JSON: {}", error.to_string().replace("line 1 column", "byte"))
@@ -258,6 +258,6 @@ impl<'de> Visitor<'de> for CellVisitor {
                 _ => texts = None,
             }
         }
-        Ok(texts.map_or(Cell::Other("a list of something else than text"), Cell::Texts))
+        Ok(texts.map_or(Cell::Other("a list of values that are not all text"), Cell::Texts))
     }
 }

@@ -65,7 +65,7 @@ impl RowReader {
                 .extension()
                 .is_some_and(|kind| ["parquet", "gz", "zst", "zstd"].iter().any(|known| kind == *known));
             if file.read_at(&mut magic, 0)? == 0 && size == 0 && cannot_be_empty {
-                bail!("it is empty, as a failed copy is; fetch it again");
+                bail!("it is empty, probably after a failed copy; fetch it again");
             }
             Ok(match magic {
                 [b'P', b'A', b'R', b'1', ..] => Self::Parquet(Box::new(parquet::Reader::new(file, columns)?)),

@@ -46,7 +46,7 @@ pub struct Column {
 
 /// Turns a panic into an error, because the `parquet` crate panics on some damaged pages.
 fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    crate::sys::process::without_panic(work).unwrap_or_else(|| Err(anyhow!("its data makes no sense")))
+    crate::sys::process::without_panic(work).unwrap_or_else(|| Err(anyhow!("the Parquet reader crashed on its data")))
 }
 
 impl Reader {
@@ -112,7 +112,7 @@ fn find_column(schema: &SchemaDescriptor, name: &str) -> Result<usize> {
     let names: Vec<String> = schema.columns().iter().map(name_of).collect();
     let Some(index) = names.iter().position(|known| known == name) else {
         bail!(
-            "it has no column `{name}`; its columns are {}. A source with no categories takes one as {{ path = ..., category = ... }}",
+            "it has no column `{name}`; its columns are {}. To give a whole source one category, write it as {{ path = ..., category = ... }}",
             names.join(", ")
         );
     };
@@ -187,7 +187,7 @@ impl Column {
                 row_continues = more;
             }
             let texts = items.into_iter().map(|item| if let Cell::Text(text) = item { Some(text) } else { None });
-            texts.collect::<Option<_>>().map_or(Cell::Other("a list of something else than text"), Cell::Texts)
+            texts.collect::<Option<_>>().map_or(Cell::Other("a list of values that are not all text"), Cell::Texts)
         })
     }
 }

@@ -31,7 +31,8 @@ impl Framework for MegatronLm {
             )
         } else if declared.handler_flag == Some(false) {
             HandlerClaim::Never(
-                "the job has no --exit-signal-handler; add it, and give --exit-signal as stop.signal has it".to_owned(),
+                "the job has no --exit-signal-handler; add it, and set --exit-signal to the value of stop.signal"
+                    .to_owned(),
             )
         } else {
             megatron::configured_signal(declared).map_or(HandlerClaim::Unknown, HandlerClaim::Armed)

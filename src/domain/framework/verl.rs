@@ -89,7 +89,7 @@ impl Framework for Verl {
         for key in RETENTION_KEYS {
             if number(key) > Some(0) {
                 advice.push(format!(
-                    "trainer.{key} leaves half-deleted checkpoints, and minds no pin; use checkpoints.keep_last instead"
+                    "trainer.{key} leaves half-deleted checkpoints, and ignores pins; use checkpoints.keep_last instead"
                 ));
             }
         }
@@ -101,7 +101,10 @@ impl Framework for Verl {
             );
         }
         if string("resume_mode") == Some("disable") {
-            advice.push("the job would not resume, and be killed for that; pass trainer.resume_mode=auto".to_owned());
+            advice.push(
+                "the job would not resume, and trainctl would kill it for that; pass trainer.resume_mode=auto"
+                    .to_owned(),
+            );
         }
         advice
     }

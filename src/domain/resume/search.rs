@@ -47,7 +47,7 @@ pub fn objection(entry: &CatalogEntry, compared: &HashMap<PathBuf, Option<String
         Some(Exclusion::Unreadable) => Err(Need::Answer),
         _ if entry.facts.health == Health::Writing => Err(Need::Answer),
         Some(Exclusion::ModelAlone) => {
-            Ok(Some("it holds the model alone, which the job cannot resume from".to_owned()))
+            Ok(Some("it holds only the weights, which the job cannot resume from".to_owned()))
         }
         _ if entry.has_checksums => compared.get(&entry.found.path).cloned().ok_or(Need::Comparison),
         _ => Ok(entry.problem()),

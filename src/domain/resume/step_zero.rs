@@ -24,14 +24,14 @@ pub(super) fn refusal(evidence: &Evidence<'_>, rejected: &HashMap<&Path, String>
         let sign = match in_the_journal {
             Some(known) if known.path.parent() != Some(dir) => {
                 return Some(format!(
-                    "{} has no checkpoint, but this run saved {}. Set checkpoints.dir to that one's folder, or move the \
+                    "{} has no checkpoint, but this run saved {}. Set checkpoints.dir to that checkpoint's folder, or move the \
                      checkpoints here; `trainctl start --fresh` trains from step 0",
                     dir.display(),
                     known.path.display()
                 ));
             }
             Some(known) => format!("this run saved step {}", known.step),
-            None if is_tracked => "a tracker there names one".to_owned(),
+            None if is_tracked => "a tracker file there names one".to_owned(),
             None => return None,
         };
         return Some(format!(
@@ -68,7 +68,7 @@ pub(super) fn none_is_good(evidence: &Evidence<'_>, rejected: &HashMap<&Path, St
     let tried = newest_first.filter_map(|entry| Some((entry.found.step, rejected.get(&*entry.found.path)?)));
     let reasons: String = tried.take(MAX_LISTED).map(|(step, why)| format!("\n  step {step}: {why}")).collect();
     format!(
-        "{} has checkpoints, and none is good:{reasons}\nRestore one, choose a whole one with `trainctl rollback \
+        "{} has checkpoints, and none is good:{reasons}\nRestore one, choose a complete one with `trainctl rollback \
          --to STEP`, or run `trainctl start --fresh` to set them aside and train from step 0",
         evidence.dir.display()
     )

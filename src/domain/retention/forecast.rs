@@ -236,9 +236,9 @@ impl Forecast {
 
     fn write_saves_left(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(saves) = self.saves_left else {
-            write!(f, "with pruning, no end is in sight")?;
+            write!(f, "with pruning, it will not fill up")?;
             if self.outlook == Outlook::Low {
-                write!(f, ", but a stop's checkpoint would take the last of the room")?;
+                write!(f, ", but a stop's checkpoint would take the last of the free space")?;
             }
             return Ok(());
         };

@@ -117,7 +117,7 @@ fn protections(checkpoints: &[CheckpointFacts], bad_loss: Option<&BadLoss>) -> V
     all
 }
 
-/// The indices of up to three checkpoints, of which one is the last from before the loss went bad.
+/// The indices of up to three checkpoints, of which one is the last checkpoint from before the loss went bad.
 ///
 /// If the job logs only some steps, the loss went bad somewhere between two of them, so both ends of that gap get a
 /// checkpoint. A step's loss is computed from the weights before that step, so the step before the last good one gets

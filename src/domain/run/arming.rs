@@ -32,7 +32,7 @@ pub fn handler_status(job: &JobReport, policy: &config::StopConfig) -> HandlerSt
     let is_training = job.training_began();
     if is_training && let Some(client) = &job.behind {
         return HandlerStatus::CannotSave(format!(
-            "the job runs behind `{client}`, so trainctl cannot reach its ranks, \
+            "the job's command runs it through `{client}`, so trainctl cannot reach its ranks, \
              and `trainctl kill` ends only `{client}`. \
              To stop it with a save, run `trainctl kill`, `trainctl attach` and `trainctl graceful-stop`; \
              then put its image under [docker]"
@@ -70,7 +70,7 @@ fn why_not_armed(rank: &Rank, handler_claim: &HandlerClaim, signal: Signal) -> O
             HandlerClaim::Never(why) => Some(why.clone()),
             HandlerClaim::Unknown => Some(format!(
                 "without the probe, nothing shows that the job handles {signal}; if it does, pass --assume-armed, and \
-                 if a script of the job sets PYTHONPATH, have it keep the old value"
+                 if one of the job's scripts sets PYTHONPATH, make it keep the existing value"
             )),
         };
     };

@@ -136,7 +136,7 @@ pub fn for_cancelled_launch(run: &Run, kind: &StopKind, now: Timestamp) -> Recei
     receipt.steps_lost = Some(steps_lost);
     if steps_lost > 0 && *kind == StopKind::Graceful {
         receipt.outcome = StopOutcome::Lost;
-        receipt.detail = Some("the job had died already, and its restart is called off".to_owned());
+        receipt.detail = Some("the job had died already, and its restart was cancelled".to_owned());
     }
     receipt
 }

@@ -29,8 +29,8 @@ const MAX_INTERRUPTIONS: u32 = 10;
 const STATUS_RESUME_TO_DIAGNOSE: i32 = 16;
 /// Exit statuses that forbid a restart, each with the reason to report.
 const FATAL_STATUSES: [(i32, &str); 2] = [
-    (17, "status 17 is Megatron's verdict that its results are wrong"),
-    (93, "status 93 is ft_launcher's word not to restart"),
+    (17, "Megatron exited with status 17, which means that it found its results to be wrong"),
+    (93, "ft_launcher exited with status 93, which asks not to be restarted"),
 ];
 
 /// Completes an attempt's result with what follows from it: a restart, a reason to give up, or neither.
@@ -65,7 +65,7 @@ impl Recovery<'_> {
         if attempt.is_interrupted() && history.interruptions >= MAX_INTERRUPTIONS && !result.is_final() {
             let fix = "give the job time to reach a save, or have it save sooner";
             result.halted =
-                Some(format!("{MAX_INTERRUPTIONS} interruptions in a row brought no new checkpoint; {fix}"));
+                Some(format!("{MAX_INTERRUPTIONS} interruptions in a row produced no new checkpoint; {fix}"));
         }
         // What follows a stop, or a launch that is retried, does not count as a restart. See `Attempt::next_launch`.
         let may_have_misread = self.may_have_misread_tracker_files();
@@ -131,7 +131,7 @@ impl Recovery<'_> {
         } else if limit == 0 {
             Decision::GiveUp("restart.max_without_progress is 0".to_owned())
         } else {
-            Decision::GiveUp(format!("{} in a row brought no new checkpoint", text::count(limit.into(), "restart")))
+            Decision::GiveUp(format!("{} in a row produced no new checkpoint", text::count(limit.into(), "restart")))
         }
     }
 
@@ -284,7 +284,7 @@ impl Recovery<'_> {
     fn decide_after_repeated_failure(&self, failure: &Failure) -> Decision {
         if let Some(skipped) = self.history.skipped_checkpoint {
             let step = skipped.step;
-            return Decision::GiveUp(format!("it failed the same way from before step {step} too"));
+            return Decision::GiveUp(format!("it failed the same way when it resumed from before step {step} too"));
         }
         let cannot_load =
             self.retry_condition(failure) == Some(Condition::EarlierCheckpoint) && !self.this_attempt_has_stepped();

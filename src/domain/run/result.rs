@@ -190,10 +190,10 @@ impl ExitedAttempt<'_> {
             Some(finding) if finding.is_specific => finding,
             _ if exit.rebooted => {
                 let finding = Finding {
-                    remedy: "Look in the host's journal of the boot before.".to_owned(),
+                    remedy: "Check the host's system log from the previous boot (`journalctl -b -1`).".to_owned(),
                     ..FailureClass::Unknown.finding()
                 };
-                return Failure::new(finding, "the host went down under the job".to_owned(), step);
+                return Failure::new(finding, "the host went down while the job was running".to_owned(), step);
             }
             // SIGKILL leaves no message, so a vague error earlier in the log is not the cause.
             _ if exit.is_by_sigkill() => FailureClass::Sigkill.finding(),
@@ -244,7 +244,7 @@ pub fn wrong_start_advice(attempt: &Attempt, progress: &Progress) -> String {
     let began = progress.first_step.unwrap_or(0);
     let expected = match attempt.non_persistent.or(attempt.resumes_from) {
         Some(step) => format!("not from its checkpoint of step {step}"),
-        None => "from no checkpoint of this run's".to_owned(),
+        None => "although this run had no checkpoint to resume from".to_owned(),
     };
     if progress.declared.saves_non_persistent
         && Some(began) > attempt.resumes_from

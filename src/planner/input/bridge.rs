@@ -9,7 +9,7 @@ pub fn read(yaml: &Value) -> Result<ModelFile, String> {
     let fields = Fields(yaml.get("model").ok_or("`model` is missing, so it is not a checkpoint's run_config.yaml")?);
     if let Some((name, _)) = fields.find(&["hybrid_override_pattern", "hybrid_layer_pattern", "linear_attention_freq"])
     {
-        return Err(format!("by its {name}, it {NOT_A_TRANSFORMER}"));
+        return Err(format!("its {name} shows that the model {NOT_A_TRANSFORMER}"));
     }
     let layers = fields.number(&["num_layers"])?;
     let experts = fields.optional(&["num_moe_experts"])?;

@@ -20,7 +20,7 @@ pub fn read(json: &Value) -> Result<ModelFile, String> {
     if fields.0["layer_types"].as_array().is_some_and(|layers| layers.iter().any(is_unsupported))
         || fields.find(&["hybrid_override_pattern"]).is_some()
     {
-        return Err(format!("by its layer_types, it {NOT_A_TRANSFORMER}"));
+        return Err(format!("its layer_types show that the model {NOT_A_TRANSFORMER}"));
     }
     let is_like_gpt2 = LIKE_GPT2.contains(&model_type);
     let layers = fields.number(&["num_hidden_layers", "n_layer", "num_layers"])?;

@@ -63,7 +63,7 @@ pub fn read(mut json: Value, overrides: &[String]) -> Result<ModelFile, String> 
     let mut notes = Vec::new();
     if shape.optional(&["vocab_size"])?.is_none() {
         notes.push(format!(
-            "train.json has no vocabulary, so it is taken as {DEFAULT_VOCAB}; add vocab_size to {name} for another"
+            "train.json has no vocabulary, so it is taken as {DEFAULT_VOCAB}; add vocab_size to {name} to change that"
         ));
     }
     notes.push("these are trainctl's own predictions, and need not match msadvisor's".to_owned());
@@ -109,7 +109,7 @@ fn read_model(shape: Fields<'_>, hyperparameters: Fields<'_>) -> Result<Model, S
             let ratio = shape.find(&["expantion_ratio", "expansion_ratio"]).and_then(|(_, ratio)| as_float(ratio));
             ratio
                 .and_then(|ratio| round_to_count(ratio * hidden as f64))
-                .ok_or("expantion_ratio is missing, or no size")?
+                .ok_or("expantion_ratio is missing, or is not a valid number")?
         }
     };
     let mut model = Model {
@@ -127,7 +127,7 @@ fn read_model(shape: Fields<'_>, hyperparameters: Fields<'_>) -> Result<Model, S
     if experts.is_some() {
         // `capacity_factor` is taken as the number of experts that a token uses.
         let top_k = as_float(&shape.0["capacity_factor"]).and_then(|factor| round_to_count(factor.ceil()));
-        model.top_k = Some(top_k.ok_or("capacity_factor is missing, or no size")?);
+        model.top_k = Some(top_k.ok_or("capacity_factor is missing, or is not a valid number")?);
         // `mix_layer` is taken to mean experts in every other layer.
         if hyperparameters.flag(&["mix_layer"]) == Some(true) {
             model.moe_layers = Some(layers.div_ceil(2));

@@ -62,7 +62,7 @@ fn check_passed_to_job(config: &Config, data: &DataConfig, findings: &mut Findin
     let gets_training_data = config.mentions(BLEND);
     if !gets_training_data {
         findings.warnings.push(format!(
-            "the job is not handed the data; unless its script finds it by itself, pass {BLEND_PER_SPLIT} or {BLEND}"
+            "the data is not passed to the job; unless its script finds it by itself, pass {BLEND_PER_SPLIT} or {BLEND}"
         ));
     }
     let is_named = |path: &Path| config.mentions(&path.strip_prefix(&config.workdir).unwrap_or(path).to_string_lossy());
@@ -70,7 +70,7 @@ fn check_passed_to_job(config: &Config, data: &DataConfig, findings: &mut Findin
         return;
     }
     let finding =
-        format!("data.validation is never handed to the job; pass {BLEND_PER_SPLIT}, {BLEND_FILE} or {VALIDATION}");
+        format!("data.validation is never passed to the job; pass {BLEND_PER_SPLIT}, {BLEND_FILE} or {VALIDATION}");
     if gets_training_data {
         // The job would silently validate on a slice of the training data.
         findings.problems.push(finding);
@@ -148,7 +148,7 @@ pub fn mismatch(dataset: &Dataset, tokenizer: &Tokenizer, eod: Option<u32>) -> O
         return certain(format!("{name} holds {dtype}, too narrow for a tokenizer of {size} tokens; {fix}"));
     }
     if !survives_round_trip(&documents, tokenizer)? {
-        return likely(format!("{name} looks like another tokenizer's: its text encodes to other ids; {fix}"));
+        return likely(format!("{name} seems to come from another tokenizer: its text encodes to other ids; {fix}"));
     }
     if let Some(eod) = eod
         && !documents.is_empty()

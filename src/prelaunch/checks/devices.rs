@@ -60,7 +60,7 @@ impl Node<'_> {
     pub fn describe(&self) -> String {
         let config = &self.snapshot.config;
         if has_none_to_check(config) {
-            return "trainctl sees none of the job's.".to_owned();
+            return "The job has no devices that trainctl can check.".to_owned();
         }
         let Terms { tool, report_arguments, .. } = accelerator::of(config).terms();
         match self.run_tool(report_arguments) {

@@ -73,7 +73,7 @@ pub fn check(config: &Config, findings: &mut Findings) -> bool {
             let key = folder.key;
             findings.problems.push(format!(
                 "cannot {what} in {place}: {error}. \
-                 A run needs that; mend the mount, or move {key} to another file system"
+                 A run needs that; fix the mount, or move {key} to another file system"
             ));
             if folder.holds_programs {
                 can_run_tasks = false;
@@ -169,7 +169,7 @@ fn require(condition: bool, otherwise: &str) -> io::Result<()> {
 fn limitations(trial_dir: &Path) -> Vec<String> {
     let mut limitations = Vec::new();
     if let Err(error) = disk::free(trial_dir) {
-        limitations.push(format!("does not tell its free room ({error}), so nothing warns before it is full"));
+        limitations.push(format!("does not report its free space ({error}), so nothing warns before it is full"));
     }
     if let Ok(file) = File::create(trial_dir.join("lock"))
         && let Err(TryLockError::Error(error)) = file.try_lock()

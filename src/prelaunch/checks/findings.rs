@@ -34,7 +34,7 @@ impl Findings {
         match self.problems.as_slice() {
             [] => Ok(()),
             [problem] => bail!("{problem}"),
-            problems => bail!("{} things stand in the way:\n- {}", problems.len(), problems.join("\n- ")),
+            problems => bail!("{} problems were found:\n- {}", problems.len(), problems.join("\n- ")),
         }
     }
 }

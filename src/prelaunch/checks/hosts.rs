@@ -49,7 +49,7 @@ pub fn choose(settings: &DockerConfig, excluded: &[String], check: impl Fn(&Host
     warnings.extend(problems);
     for (listed, used) in settings.hosts.iter().zip(&hosts) {
         if listed != used {
-            warnings.push(format!("the spare {} stands in for {}", used.name, listed.name));
+            warnings.push(format!("the spare {} replaces {}", used.name, listed.name));
         }
     }
     HostChoice { hosts: Ok(hosts), warnings }

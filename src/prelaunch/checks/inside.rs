@@ -189,7 +189,7 @@ impl<'a> InsideCheck<'a> {
         let user = if self.config.docker.is_some() { "; docker.user = \"self\" runs it as you" } else { "" };
         for why in output.texts("unwritable") {
             findings.problems.push(format!(
-                "the job cannot write to {}: {why}. Check its owner, its mount and its room{user}",
+                "the job cannot write to {}: {why}. Check its owner, its mount and its free space{user}",
                 self.checkpoints.display()
             ));
         }
@@ -229,7 +229,7 @@ impl<'a> InsideCheck<'a> {
             let folder = self.checkpoints.display();
             findings
                 .problems
-                .push(format!("its {folder} is not this machine's; put checkpoints.dir on a shared file system"));
+                .push(format!("the node's {folder} is not the same folder as this machine's; put checkpoints.dir on a shared file system"));
         }
     }
 
@@ -288,6 +288,6 @@ fn unmounted_hf_cache(snapshot: &Snapshot) -> Option<String> {
         return None;
     }
     Some(format!(
-        "{name} is {cache}, which is on no mount, so the cache would go with its container; add it to docker.mounts"
+        "{name} is {cache}, which is not on a mount, so the cache would be deleted with its container; add it to docker.mounts"
     ))
 }

@@ -22,7 +22,7 @@ pub fn find_other_jobs(store: &Store, config: &Config) -> Vec<String> {
     for job in attached::candidates() {
         if job.matches(&clues) || job.may_use(&clues) {
             problems.push(format!(
-                "a training job that trainctl did not launch ({job}) has this folder, and may write the same \
+                "a training job that trainctl did not launch ({job}) uses this folder, and may write the same \
                  checkpoints. Take it over with `{}` and `trainctl graceful-stop`, or pass --ignore-other-jobs",
                 job.attach_command()
             ));
@@ -87,5 +87,8 @@ pub fn retire_stale_active_file(store: &Store, config: &Config) -> Option<String
             Err(error) => error.to_string(),
         }
     };
-    Some(format!("{} is another launcher's, and does not describe this run. It stays: {why}", path.display()))
+    Some(format!(
+        "{} belongs to another launcher, and does not describe this run. It is left in place: {why}",
+        path.display()
+    ))
 }

@@ -51,7 +51,7 @@ fn check_layout(config: &Config, table: &PlanConfig, findings: &mut Findings) ->
     let is_fully_known = table.layout.is_some()
         || [TENSOR_PARALLEL, PIPELINE_PARALLEL, CONTEXT_PARALLEL].iter().all(|name| setting(config, name).is_some());
     for (rule, why) in &broken_rules {
-        let finding = format!("the layout cannot divide: {why}; `trainctl plan` finds one that does");
+        let finding = format!("the layout is not valid: {why}; `trainctl plan` finds one that is");
         if is_fully_known || *rule == Rule::Shape {
             findings.problems.push(finding);
         } else {

@@ -100,7 +100,7 @@ fn parse_chip(first_row: &[&str], second_row: &[&str], process_table: &str) -> O
     let used_mebibytes = numbers(usage.rsplit_once('/')?.0).last()?;
     let processes = data_rows(process_table).filter(|row| numbers(row[0]).eq([card, chip]));
     let pids: Vec<u32> = processes.filter_map(|row| row.get(1)?.parse().ok()).collect();
-    let health_message = format!("has the health {health}; see `npu-smi info -t health -i {card} -c {chip}`");
+    let health_message = format!("reports its health as {health}; see `npu-smi info -t health -i {card} -c {chip}`");
     Some(Device {
         // Only a card with several chips gives each chip an id of its own.
         index: chip_numbers.next().unwrap_or(card).to_string(),

@@ -103,7 +103,8 @@ pub fn ask_here(tool: &str, arguments: &[&str]) -> Result<String, Silence> {
         ErrorKind::NotFound | ErrorKind::PermissionDenied => Silence::NoProgram,
         _ => Silence::Failed(format!("cannot be run: {error}")),
     };
-    let file = tempfile::tempfile().map_err(|error| Silence::Failed(format!("has no file to answer in: {error}")))?;
+    let file = tempfile::tempfile()
+        .map_err(|error| Silence::Failed(format!("cannot be run without a temporary file for its output: {error}")))?;
     let mut command = Command::new(tool);
     command.args(arguments).stdin(Stdio::null());
     command.stdout(file.try_clone().map_err(cannot_run)?).stderr(file.try_clone().map_err(cannot_run)?);
@@ -114,7 +115,7 @@ pub fn ask_here(tool: &str, arguments: &[&str]) -> Result<String, Silence> {
     let output = child::said_in(file).map_err(cannot_run)?;
     if !status.success() {
         let first_line = output.lines().find(|line| !line.trim().is_empty());
-        return Err(Silence::Failed(format!("fails: {}", first_line.unwrap_or("with no word"))));
+        return Err(Silence::Failed(format!("fails: {}", first_line.unwrap_or("it printed nothing"))));
     }
     Ok(output)
 }

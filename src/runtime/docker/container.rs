@@ -66,7 +66,7 @@ impl OwnContainer {
                 let Some(dropped) = spec.drop_refused_ulimit(&message) else { return Err(spec.with_advice(error)) };
                 self.node.folder().warn(&format!(
                     "the host refuses the default ulimit {dropped}, so the job runs without it. InfiniBand needs \
-                     memlock: raise the limit of Docker's service, or give the host's in docker.ulimits"
+                     memlock: raise the limit of Docker's service, or set the host's limit in docker.ulimits"
                 ))?;
             }
             engine.remove(&self.name)?;

@@ -104,6 +104,6 @@ fn a_stop_does_not_wait_for_a_checkpoint_to_be_read() {
     let start = project.spawn("start -- --steps=60");
     project.until_event("verifying", 1);
     assert_eq!(project.ok("graceful-stop --json").json()["outcome"], "nothing_to_save");
-    start.finish().exits(1).says("a stop called the launch off");
+    start.finish().exits(1).says("a stop cancelled the launch");
     assert_eq!((project.lines("launches").len(), project.steps_on_disk().len()), (1, 5));
 }

@@ -90,7 +90,7 @@ fn what_cannot_arrive_is_named_and_the_rest_is_kept() {
     assert_has(&project, "out", &["0", "2"]);
     download("gated").says("HF_TOKEN");
     assert!(!download("down?signature=hunter2").says("6 times in a row").stderr.contains("hunter2"));
-    download("%2e%2e%2fescape").says("no name for a file");
+    download("%2e%2e%2fescape").says("not a valid file name");
     for other in [[body("0"), body("0")].concat(), body("2"), body("2")[..99].to_vec()] {
         project.write("out/0", other);
         download("0").says("move it away");
@@ -128,7 +128,7 @@ fn a_datasets_files_are_listed_and_only_the_hub_gets_the_token() {
     assert_has(&project, "out", &["en/07.gz", "en/1.gz", "en/2.gz"]);
     assert!(store.requests().iter().all(|request| request.path.starts_with("/datasets/a/b/resolve/main/en/")
         && request.header("authorization").is_none()));
-    project.run("data download a/b -o out").exits(1).says("no name for a file");
+    project.run("data download a/b -o out").exits(1).says("not a valid file name");
     project.run("data download a/b --include zh/* -o out").exits(1).says("listed with 9001 bytes and served with 9000");
     assert!(!project.exists("out/zh/short"));
 }

@@ -124,7 +124,7 @@ fn machines_share_the_work_and_the_last_writes_the_manifest() {
 fn a_fault_in_the_data_publishes_no_manifest() {
     let project = with_data(Process);
     project.write("corpus/c.jsonl", "{\"text\": \"a\", \"category\": \"web\"}\n{\"text\": \"b\"}");
-    project.run("prepare").exits(1).says("c.jsonl, line 2: it has no `category`").says("data.skip_bad_rows");
+    project.run("prepare").exits(1).says("c.jsonl, line 2: the row has no `category` field").says("data.skip_bad_rows");
     project.set("data.skip_bad_rows = true");
     project.run("prepare --set data.mix.cod=1").exits(1).says("Did you mean `code`?");
     assert!(!project.exists("prepared/manifest.json"));

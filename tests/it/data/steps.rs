@@ -94,7 +94,7 @@ fn kill_ends_a_step_whose_trainctl_was_killed() {
     let start = project.spawn("start");
     eventually("the step", || project.exists("began").then_some(()));
     drop(start);
-    project.run("kill").says("ended a step");
+    project.run("kill").says("ended a preparation command");
     project.until_at_rest();
 }
 

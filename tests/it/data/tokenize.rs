@@ -95,7 +95,7 @@ fn a_bad_row_is_named_and_nothing_is_published_unless_it_may_be_skipped() {
     let cases: [(&[u8], &str); 7] = [
         (br#"{"text": "cut"#, "it is not valid JSON"),
         (br#"{"text": null}"#, "`text` is null"),
-        (br#"{"content": "a"}"#, "it has no `text`"),
+        (br#"{"content": "a"}"#, "the row has no `text` field"),
         (br#"{"text": 5}"#, "`text` is a number"),
         (br#"{"text": "\ud800"}"#, "it is not valid JSON"),
         (b"{\"text\": \"\xd1\xb5\xc1\xb7\"}", "it is not UTF-8"),

@@ -97,7 +97,7 @@ fn fuse_that_lacks_what_a_run_can_do_without_passes_the_check() {
     let project = Project::scripted_on(Process, OnMount::Checkpoints, Habits::Plain, &[]);
     project.mount().set(&["flock ENOLCK *", "statfs EIO *", "link,symlink,mknod EPERM *", "rename_flags EINVAL *"]);
     let warnings = findings(&project.ok("check --json").json(), "warnings").concat();
-    assert!(warnings.contains("has no locks") && warnings.contains("does not tell its free room"), "{warnings}");
+    assert!(warnings.contains("has no locks") && warnings.contains("does not report its free space"), "{warnings}");
     let project = Project::scripted_on(Process, OnMount::Everything, Habits::BeeGfs, &[]);
     assert!(!project.ok("check").stdout.contains("file system"));
 }

@@ -30,7 +30,7 @@ fn in_tmux_and_chromium_as_root_a_run_with_a_crash_is_seen_whole() {
     let page = project.in_chromium("report.html", "--dump-dom");
     for part in [
         "bridge: finished (attempt 2)",
-        "Tokens a second",
+        "Tokens per second",
         "sigkill",
         "would lose least",
         "<polyline",

@@ -91,7 +91,7 @@ fn a_stop_gives_up_on_a_launch_that_hangs_and_stays_in_force() {
 #[test]
 fn restarts_that_get_nowhere_back_off_and_end() {
     let project = unattended(Process, &["--fail-at=3"]);
-    project.run("start --foreground").exits(4).says("3 restarts in a row brought no new checkpoint");
+    project.run("start --foreground").exits(4).says("3 restarts in a row produced no new checkpoint");
     project.ok("explain").says("halted    3 restarts in a row");
     let waits: Vec<Value> =
         project.events("ended").iter().map(|ended| ended["end"]["restart"]["after"].clone()).collect();
@@ -104,7 +104,7 @@ fn restarts_that_get_nowhere_back_off_and_end() {
 #[test]
 fn the_same_failure_twice_tries_the_checkpoint_before_and_then_halts() {
     let project = unattended(Process, &["--fail-at=23"]);
-    project.run("start --foreground").exits(4).says("failed the same way from before step 20 too");
+    project.run("start --foreground").exits(4).says("failed the same way when it resumed from before step 20 too");
     assert_eq!(project.lines("launches"), ["0", "20", "10"]);
     assert_eq!((project.steps_on_disk(), project.steps_set_aside()), (vec![10, 20], vec![20]));
 }

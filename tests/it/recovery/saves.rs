@@ -28,7 +28,7 @@ fn a_save_that_is_not_made_is_overdue_until_the_next() {
     let project = unattended(Process, &["--save-interval=1000", "--quick-steps=990", "--no-saves", "1000", "1001"]);
     project.start_training();
     let told = project.until_event("save_went_bad", 1);
-    assert_eq!(told["why"], "the save of step 1000 is overdue: nothing of it is in the checkpoint folder");
+    assert_eq!(told["why"], "the save of step 1000 is overdue: none of its files is in the checkpoint folder");
     project.ok("status").says("The run has no good checkpoint");
     project.write("save-once", "");
     project.until("the warning's end", |status| status["warnings"] == serde_json::json!([]));

@@ -20,12 +20,19 @@ pub struct StopState {
     pub baseline_due: bool,
     /// The baseline when the signal was sent. This is `None` if the shim sent the signal on its own.
     pub at_signal: Option<Baseline>,
-    /// The stop signal may have been sent.
-    pub signalling: bool,
-    /// The shim has confirmed that it delivered the stop signal. This implies `signalling`.
-    signalled: bool,
+    signal: SignalState,
     /// If the stop has decided to kill the job, the reason.
     pub ending: Option<KillReason>,
+}
+
+/// How far the stop signal has got on its way to the job.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+enum SignalState {
+    NotSent,
+    /// The supervisor has decided to send the signal, and the job may already have got it.
+    Sending,
+    /// The shim has confirmed that it delivered the signal.
+    Delivered,
 }
 
 impl StopState {
@@ -38,8 +45,7 @@ impl StopState {
             baseline: None,
             baseline_due: true,
             at_signal: None,
-            signalling: false,
-            signalled: false,
+            signal: SignalState::NotSent,
             ending: None,
         }
     }
@@ -74,12 +80,12 @@ impl StopState {
 
     /// Whether the job may have got the stop signal, even if the shim has not confirmed it.
     pub fn may_have_signalled(&self) -> bool {
-        self.signalling
+        self.signal != SignalState::NotSent
     }
 
     /// Whether the shim has confirmed that it delivered the stop signal.
     pub fn has_signalled(&self) -> bool {
-        self.signalled
+        self.signal == SignalState::Delivered
     }
 
     /// The baseline, if it was taken after the latest request.
@@ -100,14 +106,13 @@ impl StopState {
                 self.baseline_due = false;
             }
             Record::Signalling { .. } => {
-                self.signalling = true;
+                if self.signal == SignalState::NotSent {
+                    self.signal = SignalState::Sending;
+                }
                 self.ending = None;
                 self.at_signal = self.baseline.clone();
             }
-            Record::Signalled => {
-                self.signalling = true;
-                self.signalled = true;
-            }
+            Record::Signalled => self.signal = SignalState::Delivered,
             Record::Ending { why, .. } => self.ending = Some(*why),
             Record::StopTimedOut { request, withdrawn: true, .. } => {
                 self.requests.retain(|known| known.request != *request);

@@ -116,7 +116,7 @@ fn wrong_folder_warning(report: &CheckpointReport, job: Option<&JobReport>) -> O
         && let Some(dir) = &job.progress.declared.save_dir
     {
         // The job names a folder that has no path on the host.
-        (dir.clone(), "and that is on no mount, so its checkpoints VANISH WITH ITS CONTAINER")
+        (dir.clone(), "and that folder is not mounted from the host, so its checkpoints VANISH WITH ITS CONTAINER")
     } else {
         return None;
     };

@@ -34,31 +34,36 @@ impl Record {
     pub fn headline(&self) -> Option<String> {
         Some(match self {
             Self::Stalled { why, .. } => why.clone(),
-            Self::ProgressResumed => "the job makes progress again".to_owned(),
+            Self::ProgressResumed => "the job is making progress again".to_owned(),
             Self::SlowedDown { usual_seconds, seconds } => {
-                format!("steps take {seconds:.2}s, where they took {usual_seconds:.2}s")
+                format!("steps now take {seconds:.2}s, up from {usual_seconds:.2}s")
             }
             Self::LossWentBad { fault, values } => {
                 let sequel = match fault {
-                    TrainingFault::Nan { .. } => "The job is left alone; `trainctl restart` resumes from before that",
-                    _ => "Checkpoints are suspect until it recovers",
+                    TrainingFault::Nan { .. } => {
+                        "The job was left running; `trainctl restart` resumes from a checkpoint before that step"
+                    }
+                    _ => "New checkpoints are marked as suspect until the loss recovers",
                 };
                 format!("{}. {sequel}", fault.with_values(*values))
             }
             Self::SaveWentBad(bad) => bad.to_string(),
             Self::LossRecovered => "the loss has recovered".to_owned(),
             Self::KillDecided(KillDecision { why, .. }) => format!("killing the job: {why}"),
-            Self::EndingNodes { .. } => "killing the job on the other nodes".to_owned(),
-            Self::OutageBegan(outage) => format!("{outage}. The run waits for it"),
+            Self::EndingNodes { .. } => "killing the job on the remaining nodes".to_owned(),
+            Self::OutageBegan(outage) => format!("{outage}. The run is waiting for it to come back"),
             Self::OutageEnded { mount, seconds } => {
                 let lasted = text::span(Duration::try_from_secs_f64(*seconds).unwrap_or_default());
                 format!("the mount {} is back after {lasted}", mount.display())
             }
-            Self::PutBack { .. } => "put back what was set aside, since going back did not help".to_owned(),
-            Self::StopScheduled { by, time: Some(time) } => format!("{by} scheduled a stop to be over by {time:.0}"),
-            Self::StopScheduled { by, time: None } => format!("{by} called off the scheduled stop"),
+            Self::PutBack { .. } => {
+                "restored the checkpoints that were set aside, because resuming from an earlier one did not help"
+                    .to_owned()
+            }
+            Self::StopScheduled { by, time: Some(time) } => format!("{by} scheduled the run to stop by {time:.0}"),
+            Self::StopScheduled { by, time: None } => format!("{by} cancelled the scheduled stop"),
             Self::StartRequested { by, spec, .. } => format!("{by} started {}", spec.name),
-            Self::LaunchCancelled { by } => format!("{by} called off the launch that was due"),
+            Self::LaunchCancelled { by } => format!("{by} cancelled the pending launch"),
             Self::Launched { attempt, resumes_from, non_persistent } => {
                 match non_persistent.as_ref().or(resumes_from.as_ref()) {
                     Some(checkpoint) => format!("attempt {attempt} launched, to resume from step {}", checkpoint.step),
@@ -74,7 +79,7 @@ impl Record {
             }
             Self::TrackersRepaired { step, problem } => {
                 let problem = problem.as_ref().map(|problem| format!(" ({problem})")).unwrap_or_default();
-                format!("pointed the trackers at step {step}, the newest good checkpoint{problem}")
+                format!("pointed the tracker files at step {step}, the newest good checkpoint{problem}")
             }
             Self::ChecksumsRecorded { step } => format!("recorded the checksums of step {step}"),
             Self::Pruned { steps, bytes } => format!("pruned {} ({})", text::steps(steps), ByteSize(*bytes)),
@@ -129,9 +134,11 @@ fn stop_request_headline(StopRequest { by, kind, .. }: &StopRequest) -> Option<S
         StopKind::Graceful => format!("{by} asked for a graceful stop"),
         StopKind::Restart { .. } => format!("{by} asked for a restart"),
         StopKind::Kill => format!("{by} asked to kill the job"),
-        StopKind::DiskFull { room_to_save: true } => "stopping while the disk has room for a save".to_owned(),
+        StopKind::DiskFull { room_to_save: true } => {
+            "the checkpoint disk is nearly full: stopping while one more save fits".to_owned()
+        }
         StopKind::HostShutdown => "the host is going down: saving, to resume after the boot".to_owned(),
-        StopKind::Deadline => "stopping in time for the limit".to_owned(),
+        StopKind::Deadline => "stopping now, in order to finish before the time limit".to_owned(),
         StopKind::Shutdown => format!("{by} began a graceful stop"),
         StopKind::Interrupted => {
             "the shim was told to stop, by `docker stop` or a scheduler: saving, then resuming".to_owned()
@@ -144,7 +151,7 @@ fn kill_headline(reason: KillReason) -> &'static str {
         KillReason::BeforeLoop => "the training loop has not begun: ending the job",
         KillReason::AfterCheckpoint => "the periodic checkpoint is complete: ending the job",
         KillReason::WrongStart => "the job did not resume from its checkpoint: killing it before it saves",
-        KillReason::NoRoom => "the job has just saved, and no other save would fit: ending it",
+        KillReason::NoRoom => "the job has just saved, and the disk has no room for another checkpoint: ending the job",
         KillReason::Killed => "killing the job",
         KillReason::TimedOut => "the stop timed out and stop.kill_on_timeout is set: killing the job",
     }
@@ -188,7 +195,7 @@ impl TrainingFault {
 impl fmt::Display for BadSave {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.last_good {
-            Some(step) => write!(f, "{}. The last good checkpoint is of step {step}", self.why),
+            Some(step) => write!(f, "{}. The last good checkpoint is from step {step}", self.why),
             None => write!(f, "{}. The run has no good checkpoint", self.why),
         }
     }
@@ -196,13 +203,13 @@ impl fmt::Display for BadSave {
 
 impl fmt::Display for Outage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the mount {} is away ({})", self.mount.display(), self.why)
+        write!(f, "the mount {} is unavailable ({})", self.mount.display(), self.why)
     }
 }
 
 impl fmt::Display for ScheduledRestart {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "It restarts from step {}", self.resumes_at.unwrap_or(0))?;
+        write!(f, "It will restart from step {}", self.resumes_at.unwrap_or(0))?;
         if !self.after.0.is_zero() {
             write!(f, " in {}", self.after)?;
         }
@@ -253,7 +260,7 @@ impl fmt::Display for AttemptResult {
             write!(f, ". {restart}")?;
         }
         if let Some(why) = &self.halted {
-            write!(f, ". It is not restarted: {why}")?;
+            write!(f, ". It will not be restarted: {why}")?;
         }
         Ok(())
     }

@@ -70,8 +70,8 @@ impl CheckpointReport {
         let what = if confirmed_save >= Some(step) { "is not good" } else { "is overdue" };
         let why = match &self.problem {
             Some(problem) => problem,
-            None if self.unfinished.contains(&step) => "it was begun, and is not complete",
-            None => "nothing of it is in the checkpoint folder",
+            None if self.unfinished.contains(&step) => "the checkpoint was started but is incomplete",
+            None => "none of its files is in the checkpoint folder",
         };
         format!("the save of step {step} {what}: {why}")
     }

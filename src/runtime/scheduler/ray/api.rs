@@ -71,7 +71,7 @@ impl Api {
             answer => answer,
         };
         let address = &self.address;
-        let fix = "put the cluster's in RAY_AUTH_TOKEN, or name its file in ray.token_file";
+        let fix = "put the cluster's token in RAY_AUTH_TOKEN, or name its file in ray.token_file";
         match status {
             StatusCode::UNAUTHORIZED => bail!("Ray at {address} wants a token; {fix}"),
             StatusCode::FORBIDDEN => bail!("Ray at {address} refuses the token; {fix}"),

@@ -27,7 +27,7 @@ use runtime_env::RuntimeEnv;
 
 /// Actors die a moment after their driver. One that is still listed after this long belongs to a node that is gone.
 const ACTOR_EXIT_TIMEOUT: Duration = Duration::from_secs(120);
-const FIX_FOR_MISSING_NODES: &str = "run `ray start --address` on what is missing";
+const FIX_FOR_MISSING_NODES: &str = "run `ray start --address` on the missing nodes";
 
 struct RayJob {
     placement: Placement,

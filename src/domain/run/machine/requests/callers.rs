@@ -154,7 +154,7 @@ fn launch_reply(id: &str, run: &Run) -> Option<Reply> {
             Some(Reply::AlreadyFinished)
         }
         _ => {
-            let why = "a later request called the launch off; see `trainctl events`";
+            let why = "a later request cancelled the launch; see `trainctl events`";
             Some(Reply::NotLaunched { why: why.to_owned() })
         }
     }

@@ -181,7 +181,8 @@ impl Transition<'_> {
             if self.state.observed.stop.signal_was_ignored() {
                 let has_just_saved = self.has_just_saved(job, baseline);
                 self.warn(
-                    "the job trains on after the signal, so it will be ended after its next checkpoint".to_owned(),
+                    "the job is still training after the stop signal, so it will be ended after its next checkpoint"
+                        .to_owned(),
                 );
                 if has_just_saved {
                     self.kill_for_stop(KillReason::AfterCheckpoint);

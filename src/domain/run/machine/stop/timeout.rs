@@ -106,7 +106,7 @@ impl Transition<'_> {
             return;
         }
         let Some(outage) = self.state.mount_trouble() else { return };
-        let detail = format!("the job was killed, and its checkpoints cannot be looked at while {outage}");
+        let detail = format!("the job was killed, and its checkpoints cannot be checked while {outage}");
         let receipt = self.early_receipt(stop, StopOutcome::Lost, detail);
         self.reply(&request.request, Reply::Stopped { receipt, then: None });
     }
@@ -156,8 +156,11 @@ impl Transition<'_> {
         let withdrawn = can_be_withdrawn && condition == JobCondition::Untouched;
 
         let why = self.why_still_running(stop);
-        let standing =
-            if withdrawn { "The job was not touched and this request is dropped" } else { "The stop stays in force" };
+        let standing = if withdrawn {
+            "The job was not touched, and this request is cancelled"
+        } else {
+            "The stop stays in force"
+        };
         let detail = format!(
             "{why}. {standing}: `trainctl graceful-stop --timeout DURATION` waits again, \
              and `trainctl kill` ends the job now"
@@ -191,7 +194,7 @@ impl Transition<'_> {
 
         let presence = self.state.job().map(|job| &job.presence);
         if self.state.observed.is_launching() {
-            "its launch does not return; check the mounts and the runtime".to_owned()
+            "the launch has not finished; check the mounts and the runtime".to_owned()
         } else if let Some(Presence::Unreachable(why)) = presence {
             why.clone()
         } else if let Some(Presence::Exited(_)) = presence {
@@ -199,11 +202,12 @@ impl Transition<'_> {
         } else if stop.baseline_due && !stop.is_forced() {
             "the checkpoint folder does not answer; check the mount".to_owned()
         } else if self.is_killing_for_stop() {
-            "its processes outlive SIGKILL; look for a hung mount or GPU in `dmesg`".to_owned()
+            "its processes are still running after SIGKILL; look for a hung mount or GPU in `dmesg`".to_owned()
         } else if let Some(step) = self.step_saved_since_signal(stop) {
             format!("step {step} is saved and verified, but the job has not exited")
         } else if stop.may_have_signalled() {
-            "it was signalled, and no checkpoint has come; `trainctl stacks` shows where it is".to_owned()
+            "the job got the stop signal, but no checkpoint has appeared; `trainctl stacks` shows where it is"
+                .to_owned()
         } else {
             self.why_not_signalled()
         }
@@ -219,7 +223,9 @@ impl Transition<'_> {
         if let (Some(attempt), Some(job)) = (self.state.run.open_attempt(), self.state.job()) {
             match handler_status(job, attempt.policy()) {
                 HandlerStatus::CannotSave(why) => return why,
-                HandlerStatus::Missing(why) => return format!("{why}. None came in time{}", next_save_hint(job)),
+                HandlerStatus::Missing(why) => {
+                    return format!("{why}. No checkpoint was saved in time{}", next_save_hint(job));
+                }
                 HandlerStatus::Armed | HandlerStatus::Pending => {}
             }
             if job.has_a_rank_without_probe() {

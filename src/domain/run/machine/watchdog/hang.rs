@@ -57,7 +57,7 @@ impl Transition<'_> {
     fn act_on_hang(&mut self, activity: Activity, why: String, report: HangReport) {
         if let Some(reason) = self.reason_not_to_kill(activity, &report) {
             self.state.observed.watchdog.reset_idle_time();
-            self.report_stall(format!("{why}. It is left alone, since {reason}"), report.findings);
+            self.report_stall(format!("{why}. It was not killed, because {reason}"), report.findings);
         } else {
             self.allow_more_time_next_attempt(activity);
             self.decide_to_kill(KillDecision { fault: TrainingFault::Hang, why, evidence: report.findings });

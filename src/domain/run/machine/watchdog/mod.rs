@@ -159,7 +159,7 @@ impl Transition<'_> {
         if blocked_since.is_some_and(|since| uptime >= since + time_allowed)
             && let Some(trouble) = obstacle.or(attempt.warnings.last())
         {
-            let why = format!("the run waits, and cannot go on: {trouble}");
+            let why = format!("the run is blocked: {trouble}");
             self.report_stall(why, Vec::new());
         }
     }
@@ -186,7 +186,7 @@ impl Transition<'_> {
             self.kill_job();
         }
         if is_overdue {
-            let why = "the job's processes outlive SIGKILL; look for a hung mount or GPU in `dmesg`";
+            let why = "the job's processes are still running after SIGKILL; look for a hung mount or GPU in `dmesg`";
             self.report_stall(why.to_owned(), Vec::new());
         }
     }
