@@ -2,7 +2,7 @@
 
 /// An error that scripts can recognise by trainctl's exit status. Each variant holds the message for the user.
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum ExitError {
     /// The command line or the config is wrong. The exit status is 2.
     #[error("{0}")]
     Usage(String),
@@ -18,8 +18,8 @@ pub enum Refusal {
 pub fn exit_status(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
         None => 1,
-        Some(Refusal::Usage(_)) => 2,
-        Some(Refusal::WrongState(_)) => 3,
-        Some(Refusal::RunFailed(_)) => 4,
+        Some(ExitError::Usage(_)) => 2,
+        Some(ExitError::WrongState(_)) => 3,
+        Some(ExitError::RunFailed(_)) => 4,
     }
 }

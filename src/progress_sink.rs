@@ -40,7 +40,7 @@ pub fn rate_and_time_left(done: u64, total: u64, since: Instant) -> String {
     let size = |bytes| ByteSize(bytes).display().si();
     let mut line = format!("{} of {}, {}/s", size(done), size(total), size(bytes_per_second));
     if let Some(seconds_left) = total.saturating_sub(done).checked_div(bytes_per_second) {
-        line += &format!(", {} left", text::span(Duration::from_secs(seconds_left)));
+        line += &format!(", {} left", text::format_duration(Duration::from_secs(seconds_left)));
     }
     line
 }

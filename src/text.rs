@@ -45,7 +45,7 @@ fn quote_exactly(text: &str) -> String {
 }
 
 /// Joins `words` into a command line for a shell to execute. The program receives each word unchanged.
-pub fn line_to_execute<'a>(words: impl IntoIterator<Item = &'a String>) -> String {
+pub fn shell_line_exact<'a>(words: impl IntoIterator<Item = &'a String>) -> String {
     words.into_iter().map(|word| quote_exactly(word)).collect::<Vec<_>>().join(" ")
 }
 
@@ -55,7 +55,7 @@ pub fn shell_word(text: &str) -> String {
     quote_exactly(&printable(text).replace('\n', "\u{fffd}"))
 }
 
-/// Joins `words` into a command line for display. Use [`line_to_execute`] for one that trainctl passes to a shell.
+/// Joins `words` into a command line for display. Use [`shell_line_exact`] for one that trainctl passes to a shell.
 pub fn shell_line<'a>(words: impl IntoIterator<Item = &'a String>) -> String {
     words.into_iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
 }
@@ -87,14 +87,14 @@ pub fn looks_secret(name: &str, value: &str) -> bool {
 }
 
 /// Returns the valid name that is most similar to a mistyped one.
-pub fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let scored =
         valid.into_iter().map(|name| (strsim::jaro_winkler(&typed.to_lowercase(), &name.to_lowercase()), name));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
 
 /// Formats a duration: `4.2s`, `3m 05s`, `7h 12m`, `3d 04h`.
-pub fn span(duration: Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     match duration.as_secs() {
         0..60 => format!("{:.1}s", duration.as_secs_f64()),
         seconds @ 60..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
@@ -104,7 +104,7 @@ pub fn span(duration: Duration) -> String {
 }
 
 /// Formats a number with three significant digits: `0.0213`, `4.50`, `812`, `24.1k`, `1.20M`.
-pub fn figure(number: f64) -> String {
+pub fn format_number(number: f64) -> String {
     let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
     let (unit, letter) = units.into_iter().find(|(unit, _)| number.abs() >= *unit).unwrap_or((1.0, ""));
     let scaled = number / unit;
@@ -116,17 +116,21 @@ pub fn figure(number: f64) -> String {
 }
 
 /// Formats a number with its noun: `1 node`, `2 nodes`.
-pub fn count(number: u64, noun: &str) -> String {
+pub fn pluralize(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// Formats a number with thousands separators: `1,234,567`.
-pub fn grouped(number: u64) -> String {
-    if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
+pub fn with_thousands_separators(number: u64) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", with_thousands_separators(number / 1000), number % 1000)
+    }
 }
 
 /// Formats a list of checkpoint steps: `step 10`, `steps 10, 20 and 30`, `12 checkpoints from step 10 to 120`.
-pub fn steps(steps: &[u64]) -> String {
+pub fn format_steps(steps: &[u64]) -> String {
     match steps {
         [] => "no step".to_owned(),
         [step] => format!("step {step}"),
@@ -154,7 +158,7 @@ mod tests {
     #[test]
     fn a_line_that_is_executed_keeps_newlines_and_control_codes() {
         let words = ["printf", "%s|", "a\nb", "\x1b[2J\r\u{9b}", "'\n$(id)", ""].map(str::to_owned);
-        let output = std::process::Command::new("sh").args(["-c", &line_to_execute(&words)]).output().unwrap();
+        let output = std::process::Command::new("sh").args(["-c", &shell_line_exact(&words)]).output().unwrap();
         assert_eq!(String::from_utf8(output.stdout).unwrap(), words[2..].join("|") + "|");
         assert!(!shell_line(&words).contains(char::is_control));
     }

@@ -57,7 +57,7 @@ pub fn try_once(alert: &AlertConfig, incident: &Incident, workdir: &Path) -> Res
 }
 
 /// Sends one heartbeat, which is a GET request to its URL.
-pub fn beat(heartbeat: &HeartbeatConfig) -> Result<()> {
+pub fn send_heartbeat(heartbeat: &HeartbeatConfig) -> Result<()> {
     send(client()?.get(url(heartbeat.url.as_deref(), heartbeat.url_file.as_deref())?), AlertKind::Webhook)
 }
 
@@ -104,7 +104,7 @@ fn run_command(alert: &AlertConfig, json: &Value, text: &str, workdir: &Path) ->
         // The JSON fits in the pipe's buffer, so this cannot block. A command need not read it, so an error is fine.
         let _ = writeln!(input, "{json}");
     }
-    let status = child::wait_within(child, COMMAND_TIMEOUT)?
+    let status = child::wait_with_timeout(child, COMMAND_TIMEOUT)?
         .with_context(|| format!("{} did not end in two minutes", program.0))?;
     ensure!(status.success(), "{} ended with {status}", program.0);
     Ok(())

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, Default)]
 pub struct JobActivity {
     /// A job is running, and may be saving here.
-    pub live: bool,
+    pub is_running: bool,
     /// The job's logs, one for each node.
     pub logs: Vec<PathBuf>,
     /// The step that a job which is still starting resumes from.
@@ -16,5 +16,5 @@ pub struct JobActivity {
     /// The newest step whose save the journal records as finished.
     pub finished: Option<u64>,
     /// The entries of the checkpoint folder that the job's arguments or environment refer to.
-    pub named: Vec<String>,
+    pub named_entries: Vec<String>,
 }

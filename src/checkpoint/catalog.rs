@@ -9,7 +9,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use super::activity::JobActivity;
-use super::flaw::failed_read;
+use super::flaw::transient_read_error;
 use super::folder::CheckpointFolder;
 use super::inspect::examination;
 use super::inspect::shards::METADATA;
@@ -23,7 +23,7 @@ use crate::domain::health::{
     self, CatalogEntry, CheckpointDir, CheckpointFacts, CheckpointKind, Exclusion, Flaw, HealthContext, TrackerState,
 };
 use crate::domain::loss_watch::BadLoss;
-use crate::sys::reading::{self, Reading, Unknown};
+use crate::sys::reading::{self, ReadError, Reading};
 use crate::sys::{network_fs, parallel};
 
 /// How many checkpoints are examined at once. A few threads hide the latency of a network file system. More would hold
@@ -46,7 +46,7 @@ pub struct Catalog {
     /// How the tracker files would keep the job from resuming, or would send it to the wrong step.
     pub tracker_problem: Option<String>,
     /// A failed read, because of which it is not known which entries the tracker files point at.
-    pub(super) tracker_read_error: Option<Unknown>,
+    pub(super) tracker_read_error: Option<ReadError>,
     /// The settings in the newest good checkpoint.
     saved_settings: Option<DeclaredSettings>,
 }
@@ -77,22 +77,22 @@ impl Catalog {
         let tracker_read_error = resolver.read_error;
 
         let context = HealthContext {
-            is_megatron: folder.layout.rank_files_repeat,
+            rank_files_repeat: folder.layout.rank_files_repeat,
             has_trackers: folder.layout.has_trackers(),
             persistent: &persistent,
             non_persistent: &non_persistent,
-            is_live: activity.live,
+            is_live: activity.is_running,
             trained: loss_history.progress.step,
             saving: loss_history.progress.saving,
             finished: activity.finished,
             open_for_writing: &open.for_writing,
         };
-        health::place(&mut entries, &context);
+        health::apply_context(&mut entries, &context);
         for (entry, settings) in entries.iter_mut().zip(&settings) {
             add_history(entry, settings, &loss_history.steps);
-            entry.facts.pinned = pinned.contains(&entry.found.key());
-            entry.facts.referred_to = referenced.contains(&entry.found.path);
-            entry.facts.in_use = open.all.contains(&entry.found.path) || activity.loading == Some(entry.found.step);
+            entry.facts.pinned = pinned.contains(&entry.dir.key());
+            entry.facts.referred_to = referenced.contains(&entry.dir.path);
+            entry.facts.in_use = open.all.contains(&entry.dir.path) || activity.loading == Some(entry.dir.step);
         }
         let saved_settings =
             entries.iter().zip(settings).rfind(|(entry, _)| entry.facts.is_good()).map(|(_, settings)| settings);
@@ -117,28 +117,28 @@ impl Catalog {
         if !folder.is_on_a_network() {
             return Ok(first);
         }
-        std::thread::sleep(network_fs::PAUSE);
+        std::thread::sleep(network_fs::CACHE_EXPIRY);
         let second = Self::read(folder, activity)?;
         if !first.findings().eq(second.findings()) {
-            return Err(Unknown::implausible(&folder.dir, "two reads of it differ; try again").into());
+            return Err(ReadError::implausible(&folder.dir, "two reads of it differ; try again").into());
         }
         Ok(second)
     }
 
     fn findings(&self) -> impl Iterator<Item = (&CheckpointDir, &Option<Flaw>)> {
-        self.entries.iter().map(|entry| (&entry.found, &entry.flaw))
+        self.entries.iter().map(|entry| (&entry.dir, &entry.flaw))
     }
 
     /// Whether a checkpoint, or the loader state of one, was seen at `path`.
     pub(super) fn contains_path(&self, path: &Path) -> bool {
-        let mut checkpoints = self.entries.iter().map(|entry| &entry.found);
+        let mut checkpoints = self.entries.iter().map(|entry| &entry.dir);
         checkpoints
             .any(|checkpoint| checkpoint.path == path || checkpoint.loader_state.iter().any(|state| state == path))
     }
 
     /// A transient read error that has left this catalog incomplete. Reading the catalog again may succeed.
-    pub fn gap(&self) -> Option<Unknown> {
-        let of_an_entry = || self.entries.iter().rev().find_map(|entry| failed_read(entry.flaw.as_ref()?));
+    pub fn transient_error(&self) -> Option<ReadError> {
+        let of_an_entry = || self.entries.iter().rev().find_map(|entry| transient_read_error(entry.flaw.as_ref()?));
         self.tracker_read_error.clone().or_else(of_an_entry)
     }
 
@@ -172,18 +172,18 @@ fn read_entry(folder: &CheckpointFolder, checkpoint: &CheckpointDir) -> (Catalog
     let inventory = examination.inventory;
     let contents = examination.contents.unwrap_or_default();
     // A model with no training state is fine at step 0, where it is the seed from which training begins.
-    let (health, exclusion) = health::by_its_files(flaw.as_ref(), checkpoint.step > 0 && contents.is_model_only);
+    let (health, exclusion) = health::judge_by_files(flaw.as_ref(), checkpoint.step > 0 && contents.is_model_only);
     let facts = CheckpointFacts {
         step: checkpoint.step,
         health,
         exclusion,
         age: inventory.last_write.and_then(|time| time.elapsed().ok()).unwrap_or_default(),
         bytes: inventory.bytes(),
-        room: inventory.disk_usage,
+        space: inventory.disk_usage,
         ..CheckpointFacts::default()
     };
     let entry = CatalogEntry {
-        found: checkpoint.clone(),
+        dir: checkpoint.clone(),
         facts,
         flaw,
         has_checksums: examination.checksums.is_some(),
@@ -198,12 +198,12 @@ fn read_entry(folder: &CheckpointFolder, checkpoint: &CheckpointDir) -> (Catalog
 
 /// Whether the entry has a flaw only because a prune or the trainer removed it after it was listed.
 fn was_removed_meanwhile(entry: &CatalogEntry) -> bool {
-    entry.flaw.is_some() && matches!(reading::entry(&entry.found.path), Reading::Absent)
+    entry.flaw.is_some() && matches!(reading::symlink_metadata(&entry.dir.path), Reading::Absent)
 }
 
 /// Adds what the job's logs have said about the entry's step.
 fn add_history(entry: &mut CatalogEntry, settings: &DeclaredSettings, history: &StepHistory) {
-    let step = entry.found.step;
+    let step = entry.dir.step;
     entry.facts.validation_loss = history.validation.get(&step).copied();
     entry.facts.from_a_stop = match settings.save_interval {
         Some(interval) => !step.is_multiple_of(interval),
@@ -213,7 +213,7 @@ fn add_history(entry: &mut CatalogEntry, settings: &DeclaredSettings, history: &
     entry.suspect = bad_since.is_some_and(|since| step >= since);
 }
 
-fn read_trackers(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Trackers, Unknown> {
+fn read_trackers(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Trackers, ReadError> {
     if !folder.layout.has_trackers() || kind == CheckpointKind::NonPersistent && !folder.has_non_persistent()? {
         return Ok(Trackers::default());
     }
@@ -230,7 +230,7 @@ fn read_trackers(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Trac
 struct TrackerResolver<'a> {
     folder: &'a CheckpointFolder,
     entries: &'a [CatalogEntry],
-    read_error: Option<Unknown>,
+    read_error: Option<ReadError>,
 }
 
 impl TrackerResolver<'_> {
@@ -238,12 +238,12 @@ impl TrackerResolver<'_> {
         let entries = self.entries;
         // `release` shares the tracker files of the persistent checkpoints.
         let is_of_kind = |entry: &CatalogEntry| {
-            (entry.found.kind == CheckpointKind::NonPersistent) == (kind == CheckpointKind::NonPersistent)
+            (entry.dir.kind == CheckpointKind::NonPersistent) == (kind == CheckpointKind::NonPersistent)
         };
-        let checkpoints = entries.iter().filter(|entry| is_of_kind(entry)).map(|entry| &entry.found);
+        let checkpoints = entries.iter().filter(|entry| is_of_kind(entry)).map(|entry| &entry.dir);
         let by_text = match self.or_default(trackers.overshot_checkpoint(&self.folder.layout, checkpoints)) {
-            Some(saved) => entries.iter().position(|entry| entry.found.path == saved.path),
-            None => entries.iter().rposition(|entry| is_of_kind(entry) && trackers.text_points_at(&entry.found)),
+            Some(saved) => entries.iter().position(|entry| entry.dir.path == saved.path),
+            None => entries.iter().rposition(|entry| is_of_kind(entry) && trackers.text_points_at(&entry.dir)),
         };
         let by_state = match by_text {
             Some(index) if self.state_points_at(trackers, &entries[index]) => Some(index),
@@ -261,10 +261,10 @@ impl TrackerResolver<'_> {
 
     fn state_points_at(&mut self, trackers: &Trackers, entry: &CatalogEntry) -> bool {
         // A checkpoint that reads as zeros already has that flaw. It must not block the choice of another checkpoint.
-        !matches!(entry.flaw, Some(Flaw::Zeros(_))) && self.or_default(trackers.state_points_at(&entry.found))
+        !matches!(entry.flaw, Some(Flaw::Zeros(_))) && self.or_default(trackers.state_points_at(&entry.dir))
     }
 
-    fn or_default<T: Default>(&mut self, result: Result<T, Unknown>) -> T {
+    fn or_default<T: Default>(&mut self, result: Result<T, ReadError>) -> T {
         result.unwrap_or_else(|error| {
             self.read_error = Some(error);
             T::default()
@@ -282,9 +282,8 @@ fn tracker_problem(
         return None;
     }
     if let Some(index) = resolved.by_text {
-        return trackers.state_problem(&entries[index].found, &folder.layout, resolved.by_state == Some(index));
+        return trackers.state_problem(&entries[index].dir, &folder.layout, resolved.by_state == Some(index));
     }
-    let has_saved =
-        entries.iter().any(|entry| entry.found.kind != CheckpointKind::NonPersistent && entry.flaw.is_none());
+    let has_saved = entries.iter().any(|entry| entry.dir.kind != CheckpointKind::NonPersistent && entry.flaw.is_none());
     (has_saved || trackers.any_exists()).then(|| trackers.text_problem())
 }

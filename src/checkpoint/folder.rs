@@ -11,7 +11,7 @@ use crate::domain::framework::{CheckpointLayout, Framework};
 use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::runtime::docker::ChownScope;
 use crate::store::state_dir;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{lock, mounts, network_fs};
 
 /// The subfolder that holds non-persistent checkpoints.
@@ -37,7 +37,7 @@ pub struct CheckpointFolder {
 
 /// The lock that is held while checkpoints are moved or their records are written. A function that needs the lock takes
 /// a reference to this as proof. It holds nothing if the disk was too full to create the lock file.
-pub struct Lock(#[expect(dead_code, reason = "held for its lock")] Option<lock::Held>);
+pub struct Lock(#[expect(dead_code, reason = "held for its lock")] Option<lock::SharedFolderLock>);
 
 impl CheckpointDir {
     /// The checkpoint's file name, such as `iter_0001000`.
@@ -70,11 +70,11 @@ impl CheckpointFolder {
 
     /// Whether a folder of non-persistent checkpoints exists. A symlink does not count, because trainctl may move what
     /// it finds there.
-    pub(super) fn has_non_persistent(&self) -> Result<bool, Unknown> {
+    pub(super) fn has_non_persistent(&self) -> Result<bool, ReadError> {
         if !self.layout.has_non_persistent {
             return Ok(false);
         }
-        let entry = reading::entry(&self.dir_of(CheckpointKind::NonPersistent)).unless_transient()?;
+        let entry = reading::symlink_metadata(&self.dir_of(CheckpointKind::NonPersistent)).unless_transient()?;
         Ok(entry.is_some_and(|entry| entry.is_dir()))
     }
 
@@ -96,18 +96,18 @@ impl CheckpointFolder {
         let state_dir = &self.state_dir;
         // If the checkpoint folder is gone, somebody may be deleting the run, so the state folder is not created again.
         let needs_state_dir = network_fs::exists(&self.dir)? && !network_fs::exists(state_dir)?;
-        let created = if needs_state_dir { state_dir::create_for_the_owner(state_dir) } else { Ok(()) };
+        let created = if needs_state_dir { state_dir::create_with_parents_owner(state_dir) } else { Ok(()) };
         match created.and_then(|()| lock::acquire_in_shared_folder(&state_dir.join(LOCK_FILE), LOCK_TIMEOUT)) {
             Ok(Some(held)) => Ok(Lock(Some(held))),
             Ok(None) => bail!("another trainctl has held {} for ten minutes; check the mount", state_dir.display()),
             // A disk that is too full for the lock file needs pruning, so the work goes ahead without the lock.
             Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Ok(Lock(None)),
-            Err(error) => Err(network_fs::of_a_write(state_dir, error)).context(self.unwritable_message()),
+            Err(error) => Err(network_fs::classify_write_error(state_dir, error)).context(self.unwritable_message()),
         }
     }
 
     /// The context for an error in writing to the state folder.
     pub(super) fn unwritable_message(&self) -> String {
-        state_dir::unwritable(&self.state_dir)
+        state_dir::unwritable_message(&self.state_dir)
     }
 }

@@ -11,7 +11,7 @@ use super::trackers::{STATE_TRACKER, TEXT_TRACKER, Trackers};
 use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::store::state_dir;
 use crate::sys::network_fs;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// The entries of a folder. No checkpoint has been opened.
 #[derive(Default)]
@@ -24,12 +24,12 @@ pub struct Listing {
 
 impl Listing {
     /// Lists the folder for checkpoints of one kind, with a single `readdir`. It leaves `loader_state` empty.
-    pub fn of_kind(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Self, Unknown> {
+    pub fn of_kind(folder: &CheckpointFolder, kind: CheckpointKind) -> Result<Self, ReadError> {
         let mut listing = Self::default();
         for entry in reading::listing(&folder.dir_of(kind)).known()?.unwrap_or_default() {
             let name = entry.file_name();
             let path = entry.path();
-            let Some(file_type) = reading::of(&path, |_| entry.file_type()).known()? else { continue };
+            let Some(file_type) = reading::read_with(&path, |_| entry.file_type()).known()? else { continue };
             let (kind, step) = if folder.layout.has_release && kind == CheckpointKind::Persistent && name == RELEASE {
                 (CheckpointKind::Release, Some(0))
             } else {
@@ -76,7 +76,7 @@ impl Listing {
     }
 
     /// Finds folders of loader state, such as `energon/iter_N`, and returns them by the name of their checkpoint.
-    pub fn loader_state(&self, folder: &CheckpointFolder) -> Result<HashMap<String, Vec<PathBuf>>, Unknown> {
+    pub fn loader_state(&self, folder: &CheckpointFolder) -> Result<HashMap<String, Vec<PathBuf>>, ReadError> {
         let mut by_name: HashMap<String, Vec<PathBuf>> = HashMap::new();
         if !folder.layout.has_loader_state {
             return Ok(by_name);
@@ -97,7 +97,7 @@ impl Listing {
 
     /// Fails if the listing omits a tracker file that exists. Such a listing may omit checkpoints too. `trackers` must
     /// have been read before the listing was made.
-    pub fn confirm_includes(&self, folder: &CheckpointFolder, trackers: &Trackers) -> Result<(), Unknown> {
+    pub fn confirm_includes(&self, folder: &CheckpointFolder, trackers: &Trackers) -> Result<(), ReadError> {
         for (name, was_read) in [(TEXT_TRACKER, trackers.text.is_some()), (STATE_TRACKER, trackers.state.is_some())] {
             if was_read && !self.others.iter().any(|(path, _)| path.ends_with(name)) {
                 network_fs::confirm_unlisted(&folder.dir.join(name))?;
@@ -109,7 +109,7 @@ impl Listing {
 
 /// Whether `path` is a real folder that holds loader state and nothing else. Such a folder is deleted with its
 /// checkpoint, so it must not be confused with a user's folder that has the same name.
-fn holds_only_loader_state(path: &Path) -> Result<bool, Unknown> {
+fn holds_only_loader_state(path: &Path) -> Result<bool, ReadError> {
     let Some(entries) = reading::listing(path).unless_transient()? else { return Ok(false) };
     for entry in &entries {
         let name = entry.file_name().to_string_lossy().into_owned();

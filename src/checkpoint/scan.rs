@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 
-use super::flaw::failed_read;
+use super::flaw::transient_read_error;
 use super::folder::CheckpointFolder;
 use super::inspect::examination;
 use super::listing::Listing;
@@ -19,7 +19,7 @@ use crate::config::CheckpointsConfig;
 use crate::domain::framework::{Framework, HandlerClaim, Progress};
 use crate::domain::health::{CheckpointDir, CheckpointKind, Flaw};
 use crate::domain::run::{Checkpoint, CheckpointReport, ScanRequest, Unreadable};
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{files, mounts, network_fs, paths};
 
 /// How many of the first and of the last unfinished checkpoints have their size measured. A save in progress is among
@@ -73,8 +73,8 @@ impl Scanner {
 
     /// Scans the folder once. A transient read error is reported in `unreadable`, and never as a checkpoint's problem.
     pub fn scan(&mut self, request: &ScanRequest) -> CheckpointReport {
-        self.try_scan(request).unwrap_or_else(|Unknown { path, why, .. }| CheckpointReport {
-            is_on_a_network: !mounts::is_local(&path),
+        self.try_scan(request).unwrap_or_else(|ReadError { path, why, .. }| CheckpointReport {
+            is_on_network_fs: !mounts::is_local(&path),
             unreadable: Some(Unreadable { path, why }),
             handler_claim: self.handler_claim.clone(),
             ..CheckpointReport::default()
@@ -82,7 +82,7 @@ impl Scanner {
     }
 
     /// Fails only with a transient error.
-    fn try_scan(&mut self, request: &ScanRequest) -> Result<CheckpointReport, Unknown> {
+    fn try_scan(&mut self, request: &ScanRequest) -> Result<CheckpointReport, ReadError> {
         // The folder that counts is the one that the job really saves to, whatever the config says.
         let elsewhere = actual_save_dir(request)?.filter(|actual| Some(actual) != self.config.dir.as_ref());
         let config = match &elsewhere {
@@ -95,7 +95,7 @@ impl Scanner {
             return Ok(CheckpointReport { problem: Some(problem), has_no_folder: true, ..CheckpointReport::default() });
         };
         let folder = CheckpointFolder::new(self.framework.clone(), dir, state_dir);
-        let is_on_a_network = folder.is_on_a_network();
+        let is_on_network_fs = folder.is_on_a_network();
         let mut scan = Scan {
             folder,
             listing: Listing::default(),
@@ -110,7 +110,7 @@ impl Scanner {
         };
         if let Some(path) = scan.zeroed_file {
             if self.zeros_since.get_or_insert_with(Instant::now).elapsed() < ZEROS_GRACE_PERIOD {
-                return Err(Unknown::implausible(&path, "it reads as zeros"));
+                return Err(ReadError::implausible(&path, "it reads as zeros"));
             }
         } else {
             self.zeros_since = None;
@@ -122,9 +122,9 @@ impl Scanner {
             self.handler_claim = self.read_handler_claim(checkpoint, since).unwrap_or_default();
         }
         Ok(CheckpointReport {
-            elsewhere: if self.config.dir.is_some() { elsewhere } else { None },
+            saves_elsewhere: if self.config.dir.is_some() { elsewhere } else { None },
             handler_claim: self.handler_claim.clone(),
-            is_on_a_network,
+            is_on_network_fs,
             ..report
         })
     }
@@ -138,7 +138,7 @@ impl Scanner {
             return None;
         }
         let text = fs::read_to_string(&path).ok()?;
-        if network_fs::are_doubtful_zeros(&path, text.as_bytes()) {
+        if network_fs::are_suspect_zeros(&path, text.as_bytes()) {
             return None;
         }
         let mut progress = Progress::default();
@@ -151,9 +151,9 @@ impl Scanner {
 }
 
 /// The folder that the job says it saves to, with symlinks resolved. A relative path counts only if the folder exists.
-fn actual_save_dir(request: &ScanRequest) -> Result<Option<PathBuf>, Unknown> {
+fn actual_save_dir(request: &ScanRequest) -> Result<Option<PathBuf>, ReadError> {
     let Some(dir) = &request.job_saves_to else { return Ok(None) };
-    Ok(match reading::of(dir, Path::canonicalize).unless_transient()? {
+    Ok(match reading::read_with(dir, Path::canonicalize).unless_transient()? {
         None if request.saves_by_full_path => Some(paths::resolve(dir)),
         existing => existing,
     })
@@ -170,10 +170,10 @@ struct Scan<'a> {
 }
 
 impl Scan<'_> {
-    fn run(&mut self) -> Result<CheckpointReport, Unknown> {
+    fn run(&mut self) -> Result<CheckpointReport, ReadError> {
         let request = self.request;
         let trackers = self.read_folder()?;
-        if request.afresh {
+        if request.recheck_all {
             *self.last_passed = None;
         }
         let mut checkpoints = self.listing.checkpoints.clone();
@@ -182,17 +182,17 @@ impl Scan<'_> {
         let mut report = CheckpointReport::default();
         match &trackers {
             Some(trackers) => self.check_tracked(trackers, &checkpoints, &mut report)?,
-            None => report.good = self.newest_complete(&checkpoints, request.settled_through)?,
+            None => report.good = self.newest_complete(&checkpoints, request.assume_complete_through)?,
         }
         let good_step = report.good.as_ref().map(|checkpoint| checkpoint.step);
         let unfinished: Vec<&CheckpointDir> =
             checkpoints.iter().filter(|checkpoint| Some(checkpoint.step) > good_step).collect();
-        if request.afresh {
+        if request.recheck_all {
             if let Some(trackers) = &trackers
                 && good_step.is_none()
             {
                 report.fallback =
-                    self.newest_complete(&checkpoints, trackers.text_step().or(request.settled_through))?;
+                    self.newest_complete(&checkpoints, trackers.text_step().or(request.assume_complete_through))?;
             }
             if let Some(next) = unfinished.first()
                 && report.problem.is_none()
@@ -201,7 +201,7 @@ impl Scan<'_> {
                 report.problem = Some(self.check(next)?.problem().unwrap_or_else(unproven));
             }
         }
-        if let Some(overdue) = unfinished.iter().find(|checkpoint| Some(checkpoint.step) == request.overdue)
+        if let Some(overdue) = unfinished.iter().find(|checkpoint| Some(checkpoint.step) == request.overdue_step)
             && let Some(problem) = self.check(overdue)?.problem()
         {
             report.problem = Some(problem);
@@ -209,14 +209,14 @@ impl Scan<'_> {
         let newest_first = checkpoints.iter().rev().map(|checkpoint| checkpoint.step);
         report.recent = newest_first.filter(|step| *step > 0 && Some(*step) <= good_step).take(MAX_RECENT).collect();
         report.unfinished = unfinished.iter().map(|checkpoint| checkpoint.step).collect();
-        if request.measure {
+        if request.measure_bytes {
             report.bytes = self.measure(&unfinished);
         }
         Ok(report)
     }
 
     /// Fills in `self.listing`, and returns the tracker files if the framework has any.
-    fn read_folder(&mut self) -> Result<Option<Trackers>, Unknown> {
+    fn read_folder(&mut self) -> Result<Option<Trackers>, ReadError> {
         let folder = &self.folder;
         // A save writes the tracker files last. Reading them first ensures that what they point at is in the listing.
         let trackers = if folder.layout.has_trackers() { Some(Trackers::read(&folder.dir)?) } else { None };
@@ -245,7 +245,7 @@ impl Scan<'_> {
         trackers: &Trackers,
         checkpoints: &[CheckpointDir],
         report: &mut CheckpointReport,
-    ) -> Result<(), Unknown> {
+    ) -> Result<(), ReadError> {
         let overshot = trackers.overshot_checkpoint(&self.folder.layout, checkpoints.iter())?;
         let tracked = overshot.or_else(|| checkpoints.iter().rfind(|checkpoint| trackers.text_points_at(checkpoint)));
         let Some(tracked) = tracked else {
@@ -271,11 +271,11 @@ impl Scan<'_> {
     fn newest_complete(
         &mut self,
         checkpoints: &[CheckpointDir],
-        settled_through: Option<u64>,
-    ) -> Result<Option<Checkpoint>, Unknown> {
+        assume_complete_through: Option<u64>,
+    ) -> Result<Option<Checkpoint>, ReadError> {
         for checkpoint in checkpoints.iter().rev() {
             if let CheckResult::Passed { is_sealed } = self.check(checkpoint)?
-                && (is_sealed || Some(checkpoint.step) <= settled_through)
+                && (is_sealed || Some(checkpoint.step) <= assume_complete_through)
             {
                 return Ok(checkpoint.checkpoint());
             }
@@ -283,7 +283,7 @@ impl Scan<'_> {
         Ok(None)
     }
 
-    fn check(&mut self, checkpoint: &CheckpointDir) -> Result<CheckResult, Unknown> {
+    fn check(&mut self, checkpoint: &CheckpointDir) -> Result<CheckResult, ReadError> {
         let modified = fs::metadata(&checkpoint.path).and_then(|folder| folder.modified()).ok();
         if let Some(passed) = self.last_passed.as_ref()
             && passed.path == checkpoint.path
@@ -295,7 +295,7 @@ impl Scan<'_> {
         let checkpoint = CheckpointDir { loader_state, ..checkpoint.clone() };
         let examination = examination::examine(&self.folder, &checkpoint, self.request.format.as_deref());
         if let Some(flaw) = examination.flaw() {
-            if let Some(error) = failed_read(&flaw) {
+            if let Some(error) = transient_read_error(&flaw) {
                 return Err(error);
             }
             if let Flaw::Zeros(path) = &flaw {

@@ -9,7 +9,7 @@ use super::folder::RELEASE;
 use crate::domain::framework::{self, CheckpointLayout};
 use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::sys::network_fs;
-use crate::sys::reading::{self, Reading, Unknown};
+use crate::sys::reading::{self, ReadError, Reading};
 
 pub const TEXT_TRACKER: &str = "latest_checkpointed_iteration.txt";
 pub const STATE_TRACKER: &str = "latest_train_state.pt";
@@ -26,22 +26,22 @@ pub struct Trackers {
 
 /// Reads up to 16 MiB of a file.
 pub fn read_small(path: &Path) -> Reading<Vec<u8>> {
-    reading::of(path, |path| network_fs::read_up_to(path, MAX_BYTES))
+    reading::read_with(path, |path| network_fs::read_up_to(path, MAX_BYTES))
 }
 
 /// Reads a small file of a checkpoint. If a network file system returns only zeros, the read counts as failed, so that
 /// the zeros are neither compared with a tracker file nor copied into one.
 pub fn read_rejecting_zeros(path: &Path) -> Reading<Vec<u8>> {
     match read_small(path) {
-        Reading::Present(bytes) if network_fs::are_doubtful_zeros(path, &bytes) => {
-            Reading::Unknown(Unknown::implausible(path, "it reads as zeros"))
+        Reading::Present(bytes) if network_fs::are_suspect_zeros(path, &bytes) => {
+            Reading::Unknown(ReadError::implausible(path, "it reads as zeros"))
         }
         other => other,
     }
 }
 
 impl Trackers {
-    pub fn read(dir: &Path) -> Result<Self, Unknown> {
+    pub fn read(dir: &Path) -> Result<Self, ReadError> {
         let text = read_small(&dir.join(TEXT_TRACKER)).known()?;
         let state = read_small(&dir.join(STATE_TRACKER)).known()?;
         Ok(Self { text: text.map(|text| String::from_utf8_lossy(&text).trim().to_owned()), state })
@@ -74,7 +74,7 @@ impl Trackers {
     }
 
     /// Whether the state tracker is a copy of this checkpoint's `train_state.pt`.
-    pub fn state_points_at(&self, checkpoint: &CheckpointDir) -> Result<bool, Unknown> {
+    pub fn state_points_at(&self, checkpoint: &CheckpointDir) -> Result<bool, ReadError> {
         let Some(state) = self.state.as_ref().filter(|state| !state.is_empty()) else { return Ok(false) };
         Ok(read_rejecting_zeros(&checkpoint.path.join(TRAIN_STATE)).unless_transient()?.as_ref() == Some(state))
     }
@@ -88,7 +88,7 @@ impl Trackers {
         &self,
         layout: &CheckpointLayout,
         checkpoints: impl DoubleEndedIterator<Item = &'a CheckpointDir>,
-    ) -> Result<Option<&'a CheckpointDir>, Unknown> {
+    ) -> Result<Option<&'a CheckpointDir>, ReadError> {
         if !layout.requires_state_tracker() {
             return Ok(None);
         }
@@ -97,7 +97,7 @@ impl Trackers {
         // newest checkpoint that has a settings file.
         for checkpoint in checkpoints.rev().filter(|checkpoint| checkpoint.step <= text_step) {
             let path = checkpoint.path.join(settings_file);
-            match reading::entry(&path) {
+            match reading::symlink_metadata(&path) {
                 Reading::Absent => continue,
                 Reading::Unknown(unknown) if unknown.is_transient => return Err(unknown),
                 Reading::Present(_) | Reading::Unknown(_) => {}
@@ -106,7 +106,7 @@ impl Trackers {
                 break;
             }
             let yaml = read_rejecting_zeros(&path).unless_transient()?.unwrap_or_default();
-            return Ok(framework::settings_in(&String::from_utf8_lossy(&yaml)).async_save.then_some(checkpoint));
+            return Ok(framework::settings_in_yaml(&String::from_utf8_lossy(&yaml)).async_save.then_some(checkpoint));
         }
         Ok(None)
     }

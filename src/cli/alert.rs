@@ -8,7 +8,7 @@ use super::output;
 use super::project::Selection;
 use crate::ops::alerts;
 use crate::store::{Snapshot, Store};
-use crate::supervisor::Parcel;
+use crate::supervisor::DeliveryPayload;
 use crate::{alert, text};
 
 // A supervisor passes these arguments to the installed binary, which may be newer, so they must never change.
@@ -34,7 +34,7 @@ pub fn deliver(args: &DeliverArgs) -> Result<()> {
     let delivery = read_delivery(args)?;
     let Some(incident) = &delivery.incident else {
         if let Some(heartbeat) = &delivery.heartbeat
-            && let Err(error) = alert::beat(heartbeat)
+            && let Err(error) = alert::send_heartbeat(heartbeat)
         {
             log_failure("the heartbeat", &error);
         }
@@ -56,13 +56,13 @@ pub fn deliver(args: &DeliverArgs) -> Result<()> {
     Ok(())
 }
 
-fn read_delivery(args: &DeliverArgs) -> Result<Parcel> {
-    if args.snapshot == Parcel::ON_STDIN {
+fn read_delivery(args: &DeliverArgs) -> Result<DeliveryPayload> {
+    if args.snapshot == DeliveryPayload::ON_STDIN {
         return Ok(serde_json::from_reader(std::io::stdin())?);
     }
     let incident = if args.what == "heartbeat" { None } else { serde_json::from_reader(std::io::stdin())? };
     let snapshot = Snapshot::load(&Store::new(args.runtime_dir.clone()), &args.snapshot)?;
-    Ok(Parcel { incident, ..Parcel::of(&snapshot) })
+    Ok(DeliveryPayload { incident, ..DeliveryPayload::of(&snapshot) })
 }
 
 fn log_failure(what: &str, error: &anyhow::Error) {

@@ -9,7 +9,7 @@ use super::project::Selection;
 use super::status::Status;
 use super::terminal::Terminal;
 use crate::ops::attach::{self, Options};
-use crate::runtime::attached::Target;
+use crate::runtime::attached::AttachTarget;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,9 +28,9 @@ pub struct Args {
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let target = match (&args.container, args.pid) {
-        (Some(name), _) => Target::Container(name.clone()),
-        (None, Some(pid)) => Target::Pid(pid),
-        (None, None) => Target::Here,
+        (Some(name), _) => AttachTarget::Container(name.clone()),
+        (None, Some(pid)) => AttachTarget::Pid(pid),
+        (None, None) => AttachTarget::Here,
     };
     let view = attach::attach(selection, &Options { target, log: args.log.clone() }, &Terminal)?;
     Status::of(&view, None).print(&args.format)

@@ -10,7 +10,7 @@ use super::console::Console;
 use super::output::{self, Format};
 use super::project::Selection;
 use crate::ops::check::{self, CheckReport, Options};
-use crate::prelaunch::DryRun;
+use crate::prelaunch::RecipeSettings;
 use crate::text;
 
 const MAX_DATASETS_SHOWN: usize = 12;
@@ -57,13 +57,14 @@ impl fmt::Display for CheckReport {
         }
         match self.problems.len() {
             0 => write!(f, "Nothing stands in the way of a launch."),
-            count => write!(f, "Found {}.", text::count(count as u64, "problem")),
+            count => write!(f, "Found {}.", text::pluralize(count as u64, "problem")),
         }
     }
 }
 
-fn write_recipe(f: &mut fmt::Formatter<'_>, recipe: &DryRun) -> fmt::Result {
-    let every = recipe.save_interval.map(|steps| format!(", every {}", text::count(steps, "step"))).unwrap_or_default();
+fn write_recipe(f: &mut fmt::Formatter<'_>, recipe: &RecipeSettings) -> fmt::Result {
+    let every =
+        recipe.save_interval.map(|steps| format!(", every {}", text::pluralize(steps, "step"))).unwrap_or_default();
     writeln!(f, "The recipe reached pretrain().")?;
     writeln!(f, "  stop handler  {}", if recipe.handler { &recipe.signal } else { "off" })?;
     writeln!(f, "  saves to      {}{every}", path_or_none(recipe.save.as_deref()))?;

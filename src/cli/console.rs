@@ -14,7 +14,7 @@ use super::{manifest_table, output};
 use crate::data::Manifest;
 use crate::ops::{LaterSignals, PreparationSink, ProgressLine};
 use crate::progress_sink::ProgressSink;
-use crate::store::preparing::Claim;
+use crate::store::preparing::PreparingGuard;
 
 /// How often progress is copied to the claim, which is a write to disk.
 const CLAIM_UPDATE_INTERVAL: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ pub struct Console {
     interrupted: Arc<AtomicBool>,
     signal_handlers: Vec<SigId>,
     /// While `start` prepares the run, progress is copied here for `status` to show.
-    claim: Option<Claim>,
+    claim: Option<PreparingGuard>,
 }
 
 struct Screen {
@@ -74,7 +74,7 @@ impl ProgressSink for Console {
         if let Some(claim) = &self.claim
             && screen.claim_updated_at.elapsed() > CLAIM_UPDATE_INTERVAL
         {
-            claim.tell(line);
+            claim.set_activity(line);
             screen.claim_updated_at = Instant::now();
         }
     }
@@ -85,7 +85,7 @@ impl ProgressSink for Console {
             screen.ticker.clear();
             output::note(line);
             if let Some(claim) = &self.claim {
-                claim.tell(line);
+                claim.set_activity(line);
             }
         }
     }
@@ -96,11 +96,11 @@ impl ProgressSink for Console {
 }
 
 impl PreparationSink for Console {
-    fn hold_claim(&mut self, claim: Claim) {
+    fn hold_claim(&mut self, claim: PreparingGuard) {
         self.claim = Some(claim);
     }
 
-    fn take_claim(&mut self) -> Option<Claim> {
+    fn take_claim(&mut self) -> Option<PreparingGuard> {
         self.claim.take()
     }
 

@@ -57,7 +57,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 
 impl fmt::Display for DrillReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let span = |seconds| text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+        let span = |seconds| text::format_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default());
         let size = ByteSize(self.bytes);
         writeln!(f, "The drill passed: the job stopped with a verified checkpoint, and resumed from it.")?;
         writeln!(f, "  start   {} until training began", span(self.start_seconds))?;

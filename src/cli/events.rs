@@ -20,7 +20,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let (store, view) = Project::find(selection)?.current()?;
     let mut entries = Vec::new();
     store::read_journal(&store, 0, |entry| entries.push(entry))?;
-    if view.unsettled && !view.supervised {
+    if view.journal_has_open_attempt && !view.supervised {
         output::note("note: no supervisor is running, so the latest events are missing; see `trainctl status`");
     }
     let described = events::describe(&store, &entries);

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail};
 use super::output;
 use super::project::Selection;
 use crate::config::{self, FrameworkName};
-use crate::domain::framework::{self, Sample};
-use crate::error::Refusal;
+use crate::domain::framework::{self, ConfigTemplate};
+use crate::error::ExitError;
 use crate::ops::config_file;
 
 #[derive(clap::Args)]
@@ -30,17 +30,17 @@ pub struct Args {
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     if !selection.overrides.is_empty() {
-        bail!(Refusal::Usage("`init` takes no --set; use its own options, then edit the file".to_owned()));
+        bail!(ExitError::Usage("`init` takes no --set; use its own options, then edit the file".to_owned()));
     }
     let path = std::path::absolute(selection.config.clone().unwrap_or_else(|| config::FILE_NAME.into()))?;
     let folder_name = config_file::folder_of(&path).file_name().map(|name| name.to_string_lossy().into_owned());
     let name = args.name.clone().or(folder_name).unwrap_or_else(|| "run".to_owned());
     let text = template(&name, args)?;
     // This rejects an invalid name or image before anything is written.
-    config::parse(&text, &[]).map_err(Refusal::Usage)?;
+    config::parse(&text, &[]).map_err(ExitError::Usage)?;
     match File::create_new(&path).and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            bail!(Refusal::WrongState(format!(
+            bail!(ExitError::WrongState(format!(
                 "{} exists and was left as it is; edit it, or pass -c with another name",
                 path.display()
             )))
@@ -57,8 +57,8 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 fn template(name: &str, args: &Args) -> Result<String> {
     let quoted = |text: &str| toml::Value::from(text).to_string();
     let framework = toml::Value::try_from(args.framework)?;
-    let Sample { args: job_args, rest } =
-        framework::named(args.framework)?.sample().map_err(|advice| Refusal::Usage(advice.to_owned()))?;
+    let ConfigTemplate { args: job_args, rest } =
+        framework::by_name(args.framework)?.config_template().map_err(|advice| ExitError::Usage(advice.to_owned()))?;
     let docker = match &args.image {
         Some(image) => format!(
             "[docker]\nimage = {}\n\

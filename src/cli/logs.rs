@@ -8,9 +8,9 @@ use anyhow::{Result, bail};
 
 use super::output;
 use super::project::{Project, Selection};
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::run::{Attempt, Run};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::shim::log;
 use crate::store::{self, Snapshot, Store};
 use crate::sys::process;
@@ -62,7 +62,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     if let Some(node) = &args.node
         && !attempts.iter().any(|attempt| has_node(&store, attempt, node))
     {
-        bail!(Refusal::Usage(format!("the run has had no node {node}; `trainctl status` lists its nodes")));
+        bail!(ExitError::Usage(format!("the run has had no node {node}; `trainctl status` lists its nodes")));
     }
 
     let mut logs = Vec::new();
@@ -88,13 +88,13 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 fn choose_attempts(store: &Store, args: &Args) -> Result<Vec<Attempt>> {
     let mut attempts = read_attempts(store)?;
     let Some(latest) = attempts.last().map(|attempt| attempt.number) else {
-        bail!(Refusal::WrongState("the run has no log yet; `trainctl start` launches it".to_owned()));
+        bail!(ExitError::WrongState("the run has no log yet; `trainctl start` launches it".to_owned()));
     };
     if args.attempt.is_some() || args.lines.is_some() {
         let wanted = args.attempt.unwrap_or(latest);
         attempts.retain(|attempt| attempt.number == wanted);
         if attempts.is_empty() {
-            bail!(Refusal::Usage(format!("there is no attempt {wanted}; the latest is {latest}")));
+            bail!(ExitError::Usage(format!("there is no attempt {wanted}; the latest is {latest}")));
         }
     }
     Ok(attempts)
@@ -124,7 +124,7 @@ fn follow(store: &Store, mut attempt: Attempt, mut logs: Vec<NodeLog>, args: &Ar
     let mut last_warning = None;
     loop {
         // The state is read before the logs, so that the logs of an attempt that has ended are complete.
-        let Some(view) = View::of_unless_away(store)? else {
+        let Some(view) = RunView::read_if_available(store)? else {
             std::thread::sleep(FOLLOW_INTERVAL);
             continue;
         };
@@ -259,7 +259,7 @@ fn for_terminal(bytes: &[u8]) -> String {
 
 /// Prints the end of the latest attempt's log on stderr, from the node that failed or else from the first node.
 pub fn show_last_lines(store: &Store) {
-    let Some(attempt) = View::of(store).ok().and_then(|view| view.run.attempt) else { return };
+    let Some(attempt) = RunView::of(store).ok().and_then(|view| view.run.attempt) else { return };
     let node = attempt.exit().and_then(|exit| exit.node.as_deref()).unwrap_or("0");
     for log in open_logs(store, &attempt, Some(FAILURE_LINES), Some(node)).unwrap_or_default() {
         let mut end = Vec::new();

@@ -13,7 +13,7 @@ pub fn render(manifest: &Manifest) -> String {
         rows.push(row);
     }
     let footer = match manifest.train_tokens {
-        Some(tokens) => format!("Epochs are for a run of {} tokens.", text::grouped(tokens)),
+        Some(tokens) => format!("Epochs are for a run of {} tokens.", text::with_thousands_separators(tokens)),
         None => "Epochs are for a run as long as the data; data.train_tokens gives another length.".to_owned(),
     };
     format!("{}\n{footer}", output::tabulate(HEADINGS, rows.into_iter()))
@@ -21,9 +21,9 @@ pub fn render(manifest: &Manifest) -> String {
 
 fn category_row(category: &Category) -> [String; 6] {
     [
-        text::grouped(category.prefixes as u64),
-        text::grouped(category.documents),
-        text::grouped(category.tokens),
+        text::with_thousands_separators(category.prefixes as u64),
+        text::with_thousands_separators(category.documents),
+        text::with_thousands_separators(category.tokens),
         format!("{:.1}%", 100.0 * category.share),
         format!("{:.2}", category.epochs),
         category.category.as_deref().unwrap_or("(none)").replace('\n', " "),
@@ -36,9 +36,9 @@ fn validation_row(manifest: &Manifest) -> Option<[String; 6]> {
         return None;
     }
     Some([
-        text::grouped(held_out.len() as u64),
-        text::grouped(held_out.iter().map(|prefix| prefix.documents).sum()),
-        text::grouped(held_out.iter().map(|prefix| prefix.tokens).sum()),
+        text::with_thousands_separators(held_out.len() as u64),
+        text::with_thousands_separators(held_out.iter().map(|prefix| prefix.documents).sum()),
+        text::with_thousands_separators(held_out.iter().map(|prefix| prefix.tokens).sum()),
         String::new(),
         String::new(),
         "(validation)".to_owned(),

@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::output;
-use crate::control::{View, mount_monitor};
+use crate::control::{RunView, mount_monitor};
 use crate::domain::run::Outage;
 use crate::ops::locate::RunLocation;
 use crate::ops::project::Selection;
@@ -69,7 +69,7 @@ pub fn run(
             Err(RecvTimeoutError::Disconnected) => bail!("the command was killed; see `trainctl status`"),
             Err(RecvTimeoutError::Timeout) => {
                 if location.is_supervised() || last_heard.elapsed() > MAX_SILENCE_WITH_HEALTHY_MOUNTS {
-                    break mount_monitor::silence_of(folder);
+                    break mount_monitor::timeout_outage(folder);
                 }
                 if let Some(outage) = location.find_outage()? {
                     break outage;
@@ -110,7 +110,7 @@ pub fn note_outage_in_background(selection: &Selection) {
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(MAX_SILENCE);
-            if let Some(view) = View::remembered(&host_run)
+            if let Some(view) = RunView::from_host_cache(&host_run)
                 && view.supervised
                 && let Some((_, outage)) = view.outage()
             {

@@ -10,9 +10,9 @@ use serde::Serialize;
 
 use super::output::{self, Format};
 use super::project::{self, Project, Selection};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::planner::{Estimate, GIB, Hardware, Layout, MeanError, Model, Sharding, Workload, published_runs};
-use crate::prelaunch::layout::{self, Question};
+use crate::prelaunch::planner_input::{PlannerInput, planner_input};
 use crate::sys::text_file;
 use crate::{config, text};
 
@@ -122,11 +122,11 @@ pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
         project::read_hostfile(&mut loaded)?;
         config = Some(loaded);
     }
-    let question = layout::question(&args.plan, config.as_ref(), &args.parameters).map_err(Refusal::Usage)?;
+    let question = planner_input(&args.plan, config.as_ref(), &args.parameters).map_err(ExitError::Usage)?;
 
     let plan_table = config.as_ref().and_then(|config| config.plan.as_ref());
     let given = match args.plan.layout.as_deref().or_else(|| plan_table?.layout.as_deref()) {
-        Some(text) => Some(text.parse::<Layout>().map_err(Refusal::Usage)?),
+        Some(text) => Some(text.parse::<Layout>().map_err(ExitError::Usage)?),
         None => None,
     };
     let tokens =
@@ -140,7 +140,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
 fn predict_published_runs(path: &Path) -> Result<ExitCode> {
     let rows = text_file::read(path)
         .and_then(|text| published_runs::read(&text))
-        .map_err(|why| Refusal::Usage(format!("{}: {why}", path.display())))?;
+        .map_err(|why| ExitError::Usage(format!("{}: {why}", path.display())))?;
     let mut code = ExitCode::SUCCESS;
     let mut out = csv::Writer::from_writer(std::io::stdout());
     out.write_record(["id", "predicted"])?;
@@ -161,8 +161,8 @@ fn predict_published_runs(path: &Path) -> Result<ExitCode> {
 
 impl PlanReport {
     /// Evaluates the `given` layout, or else searches. `tokens` is the run's length, and `top` limits the layouts.
-    fn new(question: Question, given: Option<Layout>, tokens: Option<f64>, top: usize) -> Self {
-        let Question { job: workload, shardings, notes } = question;
+    fn new(question: PlannerInput, given: Option<Layout>, tokens: Option<f64>, top: usize) -> Self {
+        let PlannerInput { job: workload, shardings, notes } = question;
         let mut problems = Vec::new();
         let mut given_estimate = None;
         let mut layouts = Vec::new();
@@ -256,9 +256,9 @@ impl LayoutReport {
             layout.micro_batch.to_string(),
             layout.recompute.name().to_owned(),
             format!("{:.1}", memory_bytes.total / GIB),
-            text::figure(step_seconds.total),
-            text::figure(*tokens_per_second),
-            self.days.map_or("-".to_owned(), text::figure),
+            text::format_number(step_seconds.total),
+            text::format_number(*tokens_per_second),
+            self.days.map_or("-".to_owned(), text::format_number),
             layout.sharding.name().to_owned(),
         ]
     }
@@ -270,7 +270,7 @@ impl fmt::Display for LayoutReport {
         let [weights, gradients, optimizer, activations, temporary, overhead] =
             [memory.weights, memory.gradients, memory.optimizer, memory.activations, memory.temporary, memory.overhead]
                 .map(|bytes| bytes / GIB);
-        let [compute, communication, bubble] = [time.compute, time.communication, time.bubble].map(text::figure);
+        let [compute, communication, bubble] = [time.compute, time.communication, time.bubble].map(text::format_number);
         writeln!(f, "{layout}")?;
         write!(f, "  memory  weights {weights:.1}, gradients {gradients:.1}, optimizer {optimizer:.1}, ")?;
         writeln!(f, "activations {activations:.1}, temporary {temporary:.1}, overhead {overhead:.1} GiB")?;
@@ -282,7 +282,11 @@ impl fmt::Display for PlanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { devices, global_batch, sequence_length, hardware: Hardware { name, memory_gib, .. }, .. } = self;
         let size = format!("{:.0}", self.checkpoint_bytes).parse().map_or(ByteSize(u64::MAX), ByteSize);
-        writeln!(f, "{} parameters, and {size} for a checkpoint", text::figure(self.parameters).replace('G', "B"))?;
+        writeln!(
+            f,
+            "{} parameters, and {size} for a checkpoint",
+            text::format_number(self.parameters).replace('G', "B")
+        )?;
         writeln!(
             f,
             "{devices} × {name} of {memory_gib} GiB, {global_batch} sequences of {sequence_length} tokens a step\n"

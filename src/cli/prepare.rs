@@ -7,7 +7,7 @@ use super::console::Console;
 use super::manifest_table;
 use super::output::{self, Format};
 use super::project::Selection;
-use crate::data::prepare::Part;
+use crate::data::prepare::WorkShare;
 use crate::ops::prepare::{self, PrepareOptions, PrepareOutcome};
 
 #[derive(clap::Args, Default)]
@@ -15,7 +15,7 @@ pub struct Args {
     /// Tokenize only share I of N, so that N machines can split the work. Number the shares from 0 or from 1. The last
     /// to finish writes the manifest
     #[arg(long, value_name = "I/N")]
-    shard: Option<Part>,
+    shard: Option<WorkShare>,
     /// The number of threads that tokenize [default: data.workers, or one for each core]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     workers: Option<u16>,

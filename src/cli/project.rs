@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::terminal::Terminal;
 use crate::config::Override;
-use crate::control::View;
+use crate::control::RunView;
 pub use crate::ops::config_file::{load, read_hostfile};
 pub use crate::ops::project::{Project, Selection};
 use crate::store::Store;
@@ -33,7 +33,7 @@ impl From<SelectionArgs> for Selection {
 
 impl Project {
     /// [`Project::current_run`] for a command, which prints the note on stderr.
-    pub(in crate::cli) fn current(&mut self) -> Result<(Store, View)> {
+    pub(in crate::cli) fn current(&mut self) -> Result<(Store, RunView)> {
         self.current_run(&Terminal)
     }
 }

@@ -71,11 +71,11 @@ fn summary(entries: &[PruneEntry], args: &Args) -> String {
     let removed = if deleted.is_empty() {
         "nothing".to_owned()
     } else {
-        format!("{} ({})", text::steps(&deleted_steps), total_size(&deleted))
+        format!("{} ({})", text::format_steps(&deleted_steps), total_size(&deleted))
     };
     let among = if args.set_aside { " of what was set aside" } else { "" };
     let (remove, keep) = if args.dry_run { ("Would remove", "keep") } else { ("Removed", "kept") };
-    let count = text::count(kept.len() as u64, "checkpoint");
+    let count = text::pluralize(kept.len() as u64, "checkpoint");
     format!("{remove} {removed}{among}, and {keep} {count} ({}).", total_size(&kept))
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use super::output::{self, Tone};
 use super::project::{Project, Selection};
 use super::status::{self, Status};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::report::data::Report;
 use crate::report::events::{self, Detail};
 use crate::report::page::{self, Header, HeaderRow, Highlight};
@@ -35,14 +35,14 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     let (store, view) = Project::find(selection)?.current()?;
     let mut history = RunHistory::of(&store)?;
     if history.attempts.is_empty() {
-        bail!(Refusal::WrongState("the run has nothing to report yet; `trainctl start` launches it".to_owned()));
+        bail!(ExitError::WrongState("the run has nothing to report yet; `trainctl start` launches it".to_owned()));
     }
     let default_path = Path::new(if args.json || args.csv { STDOUT } else { DEFAULT_FILE });
     let path = args.output.as_deref().unwrap_or(default_path);
     if args.csv {
         return write_to(path, |out| step_table::write_csv(&mut history, out));
     }
-    let report = Report::new(&mut history, Status::of(&status::with_a_forecast(view), None));
+    let report = Report::new(&mut history, Status::of(&status::with_forecast(view), None));
     if args.json {
         return write_to(path, |out| writeln!(out, "{}", serde_json::to_string(&report)?));
     }
@@ -53,7 +53,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 
 /// The top of the page, which shows what `trainctl status` does.
 fn header_of(status: &Status) -> Header {
-    let rows = status.vitals().into_iter().chain(status.warnings());
+    let rows = status.summary_rows().into_iter().chain(status.warnings());
     Header {
         headline: status.headline(),
         highlight: highlight_of(status.tone()),

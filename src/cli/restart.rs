@@ -8,7 +8,7 @@ use super::output;
 use super::project::Selection;
 use super::stop::StopArgs;
 use super::terminal::Terminal;
-use crate::control::View;
+use crate::control::RunView;
 use crate::ops::restart::{self, Options, Outcome};
 use crate::ops::start;
 
@@ -30,12 +30,12 @@ pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
     let format = &args.stop.format;
     format.print(&receipt)?;
     if let Some(launch) = launch {
-        let message = start::describe_reply(&store, &launch, &View::of(&store)?)?;
+        let message = start::describe_reply(&store, &launch, &RunView::of(&store)?)?;
         if format.json {
             output::note(message);
         } else {
             output::print(message)?;
         }
     }
-    Ok(output::exit_code(receipt.is_proof()))
+    Ok(output::exit_code(receipt.is_success()))
 }

@@ -39,10 +39,10 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
 impl fmt::Display for RollbackReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.put_back.is_empty() {
-            write!(f, "Put back {}. ", text::steps(&self.put_back))?;
+            write!(f, "Put back {}. ", text::format_steps(&self.put_back))?;
         }
         if !self.set_aside.is_empty() {
-            write!(f, "Set aside {}. ", text::steps(&self.set_aside))?;
+            write!(f, "Set aside {}. ", text::format_steps(&self.set_aside))?;
         }
         match self.step {
             Some(step) => write!(f, "`trainctl start` resumes from step {step}.")?,

@@ -29,7 +29,7 @@ pub enum Command {
 
 pub fn run(selection: &Selection, command: &Command) -> Result<ExitCode> {
     let result = match command {
-        Command::Occasion { unit } => systemd::note_the_occasion(unit).map_err(Into::into),
+        Command::Occasion { unit } => systemd::record_trigger(unit).map_err(Into::into),
         Command::Run => run_service(selection),
     };
     match result {

@@ -9,9 +9,9 @@ use super::status::Status;
 use super::supervise::ThisProcess;
 use super::terminal::Terminal;
 use crate::config::CommandLine;
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::run::Reply;
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::ops::LaterSignals;
 use crate::ops::start::{self, Options, Outcome};
 use crate::store::Store;
@@ -66,7 +66,7 @@ pub fn print_stopped_before_launch() -> Result<()> {
 }
 
 fn print_reply(store: &Store, reply: &Reply, format: &Format) -> Result<()> {
-    let view = View::of(store)?;
+    let view = RunView::of(store)?;
     let message = start::describe_reply(store, reply, &view)?;
     if format.json {
         output::note(message);
@@ -80,7 +80,7 @@ fn dry_run(selection: &Selection, args: &Args) -> Result<()> {
     let preview = start::preview(selection, &args.extra_args, &Terminal)?;
     if args.format.json {
         let config = &preview.snapshot.config;
-        let argv = CommandLine::of(config).map_err(Refusal::Usage)?.argv;
+        let argv = CommandLine::of(config).map_err(ExitError::Usage)?.argv;
         output::json(&json!({ "command": preview.command, "argv": argv, "config": config.without_secrets() }))?;
     } else {
         output::print(&preview.command)?;

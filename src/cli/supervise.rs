@@ -16,11 +16,11 @@ use anyhow::{Result, bail, ensure};
 use super::{logs, output};
 use crate::control::client;
 use crate::domain::run::{Command, Outcome, Reply};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::ops::ForegroundSupervisor;
 use crate::runtime::Variables;
 use crate::store::Store;
-use crate::supervisor::{self, Finish};
+use crate::supervisor::{self, SupervisorExit};
 
 /// How long to wait for the supervisor's lock. Other commands take it for an instant to see whether it is held.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
@@ -60,7 +60,7 @@ pub struct ThisProcess;
 
 impl ForegroundSupervisor for ThisProcess {
     fn reserve_signals(&self) -> Result<()> {
-        supervisor::keep_signals_for_the_supervisor()
+        supervisor::capture_early_signals()
     }
 
     fn supervise(&self, store: &Store, command: Command) -> Result<Option<Reply>> {
@@ -75,10 +75,10 @@ impl ForegroundSupervisor for ThisProcess {
 }
 
 /// Takes the supervisor's lock, and runs the supervisor until it has nothing more to do.
-fn supervise(store: &Store, first_command: Option<Command>, mode: Mode) -> Result<Finish> {
+fn supervise(store: &Store, first_command: Option<Command>, mode: Mode) -> Result<SupervisorExit> {
     store.open_for_writing()?;
     let Some(lock) = store.lock_supervisor(LOCK_TIMEOUT)? else {
-        bail!(Refusal::WrongState("the run is already supervised; see `trainctl status`".to_owned()));
+        bail!(ExitError::WrongState("the run is already supervised; see `trainctl status`".to_owned()));
     };
     supervisor::supervise(store, lock, first_command.map(client::request), |variables| {
         let Err(error) = exec_installed_binary(store, mode, variables);
@@ -86,19 +86,19 @@ fn supervise(store: &Store, first_command: Option<Command>, mode: Mode) -> Resul
     })
 }
 
-fn last_outcome(finish: &Finish) -> Option<Outcome> {
+fn last_outcome(finish: &SupervisorExit) -> Option<Outcome> {
     Some(finish.run.attempt.as_ref()?.result()?.outcome)
 }
 
 /// Prints how the run ended, or returns that as an error. A stop is a success unless it lost work unintentionally.
-fn report_end(store: &Store, finish: &Finish) -> Result<()> {
+fn report_end(store: &Store, finish: &SupervisorExit) -> Result<()> {
     let Some(end) = finish.run.attempt.as_ref().and_then(|attempt| attempt.result()) else { return Ok(()) };
     if finish.run.launch_cancelled || finish.run.pending_launch.is_some() {
         return output::print("The run is stopped.");
     }
     if end.outcome == Outcome::Failed {
         logs::show_last_lines(store);
-        bail!(Refusal::RunFailed(format!("the run {end}")));
+        bail!(ExitError::RunFailed(format!("the run {end}")));
     }
     if end.failure.is_some() {
         bail!("the run {end}");

@@ -8,7 +8,7 @@ use super::status::Status;
 use super::terminal::Terminal;
 use crate::config::HumanDuration;
 use crate::domain::run::Phase;
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::ops::wait;
 
 #[derive(clap::Args, Default)]
@@ -26,9 +26,9 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     Status::of(&view, project.name(&selection.overrides)).print(&args.format)?;
     match view.phase() {
         Phase::Finished => Ok(()),
-        Phase::Failed => bail!(Refusal::RunFailed("the run failed; see `trainctl explain`".to_owned())),
-        Phase::Stopped => bail!(Refusal::WrongState("the run was stopped; `trainctl start` resumes it".to_owned())),
-        Phase::New => bail!(Refusal::WrongState("nothing is running; `trainctl start` launches the run".to_owned())),
+        Phase::Failed => bail!(ExitError::RunFailed("the run failed; see `trainctl explain`".to_owned())),
+        Phase::Stopped => bail!(ExitError::WrongState("the run was stopped; `trainctl start` resumes it".to_owned())),
+        Phase::New => bail!(ExitError::WrongState("nothing is running; `trainctl start` launches the run".to_owned())),
         phase => bail!("the run is still {phase}; wait again, or leave out --timeout"),
     }
 }

@@ -62,13 +62,13 @@ impl Default for CheckpointsConfig {
 
 impl CheckpointsConfig {
     /// Whether a key selects checkpoints to keep. `keep_at_most` does not count, since it only limits their size.
-    pub fn chooses(&self) -> bool {
+    pub fn has_keep_rule(&self) -> bool {
         self.keep_last.is_some() || self.keep_every.is_some() || self.keep_best.is_some() || self.keep_within.is_some()
     }
 
     /// Whether any `keep_*` key is set, so that checkpoints may be deleted.
     pub fn prunes(&self) -> bool {
-        self.chooses() || self.keep_at_most.is_some()
+        self.has_keep_rule() || self.keep_at_most.is_some()
     }
 
     /// `checkpoints.state_dir`, or its default. The default is next to `dir`, where the trainer does not see it.

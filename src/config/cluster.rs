@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::problems::Problems;
-use super::{Config, DockerConfig, Host, HumanDuration, Route, Scalar, read_hostfile};
+use super::{Config, DockerConfig, Host, HumanDuration, Scalar, Transport, parse_hostfile};
 
 const MAX_NODES: usize = 4096;
 /// Slurm may send the signal that announces the time limit up to this much early.
@@ -33,9 +33,9 @@ const RESERVED_SHORT_SLURM_OPTIONS: [&str; 7] = ["-J", "-N", "-n", "-a", "-W", "
 /// Where a job runs, with the table that describes that place.
 pub enum Backend<'a> {
     /// On this machine, as plain processes or in a container.
-    Here,
+    Local,
     /// In containers on the machines of `docker.hosts` or `docker.hostfile`.
-    Hosts(&'a DockerConfig),
+    DockerHosts(&'a DockerConfig),
     Slurm(&'a SlurmConfig),
     Ray(&'a RayConfig),
 }
@@ -130,7 +130,7 @@ impl RayConfig {
 
 impl Config {
     /// Where the job runs.
-    pub fn place(&self) -> Backend<'_> {
+    pub fn backend(&self) -> Backend<'_> {
         if let Some(slurm) = &self.slurm {
             Backend::Slurm(slurm)
         } else if let Some(ray) = &self.ray {
@@ -138,32 +138,32 @@ impl Config {
         } else if let Some(docker) = &self.docker
             && (!docker.hosts.is_empty() || docker.hostfile.is_some())
         {
-            Backend::Hosts(docker)
+            Backend::DockerHosts(docker)
         } else {
-            Backend::Here
+            Backend::Local
         }
     }
 
     /// Whether the job runs on Docker hosts or under a scheduler, and so not directly on this machine.
     pub fn is_remote(&self) -> bool {
-        !matches!(self.place(), Backend::Here)
+        !matches!(self.backend(), Backend::Local)
     }
 
     /// The number of nodes that trainctl launches on. A Ray job counts as one, since Ray starts its workers.
     pub fn node_count(&self) -> usize {
-        match self.place() {
-            Backend::Hosts(docker) => docker.hosts.len().max(1),
+        match self.backend() {
+            Backend::DockerHosts(docker) => docker.hosts.len().max(1),
             Backend::Slurm(slurm) => slurm.nodes as usize,
-            Backend::Here | Backend::Ray(_) => 1,
+            Backend::Local | Backend::Ray(_) => 1,
         }
     }
 
     /// The names of the nodes, or `None` for a job on this machine. Slurm chooses its nodes only after the launch, so
     /// they are called `node0`, `node1` and so on.
     pub fn node_names(&self) -> Option<Vec<String>> {
-        match self.place() {
-            Backend::Here => None,
-            Backend::Hosts(docker) => Some(docker.hosts.iter().map(|host| host.name.clone()).collect()),
+        match self.backend() {
+            Backend::Local => None,
+            Backend::DockerHosts(docker) => Some(docker.hosts.iter().map(|host| host.name.clone()).collect()),
             Backend::Slurm(slurm) => Some((0..slurm.nodes).map(|index| format!("node{index}")).collect()),
             Backend::Ray(ray) => Some(vec![ray.head().to_owned()]),
         }
@@ -183,8 +183,8 @@ impl Config {
     }
 
     /// Replaces `docker.hostfile` by the hosts that it lists. `text` is the content of that file.
-    pub fn take_hostfile(&mut self, text: &str) -> Result<(), String> {
-        let (hosts, slots) = read_hostfile(text)?;
+    pub fn apply_hostfile(&mut self, text: &str) -> Result<(), String> {
+        let (hosts, slots) = parse_hostfile(text)?;
         if let Some(slots) = slots {
             let ranks = *self.job.nproc_per_node.get_or_insert(slots);
             if ranks > slots {
@@ -229,7 +229,7 @@ fn check_docker_hosts(config: &Config, docker: &DockerConfig, problems: &mut Pro
     if !docker.spares.is_empty() && !config.is_remote() {
         problems.add("docker.spares needs docker.hosts or docker.hostfile");
     }
-    if docker.tls.is_none() && docker.hosts_and_spares().any(|host| matches!(host.route, Route::Tls { .. })) {
+    if docker.tls.is_none() && docker.hosts_and_spares().any(|host| matches!(host.transport, Transport::Tls { .. })) {
         problems.add("a tcp host needs docker.tls, the folder with ca.pem, cert.pem and key.pem");
     }
     if config.node_count() != 1 && docker.network != "host" {

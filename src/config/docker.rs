@@ -143,7 +143,7 @@ impl DockerConfig {
     pub(super) fn check_ulimits(&self, problems: &mut Problems) {
         for name in self.ulimits.keys() {
             if !ULIMITS.contains(&name.as_str()) {
-                let nearest = text::nearest(name, ULIMITS).unwrap_or_default();
+                let nearest = text::closest_match(name, ULIMITS).unwrap_or_default();
                 problems.add(format!("docker.ulimits has no `{name}`. Did you mean `{nearest}`?"));
             }
         }

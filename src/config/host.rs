@@ -13,12 +13,12 @@ const DOCKER_TLS_PORT: u16 = 2376;
 pub struct Host {
     /// The name by which the other nodes reach it.
     pub name: String,
-    pub route: Route,
+    pub transport: Transport,
 }
 
 /// How trainctl connects to a host's Docker engine.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Route {
+pub enum Transport {
     Ssh {
         user: Option<String>,
         port: Option<u16>,
@@ -47,19 +47,19 @@ impl FromStr for Host {
             Some((name, port)) => (name, Some(port.parse().map_err(|_| invalid())?)),
             None => (address, None),
         };
-        let (name, route) = match scheme {
-            "ssh" => (name, Route::Ssh { user: user.map(str::to_owned), port }),
-            "tcp" if user.is_none() => (name, Route::Tls { port: port.unwrap_or(DOCKER_TLS_PORT) }),
+        let (name, transport) = match scheme {
+            "ssh" => (name, Transport::Ssh { user: user.map(str::to_owned), port }),
+            "tcp" if user.is_none() => (name, Transport::Tls { port: port.unwrap_or(DOCKER_TLS_PORT) }),
             "unix" if rest.starts_with('/') => {
                 let file_name = rest.rsplit('/').next().unwrap_or(rest);
-                (file_name.trim_end_matches(".sock"), Route::Socket(rest.into()))
+                (file_name.trim_end_matches(".sock"), Transport::Socket(rest.into()))
             }
             _ => return Err(invalid()),
         };
         if !is_plain_name(name) || !user.is_none_or(is_plain_name) {
             return Err(invalid());
         }
-        Ok(Self { name: name.to_owned(), route })
+        Ok(Self { name: name.to_owned(), transport })
     }
 }
 
@@ -71,14 +71,14 @@ fn is_plain_name(name: &str) -> bool {
 
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.route {
-            Route::Ssh { user, port } => {
+        match &self.transport {
+            Transport::Ssh { user, port } => {
                 let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
                 let port = port.map(|port| format!(":{port}")).unwrap_or_default();
                 write!(f, "ssh://{user}{}{port}", self.name)
             }
-            Route::Tls { port } => write!(f, "tcp://{}:{port}", self.name),
-            Route::Socket(path) => write!(f, "unix://{}", path.display()),
+            Transport::Tls { port } => write!(f, "tcp://{}:{port}", self.name),
+            Transport::Socket(path) => write!(f, "unix://{}", path.display()),
         }
     }
 }
@@ -86,7 +86,7 @@ impl fmt::Display for Host {
 /// Parses an MPI-style hostfile, whose lines look like `node1 slots=8`.
 ///
 /// Returns the hosts, and the smallest number of slots that any line gives.
-pub fn read_hostfile(text: &str) -> Result<(Vec<Host>, Option<u32>), String> {
+pub fn parse_hostfile(text: &str) -> Result<(Vec<Host>, Option<u32>), String> {
     let mut hosts = Vec::new();
     let mut slot_counts = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn a_hostfile_is_read_as_people_write_it() {
         let (hosts, slots) =
-            read_hostfile("# rack 1\r\nn1 slots=8\r\n\r\n\tn2\tslots = 4 max_slots=8 # slow\nn3").unwrap();
+            parse_hostfile("# rack 1\r\nn1 slots=8\r\n\r\n\tn2\tslots = 4 max_slots=8 # slow\nn3").unwrap();
         assert_eq!(
             (hosts.iter().map(|host| host.name.as_str()).collect::<Vec<_>>(), slots),
             (vec!["n1", "n2", "n3"], Some(4))
@@ -138,7 +138,7 @@ mod tests {
         for (text, cause) in
             [("n1\nn2 slot=8", "line 2"), ("n1 slots=0", "line 1"), ("n1 n2", "line 1"), ("# none", "no host")]
         {
-            assert!(read_hostfile(text).unwrap_err().contains(cause), "{text}");
+            assert!(parse_hostfile(text).unwrap_err().contains(cause), "{text}");
         }
     }
 }

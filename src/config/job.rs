@@ -57,7 +57,7 @@ pub struct JobConfig {
     /// How trainctl reads the log and the checkpoints of a job with `framework = "generic"`. Each pattern is a regular
     /// expression whose first group captures the number. Write patterns in single quotes, so that TOML keeps the
     /// backslashes.
-    pub patterns: Patterns,
+    pub patterns: PatternsConfig,
 }
 
 impl JobConfig {
@@ -114,7 +114,7 @@ impl Default for JobConfig {
             accelerator: Accelerator::Nvidia,
             source: None,
             master_port: 29_500,
-            patterns: Patterns::default(),
+            patterns: PatternsConfig::default(),
         }
     }
 }
@@ -142,7 +142,7 @@ pub enum Accelerator {
 /// The `[job.patterns]` table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Patterns {
+pub struct PatternsConfig {
     /// Finds the current step in a log line, as in `'step (\d+)/(\d+)'`. A second group, if there is one, captures the
     /// run's last step.
     pub step: Option<String>,
@@ -161,7 +161,7 @@ pub struct Patterns {
     pub checkpoint_files: Vec<String>,
 }
 
-impl Patterns {
+impl PatternsConfig {
     pub(super) fn check(&self, problems: &mut Problems) {
         for (key, pattern) in [
             ("step", &self.step),

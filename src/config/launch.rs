@@ -8,7 +8,7 @@ use super::{Accelerator, Config, PrewarmKind, Scalar};
 /// The script that sets up CANN, the toolkit for Ascend NPUs.
 const CANN_ENVIRONMENT: &str = "/usr/local/Ascend/ascend-toolkit/set_env.sh";
 /// The end of the error that [`SOURCE_AND_EXEC`] prints for an unreadable file. Callers recognise the error by it.
-pub const NO_SOURCE: &str = "; correct job.source";
+pub const UNREADABLE_SOURCE_SUFFIX: &str = "; correct job.source";
 /// A bash script that sources the file `$1`, and then executes its other arguments. It clears its arguments first, so
 /// that the sourced file does not take the job's arguments for its own.
 const SOURCE_AND_EXEC: &str = r#"_job=("${@:2}") _file=$1; set --; [ -r "$_file" ] || { echo "cannot read $_file; correct job.source" >&2; exit 127; }; . "$_file"; exec "${_job[@]}""#;
@@ -43,7 +43,7 @@ impl CommandLine {
     }
 
     /// The variables that trainctl sets for the job, unless `job.env` overrides them.
-    pub fn defaults(config: &Config) -> BTreeMap<String, String> {
+    pub fn default_env(config: &Config) -> BTreeMap<String, String> {
         let mut defaults = BTreeMap::from([
             // A stop reads the current step from the log, so the log must not lag.
             ("PYTHONUNBUFFERED".to_owned(), "1".to_owned()),
@@ -71,7 +71,7 @@ impl CommandLine {
 
     /// Whether the job gets the folder that it saves to from `{{checkpoints.dir}}`, so that changing the key redirects
     /// its saves. It is not enough that the job loads from there.
-    pub fn takes_checkpoints_dir(config: &Config) -> bool {
+    pub fn saves_to_checkpoints_dir(config: &Config) -> bool {
         let job = &config.job;
         let args: Vec<&str> = job.command.iter().flatten().chain(&job.args).map(|arg| arg.0.as_str()).collect();
         if let Some(index) = save_folder_index(&args) {
@@ -94,7 +94,7 @@ impl CommandLine {
 fn expand_all(config: &Config, args: &[Scalar]) -> Result<Vec<String>, String> {
     let mut expanded = Vec::new();
     for arg in args {
-        expanded.extend(placeholders::arguments(config, &arg.0)?);
+        expanded.extend(placeholders::expand_argument(config, &arg.0)?);
     }
     Ok(expanded)
 }
@@ -192,7 +192,9 @@ mod tests {
     fn a_job_that_only_loads_from_the_folder_does_not_take_it() {
         let takes = |args: &str| {
             let text = format!("name = 'n'\n[checkpoints]\ndir = 'c'\n[job]\nscript = 'a.py'\nargs = {args}");
-            CommandLine::takes_checkpoints_dir(&crate::config::parse(&text.replace('D', CHECKPOINTS_DIR), &[]).unwrap())
+            CommandLine::saves_to_checkpoints_dir(
+                &crate::config::parse(&text.replace('D', CHECKPOINTS_DIR), &[]).unwrap(),
+            )
         };
         assert!(["['D']", "['--out', 'D', '--load', 'D']", "['checkpoint.save=D']"].into_iter().all(takes));
         assert!(!["['checkpoint.load=D']", "['--load', 'D']", "['--save', 'x', 'D']"].into_iter().any(takes));

@@ -17,7 +17,7 @@ use super::values::serde_as_text;
 pub struct MetricsConfig {
     /// Where the supervisor serves `/metrics`: a port on loopback, such as `9464`, or an address and a port, such as
     /// `"0.0.0.0:9464"`. There is no authentication. The port closes when the run ends.
-    pub listen: Option<Listen>,
+    pub listen: Option<ListenAddress>,
     /// A file that the supervisor rewrites every 5 seconds, for node_exporter's textfile collector. Its name must end
     /// in `.prom`. It keeps the last state after the run has ended.
     pub textfile: Option<PathBuf>,
@@ -37,11 +37,11 @@ impl MetricsConfig {
 
 /// The address on which metrics are served. A bare port means that port on loopback.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Listen(pub SocketAddr);
+pub struct ListenAddress(pub SocketAddr);
 
-serde_as_text!(Listen);
+serde_as_text!(ListenAddress);
 
-impl FromStr for Listen {
+impl FromStr for ListenAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -57,7 +57,7 @@ impl FromStr for Listen {
     }
 }
 
-impl fmt::Display for Listen {
+impl fmt::Display for ListenAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }

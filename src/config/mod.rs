@@ -57,11 +57,11 @@ pub use checkpoints::{CheckpointsConfig, check_checkpoints};
 pub use cluster::{Backend, RayConfig, SlurmConfig};
 pub use data::DataConfig;
 pub use docker::DockerConfig;
-pub use host::{Host, Route, read_hostfile};
-pub use job::{Accelerator, FrameworkName, JobConfig, Patterns};
-pub use launch::{CommandLine, NO_SOURCE};
-pub use metrics::{Listen, MetricsConfig};
-pub use parse::{Override, locations, parse, with_overrides, yaml};
+pub use host::{Host, Transport, parse_hostfile};
+pub use job::{Accelerator, FrameworkName, JobConfig, PatternsConfig};
+pub use launch::{CommandLine, UNREADABLE_SOURCE_SUFFIX};
+pub use metrics::{ListenAddress, MetricsConfig};
+pub use parse::{Override, parse, parse_yaml, with_overrides, workdir_and_runtime_dir};
 pub use placeholders::Blend;
 pub use plan::PlanConfig;
 pub use prelaunch::{DownloadConfig, PrepareCommand, PrewarmConfig, PrewarmKind};
@@ -165,7 +165,7 @@ impl Config {
     /// Makes every path absolute. `folder` holds the config file.
     ///
     /// `resolve` may follow symbolic links. It is applied only to the folders that trainctl itself works in.
-    pub fn anchor(&mut self, folder: &Path, resolve: impl Fn(&Path) -> PathBuf) {
+    pub fn make_paths_absolute(&mut self, folder: &Path, resolve: impl Fn(&Path) -> PathBuf) {
         self.workdir = resolve(&folder.join(&self.workdir));
         let workdir = self.workdir.clone();
         for dir in [&mut self.checkpoints.dir, &mut self.checkpoints.state_dir].into_iter().flatten() {
@@ -220,7 +220,7 @@ impl Config {
     }
 
     /// Whether the job is a Megatron script, which trainctl can run up to `pretrain()` to read its config.
-    pub fn has_a_recipe(&self) -> bool {
+    pub fn is_megatron_script(&self) -> bool {
         self.job.script.is_some()
             && matches!(self.job.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm)
     }
@@ -229,7 +229,7 @@ impl Config {
     ///
     /// For torchtitan it is the parent, unless that is the root. torchtitan ignores its initial weights if its
     /// checkpoint folder already exists.
-    pub fn checkpoint_home(&self) -> Option<&Path> {
+    pub fn checkpoint_dir_to_create(&self) -> Option<&Path> {
         let dir = self.checkpoints.dir.as_deref()?;
         if self.job.framework == FrameworkName::Torchtitan
             && let Some(parent) = dir.parent()
@@ -246,17 +246,17 @@ impl Config {
     }
 
     /// The name of the existing container that the job runs in, if the config gives one.
-    pub fn execs_in(&self) -> Option<&str> {
+    pub fn existing_container(&self) -> Option<&str> {
         self.docker.as_ref()?.container.as_deref()
     }
 
     /// Whether `path` is at or below an output of a `[[prepare]]` command, and so may not exist yet.
-    pub fn is_made_by_a_step(&self, path: &Path) -> bool {
+    pub fn is_output_of_prepare(&self, path: &Path) -> bool {
         self.prepare.iter().flat_map(|command| &command.outputs).any(|output| path.starts_with(output))
     }
 
     /// Whether `text` occurs in `job.command`, `job.args` or a value of `job.env`.
-    pub fn mentions(&self, text: &str) -> bool {
+    pub fn job_mentions(&self, text: &str) -> bool {
         let job = &self.job;
         job.command.iter().flatten().chain(&job.args).chain(job.env.values()).any(|value| value.0.contains(text))
     }

@@ -38,7 +38,7 @@ impl FromStr for Override {
 
 impl Override {
     /// Whether this override can change the folder that holds the run's state.
-    pub fn moves_the_run(&self) -> bool {
+    pub fn changes_runtime_dir(&self) -> bool {
         ["workdir", "runtime_dir"].contains(&self.key.as_str())
     }
 
@@ -114,7 +114,7 @@ pub fn with_overrides<T: Serialize + DeserializeOwned>(
 
 /// Returns `workdir` and `runtime_dir`, even if the rest of the file is broken. A run can then be found and stopped
 /// without a valid config.
-pub fn locations(text: &str, overrides: &[Override]) -> (PathBuf, PathBuf) {
+pub fn workdir_and_runtime_dir(text: &str, overrides: &[Override]) -> (PathBuf, PathBuf) {
     let mut table = text.parse::<Table>().unwrap_or_else(|_| {
         // Salvage each line above the first table that is valid by itself.
         let top_lines = text.lines().take_while(|line| !line.trim_start().starts_with('['));
@@ -186,7 +186,7 @@ fn hint(message: &str, shown: &str) -> Option<String> {
     if message.starts_with("unknown ")
         && let Some(typed) = quoted.next()
     {
-        let nearest = text::nearest(typed, quoted)?;
+        let nearest = text::closest_match(typed, quoted)?;
         return Some(format!("Did you mean `{nearest}`?"));
     }
     let hint = if shown.contains(LOOKALIKES) {
@@ -200,7 +200,7 @@ fn hint(message: &str, shown: &str) -> Option<String> {
 }
 
 /// Parses another tool's YAML file, such as Bridge's `run_config.yaml`. Such files often contain `.inf`.
-pub fn yaml(text: &str) -> Result<serde_json::Value, String> {
+pub fn parse_yaml(text: &str) -> Result<serde_json::Value, String> {
     let options = serde_saphyr::options! { non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough };
     // The rest of the error quotes the file, which may hold secrets.
     let first_line = |error: serde_saphyr::Error| error.to_string().lines().next().unwrap_or_default().to_owned();
@@ -291,7 +291,7 @@ mod tests {
 
     #[test]
     fn a_broken_file_still_says_where_its_state_is() {
-        let found = locations("name = \nruntime_dir = \"/ssd/state\"\n[job\nworkdir = \"no\"", &[]);
+        let found = workdir_and_runtime_dir("name = \nruntime_dir = \"/ssd/state\"\n[job\nworkdir = \"no\"", &[]);
         assert_eq!(found, (PathBuf::new(), PathBuf::from("/ssd/state")));
     }
 

@@ -47,7 +47,7 @@ impl Blend {
     }
 
     /// A split as arguments of Megatron's `--data-path`: weights and prefixes in turn, or one prefix with no weight.
-    pub fn words(split: &[(f64, PathBuf)]) -> Vec<String> {
+    pub fn data_path_args(split: &[(f64, PathBuf)]) -> Vec<String> {
         if let [(_, prefix)] = split {
             return vec![prefix.display().to_string()];
         }
@@ -56,13 +56,13 @@ impl Blend {
 }
 
 /// Expands one argument of the job. A list placeholder that stands alone becomes several arguments.
-pub fn arguments(config: &Config, arg: &str) -> Result<Vec<String>, String> {
+pub fn expand_argument(config: &Config, arg: &str) -> Result<Vec<String>, String> {
     // This also refuses placeholders that are unknown, or that the config gives no value.
     let without_data = expand(config, None, arg)?;
     if let Some(blend) = &config.blend {
         match arg {
-            BLEND => return Ok(Blend::words(&blend.train)),
-            VALIDATION => return Ok(Blend::words(&blend.valid)),
+            BLEND => return Ok(Blend::data_path_args(&blend.train)),
+            VALIDATION => return Ok(Blend::data_path_args(&blend.valid)),
             _ => {}
         }
     }
@@ -132,7 +132,7 @@ fn value_of(config: &Config, blend: Option<&Blend>, placeholder: &str) -> Result
         };
     }
     if !ALL.contains(&placeholder) {
-        let nearest = text::nearest(placeholder, ALL).unwrap_or_default();
+        let nearest = text::closest_match(placeholder, ALL).unwrap_or_default();
         return Err(format!("there is no placeholder {placeholder}. Did you mean {nearest}?"));
     }
     let Some(data) = &config.data else {
@@ -160,7 +160,7 @@ fn value_of(config: &Config, blend: Option<&Blend>, placeholder: &str) -> Result
 
 /// A split as one string. Fails if a path has a space, at which the job would split it.
 fn joined_with_spaces(split: &[(f64, PathBuf)], placeholder: &str) -> Result<String, String> {
-    let args = Blend::words(split);
+    let args = Blend::data_path_args(split);
     if args.iter().any(|arg| arg.contains(char::is_whitespace)) {
         return Err(format!(
             "a data path has a space, so {placeholder} must be an argument of its own; or use {BLEND_PER_SPLIT}"
@@ -211,14 +211,14 @@ mod tests {
             ("{{ role }}{{", "{{ role }}{{"),
         ];
         for (word, expected) in cases {
-            assert_eq!(arguments(&config("/a"), word).unwrap().join("|"), expected);
+            assert_eq!(expand_argument(&config("/a"), word).unwrap().join("|"), expected);
         }
     }
 
     #[test]
     fn what_the_job_would_misread_is_refused() {
-        let error = |prefix: &str, word| arguments(&config(prefix), word).unwrap_err();
-        assert_eq!(arguments(&config("/a b"), BLEND).unwrap()[1], "/a b");
+        let error = |prefix: &str, word| expand_argument(&config(prefix), word).unwrap_err();
+        assert_eq!(expand_argument(&config("/a b"), BLEND).unwrap()[1], "/a b");
         assert!(error("/a b", "--data={{data.blend}}").contains("has a space"));
         assert!(error(&"a".repeat(200_000), "d.x={{data.blend_per_split}}").contains(BLEND_FILE));
         assert!(error("/a", "{{data.blend_per_splt}}").contains("Did you mean {{data.blend_per_split}}?"));

@@ -154,7 +154,7 @@ impl PrewarmConfig {
         if self.kind != PrewarmKind::HfDatasets && !self.options.is_empty() {
             problems.add("only the hf-datasets prewarm takes `options`");
         }
-        if self.kind == PrewarmKind::MegatronIndex && !config.has_a_recipe() {
+        if self.kind == PrewarmKind::MegatronIndex && !config.is_megatron_script() {
             problems.add("the megatron-index prewarm needs job.script, and a Megatron framework");
         }
     }

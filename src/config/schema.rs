@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::data::Source;
 use super::{
-    BindMount, Config, Count, Gpus, Host, HumanDuration, HumanTime, Listen, Scalar, ShardRanges, Signal, Size,
+    BindMount, Config, Count, Gpus, Host, HumanDuration, HumanTime, ListenAddress, Scalar, ShardRanges, Signal, Size,
     StallTimeout,
 };
 
@@ -44,7 +44,7 @@ schemas!(
     BindMount => { "title": "mount", "type": "string", "examples": ["/data", "/host:/container:ro"] },
     Host => { "title": "host", "type": "string", "examples": ["node1", "me@node1:22", "tcp://node1:2376"] },
     HumanTime => { "title": "time", "type": "string" },
-    Listen => { "title": "port or address", "type": ["string", "integer"], "examples": [9464, "0.0.0.0:9464"] },
+    ListenAddress => { "title": "port or address", "type": ["string", "integer"], "examples": [9464, "0.0.0.0:9464"] },
     StallTimeout => {
         "title": "duration, \"auto\" or \"off\"",
         "type": ["string", "boolean"],

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use super::problems::Problems;
-use super::{CommandLine, Config, FrameworkName, Patterns, cluster, placeholders};
+use super::{CommandLine, Config, FrameworkName, PatternsConfig, cluster, placeholders};
 
 /// Fails with one line for each rule that `config` breaks.
 pub fn check(config: &Config) -> Result<(), String> {
@@ -32,7 +32,7 @@ fn check_job_and_container(config: &Config, problems: &mut Problems) {
     let job = &config.job;
     job.check_script_or_command(problems);
     problems.require(job.nproc_per_node != Some(0), "job.nproc_per_node must be 1 or more");
-    if job.framework != FrameworkName::Generic && job.patterns != Patterns::default() {
+    if job.framework != FrameworkName::Generic && job.patterns != PatternsConfig::default() {
         problems.add("[job.patterns] needs job.framework = \"generic\"");
     }
     if let Some(docker) = &config.docker {

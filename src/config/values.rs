@@ -212,7 +212,7 @@ pub struct BindMount {
 
 impl BindMount {
     /// Mounts `path` at the same path in the container.
-    pub fn in_place(path: &Path, read_only: bool) -> Self {
+    pub fn at_same_path(path: &Path, read_only: bool) -> Self {
         Self { source: path.to_owned(), target: None, read_only }
     }
 

@@ -45,7 +45,7 @@ pub fn executable() -> Result<PathBuf> {
 /// Sends the request and waits for the reply, calling `show_progress` a few times a second.
 ///
 /// If the supervisor dies before it answers, a new one is started and gets the same request.
-pub fn ask(store: &Store, request: &Request, mut show_progress: impl FnMut()) -> Result<Reply> {
+pub fn send_request(store: &Store, request: &Request, mut show_progress: impl FnMut()) -> Result<Reply> {
     let line = serde_json::to_string(request)? + "\n";
     for _ in 0..MAX_TRIES {
         let mut stream = connect_or_spawn(store)?;
@@ -148,7 +148,7 @@ pub fn hidden_command(store: &Store, name: &str, log_folder: &Path) -> Result<st
 /// Appends a line to `supervisor.log`, and ignores a failure.
 ///
 /// A command uses this to record what it did, since only the supervisor may write to the journal.
-pub fn add_to_the_log(store: &Store, line: &str) {
+pub fn append_to_log(store: &Store, line: &str) {
     if let Ok(mut log) = open_log(&store.file(LOG)) {
         let _ = log.write_all(format!("{:.0} {}\n", jiff::Timestamp::now(), text::printable(line)).as_bytes());
     }

@@ -1,6 +1,6 @@
 //! How any process reads a run's state and sends requests to its supervisor.
 //!
-//! - [`View`] reads the run from its files, with or without a supervisor.
+//! - [`RunView`] reads the run from its files, with or without a supervisor.
 //! - [`client`] sends a request over the control [`socket`], and starts a supervisor if there is none.
 //! - [`mount_monitor`] detects a mount that hangs or fails, for commands and for the supervisor.
 
@@ -9,4 +9,4 @@ pub mod mount_monitor;
 pub mod socket;
 mod view;
 
-pub use view::{FOLDER_ANSWERS_WITHIN, View};
+pub use view::{FOLDER_TIMEOUT, RunView};

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use crate::domain::run::Outage;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{self, fork, mounts};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ struct TaskState {
     /// `None` while the task is not waiting for a network mount.
     pending: Option<PendingCall>,
     /// The transient failure that the task last ended with, and when.
-    failure: Option<(Unknown, Instant)>,
+    failure: Option<(ReadError, Instant)>,
 }
 
 struct PendingCall {
@@ -57,7 +57,7 @@ impl MountMonitor {
     }
 
     /// Notes that `task` has ended. Only a transient failure counts as an outage: any other needs a person to fix it.
-    pub fn end(&self, task: &str, failure: Option<&Unknown>) {
+    pub fn end(&self, task: &str, failure: Option<&ReadError>) {
         let failure = failure.filter(|failure| failure.is_transient).map(|failure| (failure.clone(), Instant::now()));
         self.tasks().insert(task.to_owned(), TaskState { pending: None, failure });
     }
@@ -71,7 +71,7 @@ impl MountMonitor {
     pub fn start_probes(&self, folders: &[PathBuf]) -> Probes {
         let mut by_mount: BTreeMap<PathBuf, Vec<PathBuf>> = BTreeMap::new();
         for folder in folders {
-            by_mount.entry(mounts::point_of(folder)).or_default().push(folder.clone());
+            by_mount.entry(mounts::mount_point_of(folder)).or_default().push(folder.clone());
         }
         let guard = Arc::new(());
         for (point, mut folders) in by_mount.into_iter().filter(|(point, _)| point.parent().is_some()) {
@@ -117,7 +117,7 @@ impl TaskState {
         if let Some(call) = &self.pending
             && Instant::now() > call.deadline
         {
-            return Some(silence_of(&call.path));
+            return Some(timeout_outage(&call.path));
         }
         let (failure, failed_at) = self.failure.as_ref()?;
         let is_retrying = self.pending.is_some();
@@ -126,9 +126,9 @@ impl TaskState {
 }
 
 /// Fails if the folder's mount is missing or gives a transient error. The folder itself need not exist.
-pub fn probe(folder: &Path) -> Result<(), Unknown> {
-    mounts::require(folder).map_err(|missing| Unknown::new(folder, &missing.into()))?;
-    match reading::of(folder, |folder| fs::read_dir(folder)?.next().transpose()).known() {
+pub fn probe(folder: &Path) -> Result<(), ReadError> {
+    mounts::require_mounted(folder).map_err(|missing| ReadError::new(folder, &missing.into()))?;
+    match reading::read_with(folder, |folder| fs::read_dir(folder)?.next().transpose()).known() {
         Err(failure) if failure.is_transient => Err(failure),
         _ => Ok(()),
     }
@@ -137,43 +137,43 @@ pub fn probe(folder: &Path) -> Result<(), Unknown> {
 /// Runs [`probe`] in a child process, and returns the outage if it fails or hangs.
 ///
 /// Commands use this, because a process cannot exit while one of its threads hangs on a mount.
-pub fn probe_from_a_command(folder: &Path) -> io::Result<Option<Outage>> {
+pub fn probe_in_child(folder: &Path) -> io::Result<Option<Outage>> {
     let child = fork::start(|_| {
         let why = probe(folder).err().map(|failure| failure.to_string());
         serde_json::to_string(&why).unwrap_or_default()
     })?;
     Ok(match child.next_line(PROBE_TIMEOUT) {
         Ok(line) => serde_json::from_str::<Option<String>>(&line)?.map(|why| outage_of(folder, why)),
-        Err(_) => Some(silence_of(folder)),
+        Err(_) => Some(timeout_outage(folder)),
     })
 }
 
 /// An outage of the mount that holds `path`.
 pub fn outage_of(path: &Path, why: String) -> Outage {
-    Outage { mount: mounts::point_of(path), why }
+    Outage { mount: mounts::mount_point_of(path), why }
 }
 
 /// The outage to report when a call on `path` hangs.
-pub fn silence_of(path: &Path) -> Outage {
+pub fn timeout_outage(path: &Path) -> Outage {
     outage_of(path, format!("{} does not answer", path.display()))
 }
 
 /// Returns the failed read behind `error`, or `None` if the error is not transient. An error that names no file is
 /// blamed on `default_path`.
-pub fn transient_cause(error: &anyhow::Error, default_path: &Path) -> Option<Unknown> {
+pub fn transient_cause(error: &anyhow::Error, default_path: &Path) -> Option<ReadError> {
     if !reading::is_transient(error) {
         return None;
     }
-    if let Some(failed_read) = error.chain().find_map(as_failed_read) {
-        return Some(failed_read.clone());
+    if let Some(transient_read_error) = error.chain().find_map(as_failed_read) {
+        return Some(transient_read_error.clone());
     }
     let missing_mount = error.chain().find_map(|cause| cause.downcast_ref::<mounts::NotMounted>());
     let path = missing_mount.map_or(default_path, |missing| &missing.point);
-    Some(Unknown { path: path.to_owned(), why: format!("{error:#}"), is_transient: true })
+    Some(ReadError { path: path.to_owned(), why: format!("{error:#}"), is_transient: true })
 }
 
 /// Returns the failed read that `cause` is, or that it wraps as an [`io::Error`].
-fn as_failed_read<'a>(cause: &'a (dyn std::error::Error + 'static)) -> Option<&'a Unknown> {
+fn as_failed_read<'a>(cause: &'a (dyn std::error::Error + 'static)) -> Option<&'a ReadError> {
     match cause.downcast_ref::<io::Error>() {
         Some(error) => error.get_ref()?.downcast_ref(),
         None => cause.downcast_ref(),

@@ -27,7 +27,7 @@ pub enum Answer {
 
 /// Connects to the run's supervisor. It tries the socket that needs no mount first.
 pub fn connect(store: &Store) -> io::Result<UnixStream> {
-    if let Some(host) = store.host()
+    if let Some(host) = store.host_run()
         && let Ok(stream) = socket::connect(host.path(), SOCKET)
     {
         return Ok(stream);

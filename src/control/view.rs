@@ -14,7 +14,7 @@ use crate::domain::retention::Forecast;
 use crate::domain::run::{
     self, Action, Event, JobOperation, JobReport, Now, Outage, Phase, Presence, Rank, Run, ScanRequest, State,
 };
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::job::Job;
 use crate::report::step_time::{self, StepTime};
 use crate::shim::NodeFolder;
@@ -25,12 +25,12 @@ use crate::sys::procfs::ProcessId;
 use crate::sys::{disk, mounts, parallel, reading, user};
 
 /// How long a command waits for an optional detail from a folder, so that a hung mount cannot block the command.
-pub const FOLDER_ANSWERS_WITHIN: Duration = Duration::from_millis(500);
+pub const FOLDER_TIMEOUT: Duration = Duration::from_millis(500);
 const SCAN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The run at one moment, put together from the journal, the job's files and the job's runtime.
 #[derive(Default)]
-pub struct View {
+pub struct RunView {
     /// The run as the journal has it. With no supervisor, it also includes what a supervisor would conclude now.
     pub run: Run,
     /// A supervisor is running.
@@ -38,7 +38,7 @@ pub struct View {
     /// What a command is doing to prepare a launch, if one is.
     pub preparing: Option<Preparing>,
     /// The journal has an open attempt. If `run` has none, the job ended while no supervisor was running.
-    pub unsettled: bool,
+    pub journal_has_open_attempt: bool,
     /// How many bytes of the journal `run` includes.
     pub journal_length: u64,
     /// What the job's logs say.
@@ -68,17 +68,17 @@ pub struct View {
     /// The job is waiting in a scheduler's queue.
     pub is_queued: bool,
     /// The recent step time, while the job is running.
-    pub pace: Option<StepTime>,
+    pub step_time: Option<StepTime>,
     /// When the step count last changed, while the job is running under a supervisor.
-    pub stepped_at: Option<Timestamp>,
+    pub last_step_at: Option<Timestamp>,
     pub supervisor_pid: Option<u32>,
     /// The disk with the job's log is full, so `progress` may be behind.
     pub log_is_full: bool,
     /// The run's folder is unavailable, and this view is the last state that a supervisor saved on this host.
-    pub is_remembered: bool,
+    pub is_from_host_cache: bool,
 }
 
-impl View {
+impl RunView {
     /// Reads the run from its folder.
     pub fn of(store: &Store) -> Result<Self> {
         store.check_access()?;
@@ -87,9 +87,10 @@ impl View {
         let was_supervised = store.is_supervised()?;
         let Cache { journal_length, run, cursor, bytes_arrived, armed, forecast, .. } = Cache::load(store)?;
         let supervised = was_supervised || store.is_supervised()?;
-        let unsettled = run.open_attempt().is_some();
-        let mut view = Self { run, supervised, unsettled, journal_length, bytes_arrived, armed, ..Self::default() };
-        if supervised && unsettled {
+        let journal_has_open_attempt = run.open_attempt().is_some();
+        let mut view =
+            Self { run, supervised, journal_has_open_attempt, journal_length, bytes_arrived, armed, ..Self::default() };
+        if supervised && journal_has_open_attempt {
             view.forecast = forecast;
         }
         if supervised {
@@ -105,7 +106,7 @@ impl View {
 
     /// Like [`Self::of`], but returns `None` while the run's folder is unavailable. This is for a command that follows
     /// the run through an outage.
-    pub fn of_unless_away(store: &Store) -> Result<Option<Self>> {
+    pub fn read_if_available(store: &Store) -> Result<Option<Self>> {
         match Self::of(store) {
             Err(error) if reading::is_transient(&error) => Ok(None),
             view => view.map(Some),
@@ -114,7 +115,7 @@ impl View {
 
     /// Reads the last state that a supervisor saved on this host's own disk, without using any mount. Returns `None` if
     /// there is no such state.
-    pub fn remembered(host: &HostRun) -> Option<Self> {
+    pub fn from_host_cache(host: &HostRun) -> Option<Self> {
         let summary = host.summary()?;
         let Cache { run, cursor, bytes_arrived, armed, forecast, .. } = host.cache()?;
         let supervised = host.is_locked().ok()?;
@@ -122,13 +123,13 @@ impl View {
         Some(Self {
             supervised,
             supervisor_pid: if supervised { host.supervisor_pid() } else { None },
-            unsettled: run.open_attempt().is_some(),
+            journal_has_open_attempt: run.open_attempt().is_some(),
             nodes: run.spec().map(|spec| spec.nodes.clone()).unwrap_or_default(),
             ranks: if is_running { cursor.ranks } else { Vec::new() },
             progress: cursor.progress,
             container: if is_running { summary.container } else { None },
             log: summary.log,
-            is_remembered: true,
+            is_from_host_cache: true,
             run,
             bytes_arrived,
             armed,
@@ -139,14 +140,14 @@ impl View {
 
     /// The outage that the supervisor is waiting out, and when it began.
     pub fn outage(&self) -> Option<&(Timestamp, Outage)> {
-        if self.supervised || self.is_remembered { self.run.outage.as_ref() } else { None }
+        if self.supervised || self.is_from_host_cache { self.run.outage.as_ref() } else { None }
     }
 
     /// Records the operator's assurance that a node is off. The supervisor finds that at its next poll.
     pub fn assume_dead(&self, store: &Store, node: &str) -> Result<()> {
         store.open_for_writing()?;
         let Some(attempt) = &self.run.attempt else {
-            bail!(Refusal::WrongState("the run has never been launched; leave out --assume-dead".to_owned()));
+            bail!(ExitError::WrongState("the run has never been launched; leave out --assume-dead".to_owned()));
         };
         Job::open(store, attempt, &LogCursor::default())?.assume_dead(node, &user::caller())
     }
@@ -159,22 +160,22 @@ impl View {
 
     /// The recent throughput of all ranks together, not counting saves and evaluations.
     pub fn tokens_per_second(&self) -> Option<f64> {
-        Some(self.progress.tokens_per_step()? as f64 / self.pace?.step_seconds)
+        Some(self.progress.tokens_per_step()? as f64 / self.step_time?.step_seconds)
     }
 
     /// The estimated time until the last step, including saves and evaluations.
     pub fn seconds_left(&self) -> Option<f64> {
         let steps_left = self.progress.target?.checked_sub(self.step()?)?;
-        Some(steps_left as f64 * self.pace?.overall_step_seconds)
+        Some(steps_left as f64 * self.step_time?.overall_step_seconds)
     }
 
     /// When the newest good checkpoint was written. Returns `None` if its folder does not answer quickly.
     pub fn checkpoint_saved_at(&self) -> Option<SystemTime> {
-        if self.is_remembered || self.outage().is_some() {
+        if self.is_from_host_cache || self.outage().is_some() {
             return None;
         }
         let path = self.run.checkpoint.as_ref()?.path.clone();
-        parallel::within(FOLDER_ANSWERS_WITHIN, move || path.metadata()?.modified())?.ok()
+        parallel::with_timeout(FOLDER_TIMEOUT, move || path.metadata()?.modified())?.ok()
     }
 
     /// The last step that is known to be trained.
@@ -191,10 +192,10 @@ impl View {
     /// Fills in what the latest attempt's job shows.
     fn read_job(&mut self, store: &Store, mut job: Job) -> Result<()> {
         let other_host = job.other_host()?;
-        if self.unsettled {
+        if self.journal_has_open_attempt {
             self.other_host = other_host.map(str::to_owned);
         }
-        if self.unsettled && !self.supervised {
+        if self.journal_has_open_attempt && !self.supervised {
             self.simulate_supervisor(&mut job)?;
         } else {
             job.skim_logs();
@@ -211,7 +212,7 @@ impl View {
         if let Some(attempt) = &mut self.run.attempt
             && self.progress.training_began()
         {
-            attempt.note_training();
+            attempt.mark_trained();
         }
         Ok(())
     }
@@ -221,12 +222,12 @@ impl View {
         self.container = job.container();
         let was_launched = self.run.attempt.as_ref().is_some_and(|attempt| attempt.was_launched());
         self.is_queued = was_launched && job.is_queued();
-        self.log_is_full = matches!(disk::free(store.runtime_dir()), Ok(Some((0, _))));
+        self.log_is_full = matches!(disk::free_space(store.runtime_dir()), Ok(Some((0, _))));
         let marks = Timeline::of(store, &job.cursor.attempt_id).last(step_time::RECENT_MARKS);
-        self.pace = StepTime::of(&marks);
+        self.step_time = StepTime::of(&marks);
         // Only a supervisor adds marks, so without one the last mark is not the last step.
         if self.supervised {
-            self.stepped_at = marks.windows(2).rfind(|pair| pair[0].step != pair[1].step).map(|pair| pair[1].at);
+            self.last_step_at = marks.windows(2).rfind(|pair| pair[0].step != pair[1].step).map(|pair| pair[1].at);
         }
     }
 
@@ -267,7 +268,7 @@ impl View {
             }
             Action::OnJob(_, JobOperation::CleanUp) => Some(Event::CleanedUp(Ok(()))),
             Action::Scan(_, request) => self.scan_checkpoints(job, request)?,
-            Action::Round(_, request) => Some(Event::Round(request.task, Box::default())),
+            Action::Maintain(_, request) => Some(Event::MaintenanceDone(request.task, Box::default())),
             _ => None,
         })
     }
@@ -276,7 +277,7 @@ impl View {
     fn scan_checkpoints(&mut self, job: &Job, request: ScanRequest) -> Result<Option<Event>> {
         // A scan of a healthy folder may be slow too, so a hung mount is detected by a quick probe first.
         let outage = match &job.snapshot.config.checkpoints.dir {
-            Some(dir) if !mounts::is_local(dir) => mount_monitor::probe_from_a_command(dir)?,
+            Some(dir) if !mounts::is_local(dir) => mount_monitor::probe_in_child(dir)?,
             _ => None,
         };
         self.unreachable = outage.map(|outage| outage.to_string());
@@ -284,7 +285,7 @@ impl View {
             return Ok(None);
         }
         let mut scanner = job.scanner();
-        Ok(parallel::within(SCAN_TIMEOUT, move || scanner.scan(&request)).map(Event::Checkpoints))
+        Ok(parallel::with_timeout(SCAN_TIMEOUT, move || scanner.scan(&request)).map(Event::Checkpoints))
     }
 }
 

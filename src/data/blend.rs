@@ -135,7 +135,7 @@ fn check_mix(categories: &Categories, mix: &BTreeMap<String, f64>) -> Result<(),
     let mut problems = Vec::new();
     for (name, weight) in mix {
         if *weight > 0.0 && !names().any(|known| known == name) {
-            let nearest = text::nearest(name, names()).unwrap_or_default();
+            let nearest = text::closest_match(name, names()).unwrap_or_default();
             problems
                 .push(format!("data.mix has `{name}`, and the data has no such category. Did you mean `{nearest}`?"));
         }
@@ -146,7 +146,7 @@ fn check_mix(categories: &Categories, mix: &BTreeMap<String, f64>) -> Result<(),
         }
     }
     if let Some(uncategorized) = categories.get(&None) {
-        let count = text::count(uncategorized.documents, "document");
+        let count = text::pluralize(uncategorized.documents, "document");
         problems.push(format!(
             "data.mix cannot be applied to {count} with no category; write that source as {{ path = ..., category = ... }}"
         ));

@@ -78,7 +78,7 @@ pub struct Manifest {
 /// often write files with these same names.
 pub fn check_can_overwrite(output: &Path) -> Result<()> {
     for path in [STATS, MANIFEST].map(|name| output.join(name)) {
-        let Some(bytes) = user_paths::text_bytes(&path)? else { continue };
+        let Some(bytes) = user_paths::read_text_file(&path)? else { continue };
         let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         if old["written_by"] != WRITTEN_BY {
             bail!(
@@ -93,7 +93,7 @@ pub fn check_can_overwrite(output: &Path) -> Result<()> {
 
 fn write_if_changed(path: &Path, content: &Value) -> Result<()> {
     let text = serde_json::to_string_pretty(content)? + "\n";
-    if user_paths::text_bytes(path)?.is_some_and(|old| old == text.as_bytes()) {
+    if user_paths::read_text_file(path)?.is_some_and(|old| old == text.as_bytes()) {
         return Ok(());
     }
     let cannot_write = || format!("cannot write {}", path.display());
@@ -105,7 +105,7 @@ fn write_if_changed(path: &Path, content: &Value) -> Result<()> {
 
 /// Returns the `.idx` file of each dataset in the manifest that `output` already holds.
 pub fn previous_idx_files(output: &Path) -> Result<Vec<PathBuf>> {
-    let bytes = user_paths::text_bytes(&output.join(MANIFEST))?.unwrap_or_default();
+    let bytes = user_paths::read_text_file(&output.join(MANIFEST))?.unwrap_or_default();
     let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
     let prefixes = old["prefixes"].as_array().into_iter().flatten().filter_map(|entry| entry["prefix"].as_str());
     Ok(prefixes.map(|prefix| indexed::file_of(Path::new(prefix), "idx")).collect())
@@ -143,7 +143,7 @@ impl Manifest {
     /// and the manifest. A file that already has the right content is not touched.
     pub fn publish(&self, output: &Path, write_manifest: bool) -> Result<()> {
         let blend = self.blend(output);
-        let words = |split: &[(f64, PathBuf)]| Some(Blend::words(split)).filter(|words| !words.is_empty());
+        let words = |split: &[(f64, PathBuf)]| Some(Blend::data_path_args(split)).filter(|words| !words.is_empty());
         let per_split = json!({ "train": words(&blend.train), "valid": words(&blend.valid), "test": null });
         let stats = json!({ "prefixes": self.used(Split::Train).collect::<Vec<_>>(), "categories": self.categories });
         let manifest = serde_json::to_value(self)?;

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::user_paths;
 use crate::progress_sink::{self, ProgressSink};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::{mounts, pages, parallel};
 
 /// How much of a file one thread reads at a time.
@@ -22,7 +22,7 @@ const THREADS: usize = 8;
 
 /// The result of warming the page cache, in bytes. `prelaunch/page_cache.py` reports the same fields from other hosts.
 #[derive(Deserialize)]
-pub struct Residence {
+pub struct WarmResult {
     /// The total size of the files.
     pub bytes: u64,
     /// How much was in the cache once everything had been read. It includes `unmeasured`.
@@ -46,13 +46,14 @@ struct Chunk<'a> {
 }
 
 /// Whether `file` is a dataset's `.idx`, or a `.npy` file of Megatron's index cache.
-pub fn is_an_index(file: &Path) -> bool {
+pub fn is_index_file(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "idx" || extension == "npy")
 }
 
 /// Whether warming `file` is pointless, because the job would drop its cached pages before using them.
-pub fn is_in_vain(file: &Path) -> bool {
-    is_an_index(file) && mounts::of(&user_paths::real(file)).is_some_and(|mount| drops_pages_on_read(&mount.fs_type))
+pub fn is_pointless_to_warm(file: &Path) -> bool {
+    is_index_file(file)
+        && mounts::of(&user_paths::real_path(file)).is_some_and(|mount| drops_pages_on_read(&mount.fs_type))
 }
 
 /// Whether a plain read makes this file system drop a file's cached pages. That affects index files, because Megatron
@@ -63,7 +64,7 @@ fn drops_pages_on_read(fs_type: &str) -> bool {
 
 /// Reads `files` into the page cache, in order, until `budget` bytes are read or `deadline` passes. The default budget
 /// is half of the available memory, which leaves the other half to the job.
-pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, sink: &dyn ProgressSink) -> Result<Residence> {
+pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, sink: &dyn ProgressSink) -> Result<WarmResult> {
     let budget = budget.unwrap_or_else(|| pages::available_memory() / 2);
     let (chunks, bytes) = split_into_chunks(files, budget)?;
     let bytes_to_read = bytes.min(budget);
@@ -94,7 +95,7 @@ pub fn warm(files: &[PathBuf], budget: Option<u64>, deadline: Instant, sink: &dy
             unmeasured += loaded;
         }
     }
-    Ok(Residence { bytes, resident, unmeasured, budget, timed_out: bytes_done.into_inner() < bytes_to_read })
+    Ok(WarmResult { bytes, resident, unmeasured, budget, timed_out: bytes_done.into_inner() < bytes_to_read })
 }
 
 /// Divides the files into chunks, and returns those with the files' total size.
@@ -102,10 +103,10 @@ fn split_into_chunks(files: &[PathBuf], budget: u64) -> Result<(Vec<Chunk<'_>>, 
     let mut chunks = Vec::new();
     let mut total = 0;
     for file in files {
-        let size = file.metadata().map_err(|error| Unknown::new(&user_paths::real(file), &error))?.len();
+        let size = file.metadata().map_err(|error| ReadError::new(&user_paths::real_path(file), &error))?.len();
         let budget_end = size.min(budget.saturating_sub(total));
         // Measuring has to start at a page boundary.
-        let rest_start = budget_end.next_multiple_of(pages::size()).min(size);
+        let rest_start = budget_end.next_multiple_of(pages::page_size()).min(size);
         for (mut start, end, is_within_budget) in [(0, budget_end, true), (rest_start, size, false)] {
             while start < end {
                 let length = CHUNK_BYTES.min(end - start);
@@ -120,23 +121,23 @@ fn split_into_chunks(files: &[PathBuf], budget: u64) -> Result<(Vec<Chunk<'_>>, 
 
 impl Chunk<'_> {
     /// Reads the chunk into the cache unless it is all there already, and returns how many of its bytes are cached.
-    fn load(&self) -> Result<u64, Unknown> {
+    fn load(&self) -> Result<u64, ReadError> {
         self.with_file(|file| {
             if pages::resident(file, self.start, self.length)? == Some(self.length) {
                 Ok(self.length)
-            } else if mounts::is_local(&user_paths::real(self.file)) {
-                pages::read_in_from_a_disk(file, self.start, self.length)
+            } else if mounts::is_local(&user_paths::real_path(self.file)) {
+                pages::load_into_cache_from_local_disk(file, self.start, self.length)
             } else {
-                pages::read_in(file, self.start, self.length)
+                pages::load_into_cache(file, self.start, self.length)
             }
         })
     }
 
     /// Opens the chunk's file and calls `work` with it.
-    fn with_file<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Unknown> {
+    fn with_file<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> Result<T, ReadError> {
         File::open(self.file)
             .and_then(|file| work(&file))
-            .map_err(|error| Unknown::new(&user_paths::real(self.file), &error))
+            .map_err(|error| ReadError::new(&user_paths::real_path(self.file), &error))
     }
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::convert::{Conversion, Converted};
 use super::manifest::Split;
-use super::sources::Stamp;
+use super::sources::FileStamp;
 use super::{indexed, user_paths};
 use crate::sys::{files, format};
 
@@ -26,7 +26,7 @@ const TARGET_GROUPS: usize = 64;
 pub struct InputFile {
     /// Relative to `workdir` if the file is inside it, so that the project can be moved.
     pub path: PathBuf,
-    pub stamp: Stamp,
+    pub stamp: FileStamp,
     pub split: Split,
     /// The category that the config gives to the whole file.
     pub category: Option<String>,
@@ -74,7 +74,7 @@ pub struct ShardStore<'a> {
     pub output: &'a Path,
     pub workdir: &'a Path,
     /// The digest of the tokenizer and the options. It is empty if there is no text or the tokenizer cannot be read.
-    pub method: String,
+    pub options_digest: String,
 }
 
 /// Returns the folder in which `prepare` keeps its records, locks and unfinished work.
@@ -95,9 +95,9 @@ impl ShardStore<'_> {
     fn records(&self) -> Result<Vec<(PathBuf, GroupRecord)>> {
         let mut records = Vec::new();
         let folder = self.records_folder();
-        for name in user_paths::names(&folder)?.unwrap_or_default() {
+        for name in user_paths::visible_names(&folder)?.unwrap_or_default() {
             let path = folder.join(name);
-            let Some(bytes) = user_paths::text_bytes(&path)? else { continue };
+            let Some(bytes) = user_paths::read_text_file(&path)? else { continue };
             format::refuse_newer(&path, &bytes, FORMAT)?;
             if let Ok(record) = serde_json::from_slice::<GroupRecord>(&bytes) {
                 records.push((path, record));
@@ -132,8 +132,8 @@ impl ShardStore<'_> {
         let mut pending: HashSet<&InputFile> = inputs.iter().collect();
         let mut groups = Vec::new();
         for (_, record) in self.records()? {
-            let is_current =
-                record.tokenized_with == self.method && record.inputs.iter().all(|input| pending.contains(input));
+            let is_current = record.tokenized_with == self.options_digest
+                && record.inputs.iter().all(|input| pending.contains(input));
             if is_current && self.are_complete(&record.shards)? {
                 for input in &record.inputs {
                     pending.remove(input);
@@ -164,7 +164,7 @@ impl ShardStore<'_> {
         for input in inputs {
             let path = self.workdir.join(&input.path);
             ensure!(
-                Stamp::of(&path)? == input.stamp,
+                FileStamp::of(&path)? == input.stamp,
                 "{} changed while it was read; run this again once the file is complete",
                 path.display()
             );
@@ -187,13 +187,13 @@ impl ShardStore<'_> {
         let Converted { skipped_rows, first_skipped, .. } = converted;
         let record = GroupRecord {
             format: FORMAT,
-            tokenized_with: self.method.clone(),
+            tokenized_with: self.options_digest.clone(),
             inputs: inputs.to_vec(),
             shards,
             skipped_rows,
             first_skipped,
         };
-        let path = records_folder.join(format!("{}.json", super::digest(&(&self.method, inputs))));
+        let path = records_folder.join(format!("{}.json", super::digest(&(&self.options_digest, inputs))));
         files::replace_durably(&path, &serde_json::to_vec(&record)?, files::READABLE).with_context(cannot_write)
     }
 
@@ -272,14 +272,14 @@ mod tests {
             fs::write(&path, vec![0; number % 50]).unwrap();
             let category = (number > 700).then(|| "math".to_owned());
             InputFile {
-                stamp: Stamp::of(&path).unwrap(),
+                stamp: FileStamp::of(&path).unwrap(),
                 path,
                 split: if number < 990 { Split::Train } else { Split::Valid },
                 category,
             }
         };
         let inputs: Vec<InputFile> = (0..1000).map(input).collect();
-        let store = ShardStore { output: dir.path(), workdir: dir.path(), method: String::new() };
+        let store = ShardStore { output: dir.path(), workdir: dir.path(), options_digest: String::new() };
         let groups = || store.groups(&inputs).unwrap().iter().map(|group| group.inputs().to_vec()).collect::<Vec<_>>();
         let planned = groups();
         assert!((50..=TARGET_GROUPS + 2).contains(&planned.len()) && planned.concat() == inputs);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::user_paths;
 use super::walk::Walk;
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 
 const DATA_SUFFIXES: [&str; 6] = [".parquet", ".jsonl", ".ndjson", ".gz", ".zst", ".zstd"];
 /// Files that often accompany a dataset and are never data. They are left out without a warning.
@@ -20,13 +20,13 @@ const METADATA_SUFFIXES: [&str; 7] = [".md", "/readme", "/license", "/_success",
 ///
 /// It includes the change time (ctime), because an editor or a copy can restore the modification time but not that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct FileStamp {
     pub size: u64,
     /// The modification time and then the change time, each as seconds and nanoseconds.
     times: [i64; 4],
 }
 
-impl Stamp {
+impl FileStamp {
     /// Whether the file shows as empty although it had content `earlier` and has not changed since. A file cannot lose
     /// its bytes and keep its change time, so the file system is then at fault.
     pub fn is_falsely_empty(&self, earlier: &Self) -> bool {
@@ -34,7 +34,7 @@ impl Stamp {
     }
 
     pub fn of(path: &Path) -> Result<Self> {
-        let file = fs::metadata(path).map_err(|error| Unknown::new(&user_paths::real(path), &error))?;
+        let file = fs::metadata(path).map_err(|error| ReadError::new(&user_paths::real_path(path), &error))?;
         Ok(Self { size: file.len(), times: [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()] })
     }
 }
@@ -113,8 +113,8 @@ fn is_metadata(file: &Path) -> bool {
 }
 
 /// Fails if the walk met a dead link, because it may point to a whole folder of data on an unavailable file system.
-fn refuse_dead_links(walk: &Walk<'_>) -> Result<(), Unknown> {
+fn refuse_dead_links(walk: &Walk<'_>) -> Result<(), ReadError> {
     let Some(link) = walk.dead_links.iter().find(|link| !is_metadata(link)) else { return Ok(()) };
     let why = "it is a link to nothing; check its mount, or remove it";
-    Err(Unknown { path: link.clone(), ..Unknown::implausible(&user_paths::real(link), why) })
+    Err(ReadError { path: link.clone(), ..ReadError::implausible(&user_paths::real_path(link), why) })
 }

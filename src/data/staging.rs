@@ -82,7 +82,7 @@ impl StagingDir {
     ///
     /// Each process creates its folder before it checks for others. So if two start at once, at least one sees the
     /// other.
-    pub fn open_alone(parent_dir: &Path, activity: &str, sink: &dyn ProgressSink) -> Result<Self> {
+    pub fn open_exclusive(parent_dir: &Path, activity: &str, sink: &dyn ProgressSink) -> Result<Self> {
         let mut has_reported = false;
         loop {
             sink.check_cancelled()?;
@@ -122,7 +122,7 @@ impl StagingDir {
     }
 
     /// Whether any process may be working in `parent_dir`. Unlike [`Self::others`], it changes nothing.
-    pub fn is_attended(parent_dir: &Path) -> Result<bool> {
+    pub fn has_active_worker(parent_dir: &Path) -> Result<bool> {
         for worker in workers_in(parent_dir)? {
             if !worker.is_abandoned(SystemTime::now())? {
                 return Ok(true);
@@ -162,7 +162,7 @@ fn start_heartbeat(path: PathBuf) -> io::Result<Heartbeat> {
 }
 
 fn workers_in(parent_dir: &Path) -> Result<Vec<OtherWorker>> {
-    let entries = reading::listing(&user_paths::real(parent_dir)).known()?.into_iter().flatten();
+    let entries = reading::listing(&user_paths::real_path(parent_dir)).known()?.into_iter().flatten();
     let other = |name: std::ffi::OsString| OtherWorker {
         owner: name.to_str().and_then(Owner::parse),
         folder: parent_dir.join(name),
@@ -172,7 +172,7 @@ fn workers_in(parent_dir: &Path) -> Result<Vec<OtherWorker>> {
 
 /// Returns the latest modification time of `path` and everything in it, or `None` if it is gone.
 fn last_change(path: &Path) -> Result<Option<SystemTime>> {
-    let Some(entry) = reading::entry(path).known()? else { return Ok(None) };
+    let Some(entry) = reading::symlink_metadata(path).known()? else { return Ok(None) };
     let mut last = Some(entry.modified()?);
     if entry.is_dir() {
         // Another user's folder may be unreadable, and then only its own time is known.
@@ -194,7 +194,7 @@ impl OtherWorker {
 
     /// Says what the user can do if that process is no longer running.
     pub fn remedy(&self) -> String {
-        let max_wait = text::count(MAX_SILENCE.as_secs() / 60, "minute");
+        let max_wait = text::pluralize(MAX_SILENCE.as_secs() / 60, "minute");
         format!("if that process has ended, remove {}, or wait up to {max_wait}", self.folder.display())
     }
 
@@ -234,7 +234,7 @@ impl Owner {
             host: sys::host_name().replace(|letter| !is_plain(letter), "-"),
             process: ProcessId::of(std::process::id()).ok_or(ErrorKind::NotFound)?,
             scope: super::digest(&(boot, namespace, user::uid())),
-            is_local: mounts::is_local(&user_paths::real(folder)),
+            is_local: mounts::is_local(&user_paths::real_path(folder)),
         })
     }
 

@@ -53,9 +53,9 @@ impl Tokenizer {
     pub fn digest(path: &Path) -> Result<String> {
         let file = Self::locate(path)?;
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&user_paths::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?);
+        hasher.update(&user_paths::read_text_file(&file)?.with_context(|| format!("{} is gone", file.display()))?);
         for name in CONFIG_FILES {
-            hasher.update(&user_paths::text_bytes(&file.with_file_name(name))?.unwrap_or_default());
+            hasher.update(&user_paths::read_text_file(&file.with_file_name(name))?.unwrap_or_default());
         }
         Ok(super::short_hex(&hasher))
     }
@@ -72,7 +72,8 @@ impl Tokenizer {
                 Engine::Fast(Box::new(fast))
             }
             Err(_) => {
-                let bytes = user_paths::text_bytes(&file)?.with_context(|| format!("{} is gone", file.display()))?;
+                let bytes =
+                    user_paths::read_text_file(&file)?.with_context(|| format!("{} is gone", file.display()))?;
                 Engine::HuggingFace(Box::new(load_hugging_face(&bytes).map_err(|error| {
                     anyhow!("{} is not a tokenizer: {error}; save it again with `save_pretrained`", file.display())
                 })?))
@@ -104,7 +105,7 @@ impl Tokenizer {
     }
 
     /// The size of the vocabulary, including added tokens.
-    pub fn size(&self) -> usize {
+    pub fn vocab_size(&self) -> usize {
         match &self.engine {
             Engine::Fast(fast) => fast.vocab_size(),
             Engine::HuggingFace(inner) => inner.get_vocab_size(true),
@@ -113,7 +114,7 @@ impl Tokenizer {
 
     /// The integer type in which Megatron would store this tokenizer's ids.
     pub fn dtype(&self) -> Dtype {
-        if self.size() <= MAX_VOCAB_FOR_U16 { Dtype::U16 } else { Dtype::I32 }
+        if self.vocab_size() <= MAX_VOCAB_FOR_U16 { Dtype::U16 } else { Dtype::I32 }
     }
 
     fn id_of(&self, token: &str) -> Option<u32> {
@@ -125,7 +126,7 @@ impl Tokenizer {
 
     /// Returns the id of the end-of-document token, which is `chosen` or else the token that the tokenizer's config
     /// names. An error tells the user to choose a token with the option `key`.
-    pub fn eod(&self, chosen: Option<&str>, key: &str) -> Result<u32> {
+    pub fn eod_id(&self, chosen: Option<&str>, key: &str) -> Result<u32> {
         let token = match chosen {
             Some(token) => Some(token.to_owned()),
             None => self.eod_from_config()?,
@@ -163,7 +164,7 @@ impl Tokenizer {
 
     /// Reads the JSON file `name` in the tokenizer's folder. Returns `None` if it is missing or invalid.
     fn read_config(&self, name: &str) -> Result<Option<Value>> {
-        let Some(bytes) = user_paths::text_bytes(&self.file.with_file_name(name))? else { return Ok(None) };
+        let Some(bytes) = user_paths::read_text_file(&self.file.with_file_name(name))? else { return Ok(None) };
         let Ok(text) = text_file::decode(&bytes) else { return Ok(None) };
         Ok(serde_json::from_str(&text).ok())
     }

@@ -9,54 +9,54 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{mounts, paths};
 
 /// Returns the absolute path that `path` leads to through its links, whether or not it exists.
-pub fn real(path: &Path) -> PathBuf {
+pub fn real_path(path: &Path) -> PathBuf {
     paths::resolve(&std::path::absolute(Path::new(".").join(path)).unwrap_or_else(|_| path.to_owned()))
 }
 
 /// Applies `read` to `path`. Returns `None` only if it is confirmed that nothing is there.
-pub fn with<T>(path: &Path, read: impl Fn(&Path) -> io::Result<T>) -> Result<Option<T>, Unknown> {
+pub fn read_with<T>(path: &Path, read: impl Fn(&Path) -> io::Result<T>) -> Result<Option<T>, ReadError> {
     match read(path) {
         Ok(value) => Ok(Some(value)),
         Err(error) => match error.kind() {
-            ErrorKind::NotFound => reading::of(&real(path), read).known(),
+            ErrorKind::NotFound => reading::read_with(&real_path(path), read).known(),
             // No file can have such a name.
             ErrorKind::NotADirectory | ErrorKind::InvalidFilename => Ok(None),
             ErrorKind::InvalidInput if error.raw_os_error().is_none() => Ok(None),
-            _ => Err(Unknown::new(&real(path), &error)),
+            _ => Err(ReadError::new(&real_path(path), &error)),
         },
     }
 }
 
 /// Returns the metadata of `path`, following links, or `None` if nothing is there.
-pub fn at(path: &Path) -> Result<Option<Metadata>, Unknown> {
-    with(path, |path| fs::metadata(path))
+pub fn metadata(path: &Path) -> Result<Option<Metadata>, ReadError> {
+    read_with(path, |path| fs::metadata(path))
 }
 
-pub fn exists(path: &Path) -> Result<bool, Unknown> {
-    Ok(at(path)?.is_some())
+pub fn exists(path: &Path) -> Result<bool, ReadError> {
+    Ok(metadata(path)?.is_some())
 }
 
-pub fn is_file(path: &Path) -> Result<bool, Unknown> {
-    Ok(at(path)?.is_some_and(|entry| entry.is_file()))
+pub fn is_file(path: &Path) -> Result<bool, ReadError> {
+    Ok(metadata(path)?.is_some_and(|entry| entry.is_file()))
 }
 
-pub fn is_dir(path: &Path) -> Result<bool, Unknown> {
-    Ok(at(path)?.is_some_and(|entry| entry.is_dir()))
+pub fn is_dir(path: &Path) -> Result<bool, ReadError> {
+    Ok(metadata(path)?.is_some_and(|entry| entry.is_dir()))
 }
 
-pub fn size(path: &Path) -> Result<Option<u64>, Unknown> {
-    Ok(at(path)?.map(|entry| entry.len()))
+pub fn size(path: &Path) -> Result<Option<u64>, ReadError> {
+    Ok(metadata(path)?.map(|entry| entry.len()))
 }
 
 /// Reads a text file, or returns `None` if there is none.
 ///
 /// A failing network file system can return zeros or too few bytes without an error, so there both count as a failed
 /// read.
-pub fn text_bytes(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
+pub fn read_text_file(path: &Path) -> Result<Option<Vec<u8>>, ReadError> {
     let read = |path: &Path| {
         let mut file = File::open(path)?;
         let size = file.metadata()?.len();
@@ -64,20 +64,20 @@ pub fn text_bytes(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
         file.read_to_end(&mut bytes)?;
         Ok((bytes, size))
     };
-    let Some((bytes, size)) = with(path, read)? else { return Ok(None) };
+    let Some((bytes, size)) = read_with(path, read)? else { return Ok(None) };
     // It takes four zeros in a row, because valid UTF-16 text contains single zeros.
     let is_suspect = (bytes.len() as u64) < size.max(1) || memchr::memmem::find(&bytes, &[0; 4]).is_some();
-    if is_suspect && !mounts::is_local(&real(path)) {
+    if is_suspect && !mounts::is_local(&real_path(path)) {
         let why =
             "it reads as zeros or cut short; check its mount, and if the mount is healthy, restore or remove the file";
-        return Err(Unknown::implausible(&real(path), why));
+        return Err(ReadError::implausible(&real_path(path), why));
     }
     Ok(Some(bytes))
 }
 
 /// Returns the sorted names in a folder, without the hidden ones, or `None` if there is no such folder.
-pub fn names(folder: &Path) -> Result<Option<Vec<OsString>>, Unknown> {
-    let Some(entries) = reading::listing(&real(folder)).known()? else { return Ok(None) };
+pub fn visible_names(folder: &Path) -> Result<Option<Vec<OsString>>, ReadError> {
+    let Some(entries) = reading::listing(&real_path(folder)).known()? else { return Ok(None) };
     let mut names: Vec<OsString> = entries.iter().map(fs::DirEntry::file_name).collect();
     names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
     names.sort();
@@ -85,7 +85,7 @@ pub fn names(folder: &Path) -> Result<Option<Vec<OsString>>, Unknown> {
 }
 
 /// Returns `path` if it exists, and otherwise its nearest ancestor that does.
-pub fn nearest(path: &Path) -> Result<&Path, Unknown> {
+pub fn nearest_existing(path: &Path) -> Result<&Path, ReadError> {
     for ancestor in path.ancestors() {
         if ancestor.as_os_str().is_empty() || exists(ancestor)? {
             return Ok(ancestor);
@@ -95,19 +95,19 @@ pub fn nearest(path: &Path) -> Result<&Path, Unknown> {
 }
 
 /// Whether `error` comes from a failed file system operation. Such an error says nothing about a file's content.
-pub fn has_failed(error: &anyhow::Error) -> bool {
-    error.chain().any(|cause| cause.is::<Unknown>() || cause.is::<mounts::NotMounted>()) || os_error(error).is_some()
+pub fn is_read_failure(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| cause.is::<ReadError>() || cause.is::<mounts::NotMounted>()) || os_error(error).is_some()
 }
 
 /// If `error` was caused by a failed read of `path`, returns only that failure. This drops any context that calls the
 /// file damaged, which a failed read does not prove. Other errors are returned unchanged.
 pub fn reduce_to_read_failure(path: &Path, error: anyhow::Error) -> anyhow::Error {
-    if let Some(unknown) = error.downcast_ref::<Unknown>() {
+    if let Some(unknown) = error.downcast_ref::<ReadError>() {
         return unknown.clone().into();
     }
-    let real_path = real(path);
+    let real_path = real_path(path);
     match os_error(&error) {
-        Some(cause) => Unknown::new(&real_path, cause).into(),
+        Some(cause) => ReadError::new(&real_path, cause).into(),
         None => error,
     }
 }

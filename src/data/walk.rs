@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use glob::Pattern;
 
 use super::user_paths;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// Folders that are nested deeper than this are taken to be a loop of links.
 const MAX_DEPTH: usize = 32;
@@ -38,7 +38,7 @@ impl<'a> Walk<'a> {
     /// Returns the files and folders that `pattern` matches. It is an error if there are none.
     pub fn matches(&mut self, pattern: &Path) -> Result<Vec<PathBuf>> {
         // The part of the pattern that exists is taken literally, even if it contains brackets.
-        let existing = user_paths::nearest(pattern)?;
+        let existing = user_paths::nearest_existing(pattern)?;
         let compile = |part: &std::ffi::OsStr| Pattern::new(&part.to_string_lossy());
         let parts = pattern.strip_prefix(existing)?.iter().map(compile).collect::<Result<Vec<_>, _>>();
         let mut parts = parts.with_context(|| pattern.display().to_string())?;
@@ -111,9 +111,9 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn is_excluded(&self, folder: &Path) -> Result<bool, Unknown> {
+    fn is_excluded(&self, folder: &Path) -> Result<bool, ReadError> {
         let Some(except) = self.except else { return Ok(false) };
-        Ok(folder.canonicalize().map_err(|error| Unknown::new(&user_paths::real(folder), &error))? == except)
+        Ok(folder.canonicalize().map_err(|error| ReadError::new(&user_paths::real_path(folder), &error))? == except)
     }
 
     fn entries(&mut self, folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
@@ -122,7 +122,7 @@ impl<'a> Walk<'a> {
             "{} is nested too deeply; remove the symbolic link that forms a loop",
             folder.display()
         );
-        let names = user_paths::names(folder)?.ok_or_else(|| vanished(folder))?;
+        let names = user_paths::visible_names(folder)?.ok_or_else(|| vanished(folder))?;
         if names.is_empty() {
             self.empty_folders.push(folder.to_owned());
         }
@@ -131,10 +131,10 @@ impl<'a> Walk<'a> {
 
     /// Classifies a path that was just seen to exist, so it is an error if it is missing now.
     fn kind(&mut self, path: &Path) -> Result<EntryKind> {
-        match user_paths::at(path)? {
+        match user_paths::metadata(path)? {
             Some(entry) if entry.is_dir() => Ok(EntryKind::Folder),
             Some(_) => Ok(EntryKind::File),
-            None if reading::entry(path).known()?.is_some_and(|entry| entry.is_symlink()) => {
+            None if reading::symlink_metadata(path).known()?.is_some_and(|entry| entry.is_symlink()) => {
                 self.dead_links.push(path.to_owned());
                 Ok(EntryKind::DeadLink)
             }
@@ -143,8 +143,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-fn vanished(path: &Path) -> Unknown {
-    Unknown::implausible(&user_paths::real(path), "it disappeared while its folder was being read; try again")
+fn vanished(path: &Path) -> ReadError {
+    ReadError::implausible(&user_paths::real_path(path), "it disappeared while its folder was being read; try again")
 }
 
 #[cfg(test)]

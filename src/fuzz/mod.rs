@@ -54,7 +54,7 @@ fn logs() {
     for (name, sample) in samples(include_str!("logs.txt")) {
         let patterns = r"patterns = { step = 'step (\S+)/(\d+)', loss = 'loss (\S+)' }";
         let config = config_with(&format!("framework = '{name}'\n{}", if name == "generic" { patterns } else { "" }));
-        let framework = framework::of(&config.job).unwrap();
+        let framework = framework::for_job(&config.job).unwrap();
         fuzz_text(sample, 1000, |log| {
             let mut progress = Progress::default();
             let mut losses = LossWatch::default();
@@ -80,7 +80,7 @@ fn logs() {
 
 #[test]
 fn logs_of_failures() {
-    let framework = framework::of(&config_with("").job).unwrap();
+    let framework = framework::for_job(&config_with("").job).unwrap();
     let classify = |log: &str| {
         let mut classifier = Classifier::new(&*framework, &[]).unwrap();
         for line in log.lines() {
@@ -152,13 +152,13 @@ fn configs_and_hostfiles() {
     for sample in configs {
         fuzz_text(sample, 500, |text| config::parse(text, &[]).map(|config| CommandLine::of(&config)).is_ok());
     }
-    fuzz_text("n1 slots=8\nme@10.0.0.2:22 slots=8 # slow\n", 2000, |text| config::read_hostfile(text).is_ok());
+    fuzz_text("n1 slots=8\nme@10.0.0.2:22 slots=8 # slow\n", 2000, |text| config::parse_hostfile(text).is_ok());
 }
 
 #[test]
 fn models() {
     let hardware =
-        planner::Hardware::of("H200", &planner::Figures { base: Some("H200".to_owned()), ..Default::default() })
+        planner::Hardware::of("H200", &planner::HardwareSpec { base: Some("H200".to_owned()), ..Default::default() })
             .unwrap();
     for (name, sample) in samples(include_str!("models.txt")) {
         fuzz_text(sample, 300, |text| {
@@ -170,7 +170,7 @@ fn models() {
                 global_batch: input.global_batch.unwrap_or(4),
                 sequence_length: input.sequence_length.unwrap_or(64),
                 fp8: false,
-                stack: planner::Stack::default(),
+                stack: planner::SoftwareStack::default(),
             };
             workload.check().map(|()| workload.smallest(&[planner::Layout::default().sharding])).is_ok()
         });

@@ -28,7 +28,7 @@ impl Job {
         // The job has ended, so the checkpoints are put back even if a container could not be removed.
         self.put_back_checkpoints(attempt, record)?;
         removed?;
-        if attempt.resumes_by_itself() {
+        if attempt.resumes_automatically() {
             self.check_enough_nodes_answer()?;
         }
         match self.snapshot.config.checkpoints.state_dir() {
@@ -59,7 +59,7 @@ impl Job {
 fn clean_up_node(node: &Node) -> Result<()> {
     match node.runtime().clean_up() {
         Ok(()) => {
-            node.folder.tidy();
+            node.folder.remove_shim_and_probe();
             Ok(())
         }
         // A node that is assumed dead is not expected to answer.

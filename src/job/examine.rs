@@ -12,7 +12,7 @@ use crate::prelaunch::checks::{devices, hosts};
 use crate::progress_sink::NoProgress;
 use crate::shim::{NodeFolder, flight_records, stacks};
 use crate::store::{Snapshot, Store};
-use crate::sys::procfs::{ProcessId, Table};
+use crate::sys::procfs::{ProcessId, ProcessTable};
 use crate::sys::{disk, files, parallel};
 
 /// The file in the first node's folder that gets the full evidence.
@@ -33,7 +33,7 @@ impl Job {
         }
 
         let mut evidence = format!("{:.0}: {}\n", jiff::Timestamp::now(), findings.join("\n"));
-        let processes = Table::read();
+        let processes = ProcessTable::read();
         let mut node_names = self.node_names();
         for (rank, stack) in self.cursor.ranks.iter().zip(&stacks) {
             let node_name = node_names.get(rank.node).map_or("", String::as_str);
@@ -62,17 +62,17 @@ impl Job {
 }
 
 /// One line for the rank's process and for each of its descendants. It is empty for a rank on another host.
-fn describe_processes(rank: &Rank, processes: &Table) -> String {
+fn describe_processes(rank: &Rank, processes: &ProcessTable) -> String {
     let mut text = String::new();
     let Some(pid) = rank.local_pid() else { return text };
-    for process in processes.family(&[ProcessId { pid, start: rank.start }]) {
+    for process in processes.with_descendants(&[ProcessId { pid, start: rank.start }]) {
         let _ = writeln!(
             text,
             "pid {}  {}  state {}  kernel wait {}",
             process.id.pid,
             process.comm,
             process.state,
-            process.waits_in()
+            process.wait_channel()
         );
     }
     text
@@ -80,10 +80,11 @@ fn describe_processes(rank: &Rank, processes: &Table) -> String {
 
 fn describe_devices(store: &Store, snapshot: &Snapshot, node_name: &str) -> String {
     let mut docker_hosts = snapshot.config.docker.iter().flat_map(|docker| docker.hosts_and_spares());
-    let for_this_host = docker_hosts.find(|host| host.name == node_name).map(|host| hosts::alone(snapshot, host));
+    let for_this_host =
+        docker_hosts.find(|host| host.name == node_name).map(|host| hosts::snapshot_for_host(snapshot, host));
     let snapshot = for_this_host.as_ref().unwrap_or(snapshot);
     let sink = &NoProgress(&AtomicBool::new(false));
-    format!("\nGPUs of {node_name}\n{}\n", devices::Node { store, snapshot, sink }.describe())
+    format!("\nGPUs of {node_name}\n{}\n", devices::NodeDevices { store, snapshot, sink }.describe())
 }
 
 /// A job that cannot write its log, as on a full disk, only seems to hang. An attached job's log is not checked.
@@ -91,5 +92,5 @@ fn is_log_writable(node: &Node) -> bool {
     if node.is_attached {
         return true;
     }
-    OpenOptions::new().append(true).open(&node.output).is_ok() && disk::try_a_write(node.folder.path()).is_ok()
+    OpenOptions::new().append(true).open(&node.output).is_ok() && disk::test_write(node.folder.path()).is_ok()
 }

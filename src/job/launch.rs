@@ -16,8 +16,8 @@ use crate::checkpoint::HashOptions;
 use crate::checkpoint::manager::CheckpointManager;
 use crate::domain::run::{self, Attempt, LaunchError, Presence, Record, ResumePoint};
 use crate::prelaunch::checks;
-use crate::prelaunch::checks::devices::{self, Busy};
-use crate::prelaunch::checks::{Findings, late, port};
+use crate::prelaunch::checks::devices::{self, BusyPolicy};
+use crate::prelaunch::checks::{Findings, port, readiness};
 use crate::progress_sink::NoProgress;
 use crate::runtime::{self, LaunchSpec, Variables};
 use crate::store::owner::{self, Owner};
@@ -44,7 +44,7 @@ impl Job {
         record: &dyn Fn(Record),
     ) -> Result<ResumePoint> {
         for folder in self.snapshot.folders() {
-            mounts::require(&folder)?;
+            mounts::require_mounted(&folder)?;
         }
         for node in self.nodes.iter().filter(|node| !mounts::is_local(node.folder.path())) {
             // A transient failure here is retried. Any other failure is reported when the job is started.
@@ -96,7 +96,7 @@ impl Job {
         );
         claimant.attached = self.snapshot.attached_job.as_ref().map(|job| (job.boot_id.clone(), job.pid, job.start));
         let is_attaching = claimant.attached.is_some();
-        owner::claim(&state_dir, &claimant, |earlier| runtime::is_absent(earlier, &self.store, is_attaching))
+        owner::claim(&state_dir, &claimant, |earlier| runtime::is_owner_gone(earlier, &self.store, is_attaching))
     }
 
     /// Checks the devices and the job's port before an automatic restart. For any other launch, the command that asked
@@ -105,11 +105,13 @@ impl Job {
         let sink = &NoProgress(stop_requested);
         let check_devices = || {
             let mut findings = Findings::default();
-            devices::Node { store: &self.store, snapshot: &self.snapshot, sink }.check(Busy::Warn, &mut findings);
+            devices::NodeDevices { store: &self.store, snapshot: &self.snapshot, sink }
+                .check(BusyPolicy::Warn, &mut findings);
             findings
         };
         let warn = |message| record(Record::Warning { message });
-        let mut findings = late::wait_out(check_devices, late::all_that_is_wrong, sink, warn);
+        let mut findings =
+            readiness::repeat_until_ready(check_devices, readiness::first_problem_if_all_transient, sink, warn);
         if !findings.problems.is_empty() {
             ensure!(!stop_requested.load(Ordering::Relaxed), CANCELLED);
         } else if let Some(warning) = self.wait_for_port(stop_requested)? {
@@ -126,7 +128,7 @@ impl Job {
     /// Waits for the job's port to be free. If it is still taken at the timeout, returns a warning that says so.
     fn wait_for_port(&self, stop_requested: &AtomicBool) -> Result<Option<String>> {
         let began = Instant::now();
-        while let Some(warning) = port::taken(&self.snapshot.config) {
+        while let Some(warning) = port::find_conflict(&self.snapshot.config) {
             ensure!(!stop_requested.load(Ordering::Relaxed), CANCELLED);
             if began.elapsed() > PORT_TIMEOUT {
                 return Ok(Some(warning));
@@ -144,16 +146,16 @@ impl Job {
         record: &dyn Fn(Record),
     ) -> Result<ResumePoint> {
         let config = &self.snapshot.config;
-        let (Some(dir), Some(folder_to_create)) = (&config.checkpoints.dir, config.checkpoint_home()) else {
+        let (Some(dir), Some(folder_to_create)) = (&config.checkpoints.dir, config.checkpoint_dir_to_create()) else {
             return Ok(ResumePoint::default());
         };
-        checks::nobody_writes_to(dir, &*self.framework)?;
+        checks::require_no_writers(dir, &*self.framework)?;
         files::create_dir_all(folder_to_create)
             .with_context(|| format!("cannot create checkpoints.dir {}", dir.display()))?;
 
         // Verifying a large checkpoint takes minutes, so a stop can interrupt it.
         let is_cancelled = || stop_requested.load(Ordering::Relaxed);
-        let hash_options = HashOptions { is_cancelled: &is_cancelled, ..HashOptions::FULL };
+        let hash_options = HashOptions { is_cancelled: &is_cancelled, ..HashOptions::FULL_SPEED };
         let logs = self.nodes.iter().map(|node| node.output.clone()).collect();
         let manager = CheckpointManager::new(&self.snapshot)?;
         let resume_point = match manager.before_launch(attempt, logs, hash_options, record) {
@@ -182,7 +184,7 @@ impl Job {
         }
         let message =
             format!("{} cannot be removed, so torchtitan 0.2 ignores any initial_load_path; empty it", dir.display());
-        if ["initial_load", "initial-load"].iter().any(|flag| self.snapshot.config.mentions(flag)) {
+        if ["initial_load", "initial-load"].iter().any(|flag| self.snapshot.config.job_mentions(flag)) {
             bail!(message);
         }
         record(Record::Warning { message });
@@ -229,7 +231,7 @@ impl Job {
     fn launch_failed(&self, node: &Node, error: LaunchError) -> LaunchError {
         node.log.info(&format!("could not launch: {}", error.message));
         // A scheduler with a queue accepts or rejects the job as a whole.
-        if self.nodes.len() > 1 && node.runtime().patience_with_its_queue().is_none() {
+        if self.nodes.len() > 1 && node.runtime().queue_wait().is_none() {
             return LaunchError { message: format!("node {}: {}", node.name(), error.message), ..error };
         }
         error
@@ -255,7 +257,7 @@ impl Job {
                 return Ok(());
             }
             if let Ok(controls) = self.controls() {
-                let _ = controls.kill(&run::nodes_that_have_ended(&self.reports));
+                let _ = controls.kill(&run::ended_nodes(&self.reports));
             }
             std::thread::sleep(RETRY_INTERVAL);
         }
@@ -274,7 +276,7 @@ fn prevent_start(node: &Node) -> bool {
 /// Waits until the node's shim has started the job, or the job has ended. A job that stays in a scheduler's queue
 /// counts as launched too.
 fn wait_for_start(node: &Node, launched_at: Instant, stop_requested: &AtomicBool) -> Result<(), LaunchError> {
-    let queue_timeout = node.runtime().patience_with_its_queue();
+    let queue_timeout = node.runtime().queue_wait();
     let interval = Duration::from_millis(if node.is_remote { 20 } else { 2 });
     for iteration in 1_u32.. {
         // A report that cannot be read is treated like one that is still empty.

@@ -6,7 +6,7 @@ use super::Job;
 use crate::domain::framework;
 use crate::shim::log;
 use crate::sys::mounts;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// How much of a log's end [`Job::skim_logs`] reads at first.
 const SKIM_BYTES: u64 = 32 * 1024;
@@ -19,7 +19,7 @@ impl Job {
     /// Reads what is new in every node's log into the cursor, and calls `on_progress` as it goes.
     ///
     /// A last line without a newline is read only if the job `has_exited`.
-    pub(super) fn read_logs(&mut self, has_exited: bool, on_progress: &dyn Fn()) -> Result<(), Unknown> {
+    pub(super) fn read_logs(&mut self, has_exited: bool, on_progress: &dyn Fn()) -> Result<(), ReadError> {
         on_progress();
         self.check_for_zeros()?;
         for (node, offset) in self.nodes.iter().zip(&mut self.cursor.offsets) {
@@ -27,7 +27,7 @@ impl Job {
             let mut progress = self.cursor.progress.clone();
             let mut losses = self.cursor.losses.clone();
             let mut line_count = 0_u64;
-            let read = reading::of(&node.output, |path| {
+            let read = reading::read_with(&node.output, |path| {
                 log::read_lines(path, *offset, has_exited, |line| {
                     let previous_loss = progress.loss_line;
                     framework::read_line(&*self.framework, line, &mut progress);
@@ -70,7 +70,7 @@ impl Job {
 
     /// Fails for up to [`ZEROS_GRACE`] while a log on a network mount reads as zeros or has shrunk. Reading on would
     /// skip the lines that the mount is not showing yet.
-    fn check_for_zeros(&mut self) -> Result<(), Unknown> {
+    fn check_for_zeros(&mut self) -> Result<(), ReadError> {
         let mut logs = self.nodes.iter().map(|node| &node.output).zip(&self.cursor.offsets);
         let blank = logs.find(|(path, offset)| !mounts::is_local(path) && log::is_blank_at(path, **offset));
         let Some((path, _)) = blank else {
@@ -78,7 +78,7 @@ impl Job {
             return Ok(());
         };
         if self.zeros_since.get_or_insert_with(Instant::now).elapsed() < ZEROS_GRACE {
-            return Err(Unknown::implausible(path, "it reads as zeros, or is shorter than it was"));
+            return Err(ReadError::implausible(path, "it reads as zeros, or is shorter than it was"));
         }
         Ok(())
     }

@@ -40,7 +40,7 @@ use crate::runtime::Variables;
 use crate::shim::NodeFolder;
 use crate::store::{LogCursor, Snapshot, Store};
 use crate::sys;
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 pub use controls::Controls;
 pub use launch::CANCELLED;
 use node::Node;
@@ -80,7 +80,7 @@ impl Job {
         ensure!(!nodes.is_empty(), "the journal lists no node for attempt {}", attempt.number);
         Ok(Self {
             store: store.clone(),
-            framework: framework::of(&snapshot.config.job)?,
+            framework: framework::for_job(&snapshot.config.job)?,
             snapshot,
             cursor: initial_cursor(attempt, cursor, nodes.len()),
             nodes,
@@ -129,7 +129,7 @@ impl Job {
     /// Returns the host that launched the job, if that is not this host.
     ///
     /// The job's locks and pids mean nothing on any other host, so a running job would look dead from here.
-    pub fn other_host(&self) -> Result<Option<&str>, Unknown> {
+    pub fn other_host(&self) -> Result<Option<&str>, ReadError> {
         let Some(first) = self.nodes.first() else { return Ok(None) };
         let host = self.snapshot.launched_from.as_ref().unwrap_or(&first.listed_name);
         // A folder from this boot shows that it is this host, even if the host has been renamed since.
@@ -159,7 +159,7 @@ fn initial_cursor(attempt: &Attempt, saved: &LogCursor, node_count: usize) -> Lo
         LogCursor { attempt_id: attempt.id(), offsets: vec![0; node_count], ..LogCursor::default() }
     };
     // The attempt's first losses are compared with the ones that led up to its checkpoint.
-    if let Some(resume_point) = &attempt.chosen
+    if let Some(resume_point) = &attempt.resume_point
         && cursor.offsets.iter().all(|offset| *offset == 0)
     {
         cursor.losses.clone_from(&resume_point.losses);

@@ -11,7 +11,7 @@ use crate::runtime::{self, Liveness, Runtime};
 use crate::shim::{NodeFolder, protocol};
 use crate::store::{Snapshot, Store};
 use crate::sys::parallel;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// One node of an attempt. Its clones share the runtime, so that one thread can kill the job while another reads its
 /// log.
@@ -77,21 +77,21 @@ impl Node {
     }
 
     /// Reads the node's current state.
-    pub fn poll(&self) -> Result<NodeReport, Unknown> {
+    pub fn poll(&self) -> Result<NodeReport, ReadError> {
         let name = self.read_name()?;
         let mut report = NodeReport { presence: self.presence(&name)?, name, ..NodeReport::default() };
         if report.exit().is_some() {
-            let events = reading::entry(&self.folder.file(protocol::SHIM_EVENTS)).known()?;
+            let events = reading::symlink_metadata(&self.folder.file(protocol::SHIM_EVENTS)).known()?;
             report.ended_at = events.and_then(|events| events.modified().ok()?.try_into().ok());
             report.has_started = self.folder.is_claimed()?;
             report.has_an_exit_record = self.folder.report()?.exit.is_some();
-            report.was_told_to_die = self.folder.has(protocol::REQUEST_KILL)?;
+            report.kill_requested = self.folder.has(protocol::REQUEST_KILL)?;
         }
         Ok(report)
     }
 
     /// The name of the host that the node was placed on, or its listed name if no host has been recorded.
-    fn read_name(&self) -> Result<String, Unknown> {
+    fn read_name(&self) -> Result<String, ReadError> {
         if self.is_remote
             && let Some(host) = self.folder.host()?
         {
@@ -101,7 +101,7 @@ impl Node {
         Ok(self.listed_name.clone())
     }
 
-    fn presence(&self, name: &str) -> Result<Presence, Unknown> {
+    fn presence(&self, name: &str) -> Result<Presence, ReadError> {
         let is_assumed_dead = self.is_remote && self.folder.assumed_dead_by()?.is_some();
         let liveness = if is_assumed_dead { Liveness::Absent } else { self.runtime().liveness() };
         Ok(match liveness {

@@ -8,10 +8,10 @@ use super::node::Node;
 use crate::config::Signal;
 use crate::domain::failure::FailureClass;
 use crate::domain::run::{self, Handlers, JobReport, NodeReport, Presence, Rank, SetupState};
-use crate::shim::protocol::{Phase, Probed};
+use crate::shim::protocol::{ProbePhase, ProbedProcess};
 use crate::sys::mounts;
 use crate::sys::procfs::ProcessId;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// Callbacks through which a poll says what it is waiting for, so that a hung mount can be told from a slow runtime.
 pub struct PollHooks<'a> {
@@ -35,12 +35,12 @@ impl Job {
     /// Polls the job for the supervisor. This reads all new output, and does the shim's work where the job has no shim.
     ///
     /// With `fence`, a node on which the job has not started yet is forbidden to start it.
-    pub fn observe(&mut self, fence: bool, hooks: &PollHooks<'_>) -> Result<Observation, Unknown> {
+    pub fn observe(&mut self, fence: bool, hooks: &PollHooks<'_>) -> Result<Observation, ReadError> {
         let was_launched_here = self.other_host()?.is_none();
         if was_launched_here {
             for node in &self.nodes {
                 if fence {
-                    node.folder.revoke().map_err(|error| Unknown::new(node.folder.path(), &error))?;
+                    node.folder.revoke().map_err(|error| ReadError::new(node.folder.path(), &error))?;
                 }
                 (hooks.reading_files)();
             }
@@ -65,14 +65,14 @@ impl Job {
         let are_logs_empty = !is_attached && self.cursor.offsets.iter().all(|offset| *offset == 0);
         let report = JobReport { left_no_output: has_failed && are_logs_empty, ..self.build_report(presence)? };
         if report.left_no_output && !mounts::is_local(self.store.runtime_dir()) {
-            self.nodes[run::node_at_fault(&self.reports)].folder.note_an_empty_log().unless_transient()?;
+            self.nodes[run::node_at_fault(&self.reports)].folder.write_empty_log_notice().unless_transient()?;
         }
         self.update_timeline(&report);
         Ok(Observation { report, warning: if has_exited { None } else { warning } })
     }
 
     /// Polls the job for a command. This writes nothing, and takes no longer for a long log than for a short one.
-    pub fn observe_read_only(&mut self) -> Result<JobReport, Unknown> {
+    pub fn observe_read_only(&mut self) -> Result<JobReport, ReadError> {
         let presence = self.poll_nodes()?;
         self.skim_logs();
         self.build_report(presence)
@@ -82,7 +82,7 @@ impl Job {
     fn stand_in_for_shims(&self) -> Option<String> {
         let mut first_error = None;
         for node in &self.nodes {
-            let outcome = node.runtime().stand_in();
+            let outcome = node.runtime().substitute_for_shim();
             if let Err(error) = outcome
                 && !reading::is_transient(&error)
                 && first_error.is_none()
@@ -94,7 +94,7 @@ impl Job {
     }
 
     /// Call this after reading the logs, so that a logged step is never paired with an older report from the probe.
-    fn build_report(&mut self, presence: Presence) -> Result<JobReport, Unknown> {
+    fn build_report(&mut self, presence: Presence) -> Result<JobReport, ReadError> {
         let mut report = self.job_wide_report(presence)?;
         let known_pids: KnownPids =
             self.cursor.ranks.iter().map(|rank| ((rank.node, rank.inner_pid, rank.start), rank.host_pid)).collect();
@@ -111,7 +111,7 @@ impl Job {
     }
 
     /// The part of the report that comes from the logs and the runtimes.
-    fn job_wide_report(&self, presence: Presence) -> Result<JobReport, Unknown> {
+    fn job_wide_report(&self, presence: Presence) -> Result<JobReport, ReadError> {
         let progress = self.cursor.progress.clone();
         let save_dir = progress.declared.save_dir.as_deref();
         let mut report = JobReport {
@@ -133,9 +133,9 @@ impl Job {
         {
             finding.evidence.extend(self.flight_recorder_findings());
         }
-        report.hindrance = self.nodes.iter().find_map(|node| node.runtime().held_back());
-        report.is_held = report.hindrance.is_some();
-        report.trouble.clone_from(&report.hindrance);
+        report.blocked_reason = self.nodes.iter().find_map(|node| node.runtime().hold_reason());
+        report.is_held = report.blocked_reason.is_some();
+        report.warning.clone_from(&report.blocked_reason);
         Ok(report)
     }
 }
@@ -146,30 +146,30 @@ fn add_node(
     node: &Node,
     node_report: &NodeReport,
     known_pids: &KnownPids,
-) -> Result<SetupState, Unknown> {
+) -> Result<SetupState, ReadError> {
     let shim = node.folder.report()?;
     let probe = node.folder.probe()?;
-    if report.behind.is_none() {
-        report.behind.clone_from(&shim.survey.client);
+    if report.wrapping_client.is_none() {
+        report.wrapping_client.clone_from(&shim.survey.client);
     }
     if report.step_counter.is_none() {
         report.step_counter = node.folder.step_counter()?;
     }
     let has_launcher = shim.survey.launcher.is_some();
     report.has_lost_a_rank |= node_report.exit().is_some() && report.presence == Presence::Running;
-    report.has_lost_a_rank |= has_launcher && shim.survey.ranks.len() < shim.most_ranks;
-    report.is_past_its_launcher |= !has_launcher && shim.had_ranks;
-    report.terminated |= shim.terminated;
+    report.has_lost_a_rank |= has_launcher && shim.survey.ranks.len() < shim.max_ranks;
+    report.launcher_has_exited |= !has_launcher && shim.had_ranks;
+    report.shim_got_sigterm |= shim.terminated;
     report.signalled |= shim.signalled;
 
     let assumed_dead_by = if node.is_remote { node.folder.assumed_dead_by()? } else { None };
     if let Presence::Unreachable(why) = &node_report.presence {
-        report.hindrance = Some(why.clone());
-        report.trouble = Some(why.clone());
+        report.blocked_reason = Some(why.clone());
+        report.warning = Some(why.clone());
     } else if let Some(by) = assumed_dead_by {
-        report.trouble = Some(format!("node {} is assumed to be dead, as declared by {by}", node_report.name));
-    } else if report.trouble.is_none() {
-        report.trouble = shim.trouble;
+        report.warning = Some(format!("node {} is assumed to be dead, as declared by {by}", node_report.name));
+    } else if report.warning.is_none() {
+        report.warning = shim.warning;
     }
 
     if node_report.presence == Presence::Running && report.presence == Presence::Running {
@@ -192,11 +192,11 @@ fn add_node(
     // An attached job's past is unknown, so the absence of ranks does not show that it never had any.
     let has_no_rank_yet = has_launcher && !shim.had_ranks && !probe.saw_a_rank() && !node.is_attached;
     Ok(match probe.phase() {
-        Phase::Loop => SetupState::Over,
-        Phase::Caching => SetupState::Caching,
-        Phase::Setup => SetupState::UnderWay,
-        Phase::Unknown if has_no_rank_yet || report.is_queued => SetupState::UnderWay,
-        Phase::Unknown => SetupState::Unknown,
+        ProbePhase::Loop => SetupState::Over,
+        ProbePhase::Caching => SetupState::Caching,
+        ProbePhase::Setup => SetupState::UnderWay,
+        ProbePhase::Unknown if has_no_rank_yet || report.is_queued => SetupState::UnderWay,
+        ProbePhase::Unknown => SetupState::Unknown,
     })
 }
 
@@ -207,7 +207,7 @@ fn host_pids(node: &Node, processes: &[ProcessId], known_pids: &KnownPids) -> Ve
     all_known.unwrap_or_else(|| node.runtime().host_pids(processes))
 }
 
-fn handlers_of(probed: &Probed) -> Handlers {
+fn handlers_of(probed: &ProbedProcess) -> Handlers {
     Handlers {
         armed: probed.armed.iter().filter_map(|number| Signal::from_number(*number)).collect(),
         other: probed

@@ -12,7 +12,7 @@ use crate::domain::run::{self, Exit, NodeReport};
 use crate::prelaunch::checks::devices;
 use crate::shim::log;
 use crate::sys::kernel;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// How much of a log's end is read. The tracebacks of all ranks fit in it many times over.
 const LOG_TAIL_BYTES: u64 = 8 << 20;
@@ -47,9 +47,9 @@ impl OomKills {
 
 impl Job {
     /// Returns the cause of the job's exit, or `None` if the job never started or exited normally.
-    pub(super) fn post_mortem(&self, exit: &Exit) -> Result<Option<Finding>, Unknown> {
+    pub(super) fn post_mortem(&self, exit: &Exit) -> Result<Option<Finding>, ReadError> {
         let progress = &self.cursor.progress;
-        let exited_normally = exit.code == Some(0) && progress.is_leaving() && !progress.launcher_failed;
+        let exited_normally = exit.code == Some(0) && progress.is_exiting() && !progress.launcher_failed;
         if exit.not_started.is_some() || exited_normally {
             return Ok(None);
         }
@@ -70,23 +70,23 @@ impl Job {
 
     /// Returns a classifier that has read the end of the node's log, or `None` if the config's own signatures are not
     /// valid.
-    pub(super) fn classify_log(&self, node: &Node) -> Result<Option<Classifier<'_>>, Unknown> {
+    pub(super) fn classify_log(&self, node: &Node) -> Result<Option<Classifier<'_>>, ReadError> {
         let Ok(mut classifier) = Classifier::new(&*self.framework, &self.snapshot.config.signature) else {
             return Ok(None);
         };
-        let metadata = reading::of(&node.output, |path| path.metadata()).unless_transient()?;
+        let metadata = reading::read_with(&node.output, |path| path.metadata()).unless_transient()?;
         let from = metadata.map_or(0, |metadata| metadata.len()).saturating_sub(LOG_TAIL_BYTES);
         // The classifier may see no logged step, since it reads only the log's end, and only some nodes log steps.
         if (from > 0 || self.nodes.len() > 1) && self.cursor.progress.training_began() {
             classifier.assume_training();
         }
-        reading::of(&node.output, |path| log::read_lines(path, from, true, |line| classifier.read_line(line)))
+        reading::read_with(&node.output, |path| log::read_lines(path, from, true, |line| classifier.read_line(line)))
             .unless_transient()?;
         Ok(Some(classifier))
     }
 
     /// The cause of a failure on another host, whose kernel messages cannot be read from here.
-    fn remote_cause(&self, report: &NodeReport, mut finding: Finding) -> Result<Finding, Unknown> {
+    fn remote_cause(&self, report: &NodeReport, mut finding: Finding) -> Result<Finding, ReadError> {
         if report.is_lost() && !finding.is_specific {
             let evidence = vec![format!("node {} was lost, and left no exit record", report.name)];
             finding = Finding { evidence, ..FailureClass::Sigkill.finding() };
@@ -104,7 +104,7 @@ impl Job {
             && !self.killed_by_trainctl.load(Ordering::Relaxed);
         let attempt_age = Duration::try_from(Timestamp::now().duration_since(self.began)).unwrap_or_default();
         // The kernel does not say which job used a GPU, so its GPU errors count only if this job has all the GPUs.
-        let has_every_gpu = devices::has_all(&self.snapshot.config);
+        let has_every_gpu = devices::job_has_all_devices(&self.snapshot.config);
         for (age, text) in kernel::messages() {
             let is_about_this_job = if text.contains("NVRM") {
                 has_every_gpu && age < attempt_age.min(XID_WINDOW)
@@ -112,7 +112,7 @@ impl Job {
                 was_killed_by_others && age < attempt_age.min(OOM_KILL_WINDOW) && text.contains("Killed process")
             };
             if is_about_this_job {
-                classifier.take_in(&text);
+                classifier.read_external_line(&text);
             }
         }
         let finding = classifier.conclude(true);
@@ -130,7 +130,7 @@ impl Job {
     /// The job's log reads the same whether the error was contained or not, and the Xid that would tell is usually not
     /// visible. Normally the next launch asks the driver whether the GPU needs a reset. If devices are not checked, a
     /// restart needs a spare host.
-    fn forbid_unsafe_ecc_retry(&self, finding: Finding) -> Result<Finding, Unknown> {
+    fn forbid_unsafe_ecc_retry(&self, finding: Finding) -> Result<Finding, ReadError> {
         if finding.class != FailureClass::GpuEcc {
             return Ok(finding);
         }

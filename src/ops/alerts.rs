@@ -9,7 +9,7 @@ use super::project::{Project, Selection};
 use super::{Frontend, config_file};
 use crate::config::{AlertConfig, Config};
 use crate::domain::run::{Incident, IncidentKind};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::{alert, sys};
 
 /// How messages refer to the config's alert at `index`, as in `[[alert]] 1 (slack)`.
@@ -23,7 +23,7 @@ pub fn label(index: usize, alert: &AlertConfig) -> String {
 pub fn send_test(selection: &Selection, mut on_result: impl FnMut(&str, Result<()>) -> Result<()>) -> Result<()> {
     let config = config_file::load(&Project::find(selection)?.config_path, &selection.overrides)?;
     if config.alert.is_empty() && config.heartbeat.is_none() {
-        bail!(Refusal::Usage("the config has no [[alert]] and no [heartbeat]; add one".to_owned()));
+        bail!(ExitError::Usage("the config has no [[alert]] and no [heartbeat]; add one".to_owned()));
     }
     let message = format!("{} ran `trainctl test-alerts`", sys::user::caller());
     let incident = incident_without_attempt(&config, IncidentKind::Test, message);
@@ -34,7 +34,7 @@ pub fn send_test(selection: &Selection, mut on_result: impl FnMut(&str, Result<(
         on_result(&label(index, recipient), result)?;
     }
     if let Some(heartbeat) = &config.heartbeat {
-        let result = alert::beat(heartbeat);
+        let result = alert::send_heartbeat(heartbeat);
         all_sent &= result.is_ok();
         on_result("[heartbeat]", result)?;
     }

@@ -9,10 +9,10 @@ use jiff::Timestamp;
 use super::project::{Project, Selection};
 use super::{Frontend, config_file, request};
 use crate::config::{self, CheckpointsConfig, Config, FrameworkName, Override};
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::run::{Attempt, Command, Reply};
-use crate::error::Refusal;
-use crate::runtime::attached::{self, Candidate, JobDetails, Target};
+use crate::error::ExitError;
+use crate::runtime::attached::{self, AttachTarget, Candidate, JobDetails};
 use crate::store::{Snapshot, Store};
 use crate::sys::paths;
 
@@ -21,20 +21,20 @@ const FIRST_STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Options {
     /// How to find the job.
-    pub target: Target,
+    pub target: AttachTarget,
     /// The file that has the job's output. With `None`, it is found from the job's processes.
     pub log: Option<PathBuf>,
 }
 
 /// Attaches the job, and returns the run's state. The project does not need a config file.
-pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<View> {
+pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<RunView> {
     let project = match Project::find_if_any(selection)? {
         Some(project) => project,
         None => Project::at(std::env::current_dir()?.join(config::FILE_NAME), selection)?,
     };
     let store = &project.real;
-    let view = View::of(store)?;
-    if view.phase().is_active() && !view.run.open_attempt().is_some_and(Attempt::is_only_watched) {
+    let view = RunView::of(store)?;
+    if view.phase().is_active() && !view.run.open_attempt().is_some_and(Attempt::is_replaceable_by_attach) {
         bail!(already_active());
     }
     let has_config_file = project.config_path.exists();
@@ -44,7 +44,7 @@ pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend)
         placeholder_config(&project, &selection.overrides)?
     };
 
-    let candidate = attached::find(&options.target, &attached::Clues::of_run(store, &config))?;
+    let candidate = attached::find(&options.target, &attached::RunMarkers::of_run(store, &config))?;
     let log = options.log.as_ref().map(std::path::absolute).transpose()?;
     store.open_for_writing()?;
     let details = attached::examine(&candidate, log, tempfile::tempdir_in(store.private_dir())?.path())?;
@@ -54,7 +54,7 @@ pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend)
     use_actual_checkpoint_dir(&mut config, &details, frontend);
     warn_of_unknowns(&config, &details, frontend);
     if config.is_remote() {
-        bail!(Refusal::Usage(
+        bail!(ExitError::Usage(
             "`attach` works only for a job on this machine, and the config is for other hosts; stop that job with its own \
              scripts, then `trainctl start`"
                 .to_owned()
@@ -76,15 +76,15 @@ pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend)
     wait_for_first_status(store)
 }
 
-fn already_active() -> Refusal {
-    Refusal::WrongState("a run is already active here; see `trainctl status`".to_owned())
+fn already_active() -> ExitError {
+    ExitError::WrongState("a run is already active here; see `trainctl status`".to_owned())
 }
 
 /// A minimal config, for a folder that has no config file.
 fn placeholder_config(project: &Project, overrides: &[Override]) -> Result<Config> {
     let mut config =
-        config::parse("name = 'attached'\n[job]\ncommand = ['attached']", overrides).map_err(Refusal::Usage)?;
-    config.anchor(config_file::folder_of(&project.config_path), paths::resolve);
+        config::parse("name = 'attached'\n[job]\ncommand = ['attached']", overrides).map_err(ExitError::Usage)?;
+    config.make_paths_absolute(config_file::folder_of(&project.config_path), paths::resolve);
     Ok(config)
 }
 
@@ -145,10 +145,10 @@ fn start_time(candidate: &Candidate) -> Timestamp {
     second.and_then(|second| Timestamp::from_second(second).ok()).unwrap_or_else(Timestamp::now)
 }
 
-fn wait_for_first_status(store: &Store) -> Result<View> {
+fn wait_for_first_status(store: &Store) -> Result<RunView> {
     let deadline = Instant::now() + FIRST_STATUS_TIMEOUT;
     loop {
-        let view = View::of(store)?;
+        let view = RunView::of(store)?;
         let is_handler_known = view.armed || view.run.open_attempt().is_none_or(|attempt| attempt.no_handler.is_some());
         if is_handler_known || Instant::now() > deadline {
             return Ok(view);

@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use super::PreparationSink;
 use super::project::{Project, Selection};
 use crate::config::{CommandLine, Config};
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::framework::optimizer;
 use crate::domain::run::Phase;
 use crate::prelaunch::Prelaunch;
-use crate::prelaunch::checks::{self, Findings, late};
+use crate::prelaunch::checks::{self, Findings, readiness};
 use crate::progress_sink::ProgressSink;
 use crate::store::Snapshot;
 use crate::{runtime, sys};
@@ -38,16 +38,16 @@ pub struct PlannedLaunch {
 impl PlannedLaunch {
     pub fn load(selection: &Selection, extra_args: &[String]) -> Result<Self> {
         let project = Project::find(selection)?;
-        let source = project.source(&View::of(&project.store())?);
+        let source = project.source(&RunView::of(&project.store())?);
         let snapshot = project.snapshot(&source, selection.overrides.clone(), extra_args.to_vec())?;
-        let views = [View::of(&project.real)?, View::of(&project.real.scratch())?];
+        let views = [RunView::of(&project.real)?, RunView::of(&project.real.scratch())?];
         let running = views.iter().find_map(running_config).cloned();
         Ok(Self { project, snapshot, running })
     }
 
     /// Splits this into the object that does the work and the snapshot that it works on.
     pub fn prelaunch<'a>(&'a mut self, sink: &'a dyn ProgressSink) -> (Prelaunch<'a>, &'a mut Snapshot) {
-        (Prelaunch { store: &self.project.real, sink, live: self.running.as_ref() }, &mut self.snapshot)
+        (Prelaunch { store: &self.project.real, sink, running_config: self.running.as_ref() }, &mut self.snapshot)
     }
 
     /// Gets ready for work that this process does by itself. It creates no state folder.
@@ -79,12 +79,12 @@ pub fn has_work(config: &Config) -> bool {
 /// It completes `snapshot` with the data blend, and with any spare host that takes the place of a faulty one.
 pub fn make_ready(
     project: &Project,
-    view: &View,
+    view: &RunView,
     snapshot: &mut Snapshot,
     other_jobs: OtherJobs,
     sink: &dyn PreparationSink,
 ) -> Result<()> {
-    let prelaunch = Prelaunch { store: &project.real, sink, live: running_config(view) };
+    let prelaunch = Prelaunch { store: &project.real, sink, running_config: running_config(view) };
     checks::mounts::require(&snapshot.config)?;
     runtime::end_abandoned_tasks(&project.real);
 
@@ -102,7 +102,8 @@ pub fn make_ready(
         prelaunch.check(snapshot, ignore_other_jobs, &mut findings);
         findings
     };
-    let findings = late::wait_out(check, late::all_that_is_wrong, sink, |line| sink.note(&line));
+    let findings =
+        readiness::repeat_until_ready(check, readiness::first_problem_if_all_transient, sink, |line| sink.note(&line));
     sink.check_cancelled()?;
     report_warnings(&findings, sink);
     findings.into_result()?;
@@ -145,22 +146,22 @@ fn check_again(prelaunch: &Prelaunch<'_>, snapshot: &mut Snapshot, ignore_other_
 }
 
 /// Warns of optimizer settings that will not do what the user expects on a resume.
-fn optimizer_warnings(view: &View, previous: Option<&Snapshot>, config: &Config) -> Vec<String> {
+fn optimizer_warnings(view: &RunView, previous: Option<&Snapshot>, config: &Config) -> Vec<String> {
     let mut warnings = Vec::new();
     if let Some(previous) = previous
         && previous.attached_job.is_none()
         && view.run.checkpoint.is_some()
-        && let Some(warning) = optimizer::warning_of_a_new_rate(&previous.config, config)
+        && let Some(warning) = optimizer::changed_rate_warning(&previous.config, config)
     {
         warnings.push(warning);
     }
-    if let Some(warning) = optimizer::warning_of_a_drop(config) {
+    if let Some(warning) = optimizer::dropped_state_warning(config) {
         warnings.push(warning);
     }
     warnings
 }
 
-fn warn_if_blend_changed(view: &View, previous: &Config, config: &Config, sink: &dyn ProgressSink) {
+fn warn_if_blend_changed(view: &RunView, previous: &Config, config: &Config, sink: &dyn ProgressSink) {
     let (Some(old_blend), Some(new_blend)) = (&previous.blend, &config.blend) else { return };
     let has_trained = view.run.checkpoint.is_some() || view.phase() == Phase::Training;
     if has_trained && old_blend.digest != new_blend.digest {
@@ -178,7 +179,7 @@ fn report_warnings(findings: &Findings, sink: &dyn ProgressSink) {
     }
 }
 
-fn running_config(view: &View) -> Option<&Config> {
+fn running_config(view: &RunView) -> Option<&Config> {
     let snapshot = view.snapshot.as_ref()?;
     view.phase().is_active().then_some(&snapshot.config)
 }

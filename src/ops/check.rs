@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::before_launch::PlannedLaunch;
 use super::project::Selection;
-use crate::prelaunch::DryRun;
+use crate::prelaunch::RecipeSettings;
 use crate::prelaunch::checks::{self, Findings};
 use crate::progress_sink::ProgressSink;
 
@@ -27,7 +27,7 @@ pub struct CheckReport {
     pub warnings: Vec<String>,
     pub bridge_version: Option<String>,
     /// The script's config, if [`Options::recipe`] was set and the script reached `pretrain()`.
-    pub recipe: Option<DryRun>,
+    pub recipe: Option<RecipeSettings>,
 }
 
 pub fn check(selection: &Selection, options: &Options, sink: &dyn ProgressSink) -> Result<CheckReport> {
@@ -38,7 +38,7 @@ pub fn check(selection: &Selection, options: &Options, sink: &dyn ProgressSink) 
     // Checking the recipe needs no GPU, and is most useful while another job still has them.
     let tolerates_other_jobs = options.ignore_other_jobs || options.recipe;
     let other_jobs = checks::find_other_jobs(prelaunch.store, &snapshot.config);
-    if prelaunch.live.is_none() {
+    if prelaunch.running_config.is_none() {
         if tolerates_other_jobs {
             findings.warnings.extend(other_jobs);
         } else {
@@ -47,8 +47,8 @@ pub fn check(selection: &Selection, options: &Options, sink: &dyn ProgressSink) 
     }
     let bridge_version = prelaunch.check(snapshot, tolerates_other_jobs, &mut findings);
     let mut recipe = None;
-    if options.recipe && checks::can_run_a_task(snapshot) {
-        recipe = prelaunch.rehearse(snapshot, &mut findings);
+    if options.recipe && checks::can_run_task(snapshot) {
+        recipe = prelaunch.check_recipe(snapshot, &mut findings);
     }
     sink.check_cancelled()?;
 

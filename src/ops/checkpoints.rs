@@ -11,13 +11,13 @@ use serde::Serialize;
 
 use super::project::{Project, Selection};
 use super::{Frontend, config_file, scratch};
-use crate::checkpoint::aside::{self, Cause};
+use crate::checkpoint::aside::{self, SetAsideCause};
 use crate::checkpoint::manager::CheckpointManager;
 use crate::checkpoint::{Catalog, CatalogEntry, CheckpointKind, HashOptions};
 use crate::config;
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::health::Health;
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::store::{Snapshot, Store};
 use crate::sys::{network_fs, paths};
 
@@ -35,7 +35,7 @@ pub enum Access {
 pub struct RunCheckpoints {
     pub manager: CheckpointManager,
     pub store: Store,
-    pub view: View,
+    pub view: RunView,
     /// The folder to which the last attempt saved, if the config now names another.
     pub previous_dir: Option<PathBuf>,
 }
@@ -48,11 +48,11 @@ impl RunCheckpoints {
         if access == Access::Write && network_fs::exists(&project.real.private_dir())? {
             project.real.open_for_writing()?;
         }
-        let view = View::of(&store)?;
+        let view = RunView::of(&store)?;
         let snapshot = governing_snapshot(&project, &view, selection)?;
         let launched_dir = view.snapshot.as_ref().and_then(|launched| launched.config.checkpoints.dir.clone());
         let previous_dir = launched_dir.filter(|dir| Some(dir) != snapshot.config.checkpoints.dir.as_ref());
-        let manager = CheckpointManager::new(&snapshot)?.knowing(&store, &view.run, view.snapshot.as_ref());
+        let manager = CheckpointManager::new(&snapshot)?.with_job_activity(&store, &view.run, view.snapshot.as_ref());
         Ok(Self { manager, store, view, previous_dir })
     }
 
@@ -84,7 +84,7 @@ impl RunCheckpoints {
     /// Lists the checkpoints that a launch or a rollback has set aside.
     pub fn list_set_aside(&self) -> Result<Vec<SetAsideCheckpoint>> {
         let mut listed = Vec::new();
-        for batch in aside::batches(&self.manager.folder)? {
+        for batch in aside::list_groups(&self.manager.folder)? {
             for item in &batch.items {
                 listed.push(SetAsideCheckpoint {
                     batch: batch.number,
@@ -106,7 +106,7 @@ impl RunCheckpoints {
 ///
 /// While the run is active, that is the config that it was started with, because a half-edited file must not cause
 /// anything to be deleted. Otherwise it is the file, if that exists.
-fn governing_snapshot(project: &Project, view: &View, selection: &Selection) -> Result<Snapshot> {
+fn governing_snapshot(project: &Project, view: &RunView, selection: &Selection) -> Result<Snapshot> {
     let source = project.source(view);
     let prefers_launched = view.phase().is_active() || !network_fs::exists(&source)?;
     let launched = match &view.snapshot {
@@ -123,13 +123,13 @@ fn governing_snapshot(project: &Project, view: &View, selection: &Selection) -> 
     let mut snapshot = launched.clone();
     let config = &mut snapshot.config;
     config.checkpoints =
-        config::with_overrides("checkpoints", &config.checkpoints, &selection.overrides).map_err(Refusal::Usage)?;
-    config::check_checkpoints(&config.checkpoints).map_err(Refusal::Usage)?;
-    config.anchor(&config.workdir.clone(), paths::resolve);
+        config::with_overrides("checkpoints", &config.checkpoints, &selection.overrides).map_err(ExitError::Usage)?;
+    config::check_checkpoints(&config.checkpoints).map_err(ExitError::Usage)?;
+    config.make_paths_absolute(&config.workdir.clone(), paths::resolve);
     Ok(snapshot)
 }
 
-fn snapshot_from_file(source: &Path, project: &Project, view: &View, selection: &Selection) -> Result<Snapshot> {
+fn snapshot_from_file(source: &Path, project: &Project, view: &RunView, selection: &Selection) -> Result<Snapshot> {
     let mut config = config_file::load(source, &selection.overrides)?;
     // The hosts are needed only to delete files that a container wrote, so pruning can go on without them.
     let _ = config_file::read_hostfile(&mut config);
@@ -196,16 +196,16 @@ pub enum ChecksumStatus {
 
 impl CheckpointSummary {
     pub fn of(entry: &CatalogEntry) -> Self {
-        let CatalogEntry { found, facts, .. } = entry;
+        let CatalogEntry { dir, facts, .. } = entry;
         Self {
-            step: found.step,
-            path: found.path.clone(),
+            step: dir.step,
+            path: dir.path.clone(),
             bytes: facts.bytes,
             health: facts.health,
             suspect: entry.suspect,
             // Files are expected to be missing while a checkpoint is being written.
             problem: if facts.health == Health::Writing { None } else { entry.problem() },
-            kind: found.kind,
+            kind: dir.kind,
             saved_at: entry.saved_at,
             tracked: facts.tracked,
             pinned: facts.pinned,
@@ -224,7 +224,7 @@ pub struct SetAsideCheckpoint {
     pub step: u64,
     pub path: PathBuf,
     pub bytes: u64,
-    pub cause: Cause,
+    pub cause: SetAsideCause,
     pub problem: Option<String>,
     pub pinned: bool,
     pub set_aside_at: Timestamp,

@@ -5,17 +5,17 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::config::{self, Config, Override};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::sys::paths::{resolve, resolve_on_this_host};
 use crate::sys::{reading, text_file};
 
 /// Reads and validates the config at `path`, applies `overrides`, and makes its paths absolute.
 pub fn load(path: &Path, overrides: &[Override]) -> Result<Config> {
     // A transient error is passed on as such. After any other error, `read` words the message.
-    let text = reading::of(path, text_file::try_read).unless_transient()?.unwrap_or_else(|| read(path));
+    let text = reading::read_with(path, text_file::try_read).unless_transient()?.unwrap_or_else(|| read(path));
     let parsed = text.and_then(|text| config::parse(&text, overrides));
     let mut config = parsed.map_err(|why| invalid(path, &why))?;
-    config.anchor(folder_of(path), resolve);
+    config.make_paths_absolute(folder_of(path), resolve);
     Ok(config)
 }
 
@@ -26,7 +26,7 @@ pub fn read_hostfile(config: &mut Config) -> Result<()> {
         return Err(invalid(&path, "no such file; correct docker.hostfile").into());
     }
     let text = read(&path).map_err(|why| invalid(&path, &why))?;
-    config.take_hostfile(&text).map_err(|why| invalid(&path, &why))?;
+    config.apply_hostfile(&text).map_err(|why| invalid(&path, &why))?;
     Ok(())
 }
 
@@ -38,7 +38,7 @@ pub fn run_name(path: &Path, overrides: &[Override]) -> Option<String> {
 
 /// The `runtime_dir` of a config on this host's own disk, found without touching a network mount.
 pub fn runtime_dir_without_mounts(config_path: &Path, overrides: &[Override]) -> PathBuf {
-    let (workdir, runtime_dir) = config::locations(&read(config_path).unwrap_or_default(), overrides);
+    let (workdir, runtime_dir) = config::workdir_and_runtime_dir(&read(config_path).unwrap_or_default(), overrides);
     resolve_on_this_host(&folder_of(config_path).join(workdir).join(runtime_dir))
 }
 
@@ -54,6 +54,6 @@ fn read(path: &Path) -> Result<String, String> {
     }
 }
 
-fn invalid(path: &Path, why: &str) -> Refusal {
-    Refusal::Usage(format!("{}: {why}", path.display()))
+fn invalid(path: &Path, why: &str) -> ExitError {
+    ExitError::Usage(format!("{}: {why}", path.display()))
 }

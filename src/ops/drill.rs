@@ -11,11 +11,11 @@ use super::checkpoints::{Access, RunCheckpoints, with_hash_progress};
 use super::project::{Project, Selection};
 use super::{Frontend, LaterSignals, scratch, start};
 use crate::checkpoint::HashOptions;
-use crate::checkpoint::checksums::{self, Pass};
+use crate::checkpoint::checksums::{self, HashMode};
 use crate::config::HumanDuration;
-use crate::control::{View, client};
-use crate::domain::run::{Command, Phase, Receipt, Record, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
-use crate::error::Refusal;
+use crate::control::{RunView, client};
+use crate::domain::run::{Command, Phase, Receipt, Record, Reply, SAVES_ELSEWHERE_PREFIX, StopKind, StopOutcome};
+use crate::error::ExitError;
 use crate::store::{self, Cache, Store};
 use crate::text;
 
@@ -65,8 +65,8 @@ pub struct DrillReport {
 pub fn drill(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<Outcome> {
     let selection = Selection { scratch: true, ..selection.clone() };
     let store = Project::find(&selection)?.store();
-    if View::of(&store)?.phase().is_active() {
-        bail!(Refusal::WrongState("a scratch run is active; end it first with `trainctl kill --scratch`".to_owned()));
+    if RunView::of(&store)?.phase().is_active() {
+        bail!(ExitError::WrongState("a scratch run is active; end it first with `trainctl kill --scratch`".to_owned()));
     }
     // If Ctrl-C simply ended this process, the job would stay on the GPUs.
     let interrupted = frontend.catch_interrupts()?;
@@ -79,7 +79,7 @@ pub fn drill(selection: &Selection, options: &Options, frontend: &dyn Frontend) 
         Ok(report) => report,
         Err(error) => return Ok(Outcome::Failed { store: drill.store, error }),
     };
-    if let Some(snapshot) = View::of(&drill.store)?.snapshot
+    if let Some(snapshot) = RunView::of(&drill.store)?.snapshot
         && !options.keep_checkpoints
         && let Err(error) = scratch::delete_checkpoints(&snapshot)
     {
@@ -115,7 +115,7 @@ impl Drill<'_> {
         if let start::Outcome::Replied { store, reply } = start::start(&self.selection, &options, self.frontend)?
             && !matches!(*reply, Reply::Launched { .. })
         {
-            bail!("{}", start::describe_reply(&store, &reply, &View::of(&store)?)?);
+            bail!("{}", start::describe_reply(&store, &reply, &RunView::of(&store)?)?);
         }
         Ok(())
     }
@@ -136,7 +136,7 @@ impl Drill<'_> {
             |record| matches!(record, Record::Signalling { .. } | Record::StopRequested(_)),
             |record| matches!(record, Record::CheckpointSaved { step: saved, .. } if *saved == step),
         )?;
-        ensure!(View::of(&self.store)?.phase() != Phase::Finished, FINISHED_TOO_SOON);
+        ensure!(RunView::of(&self.store)?.phase() != Phase::Finished, FINISHED_TOO_SOON);
         let bytes = self.record_checksums(step)?;
 
         self.frontend.note(&format!("resuming it from step {step}"));
@@ -152,14 +152,15 @@ impl Drill<'_> {
 
     /// Waits until the job has trained the drill's number of steps beyond `step`, and it is known whether the job has a
     /// stop handler.
-    fn train_past(&self, step: u64) -> Result<View> {
+    fn train_past(&self, step: u64) -> Result<RunView> {
         let began = Instant::now();
         let mut progress = self.frontend.progress_line();
         loop {
-            let view = View::of(&self.store)?;
+            let view = RunView::of(&self.store)?;
             let attempt = view.run.attempt.as_ref();
             if let Some(attempt) = attempt
-                && let Some(warning) = attempt.warnings.iter().find(|warning| warning.starts_with(SAVES_ELSEWHERE))
+                && let Some(warning) =
+                    attempt.warnings.iter().find(|warning| warning.starts_with(SAVES_ELSEWHERE_PREFIX))
             {
                 bail!("{warning}");
             }
@@ -182,7 +183,7 @@ impl Drill<'_> {
             if began.elapsed() > self.options.timeout.0 {
                 bail!(
                     "the job did not log {} in {}; raise --timeout, or have it log every step",
-                    text::count(self.options.steps, "step"),
+                    text::pluralize(self.options.steps, "step"),
                     self.options.timeout
                 );
             }
@@ -191,7 +192,7 @@ impl Drill<'_> {
                 Some(step) => format!("at step {step}"),
                 None => "waiting for the first step".to_owned(),
             };
-            progress.show(&format!("[{}] {activity}", text::span(began.elapsed())));
+            progress.show(&format!("[{}] {activity}", text::format_duration(began.elapsed())));
             std::thread::sleep(POLL_INTERVAL);
         }
     }
@@ -200,10 +201,10 @@ impl Drill<'_> {
     fn stop(&self, kind: StopKind) -> Result<Option<Receipt>> {
         let request = |kind| client::request(Command::Stop { kind, policy: None, assume_armed: false });
         let mut is_killing = kind == StopKind::Kill;
-        let reply = client::ask(&self.store, &request(kind), || {
+        let reply = client::send_request(&self.store, &request(kind), || {
             if self.is_interrupted() && !is_killing {
                 is_killing = true;
-                let _ = client::ask(&self.store, &request(StopKind::Kill), || ());
+                let _ = client::send_request(&self.store, &request(StopKind::Kill), || ());
             }
         })?;
         match reply {
@@ -217,10 +218,10 @@ impl Drill<'_> {
         let manager = RunCheckpoints::open(&self.selection, Access::Write)?.manager;
         let catalog = manager.catalog()?;
         let entry =
-            catalog.entries.iter().find(|entry| entry.found.step == step).context("the stop's checkpoint is gone")?;
+            catalog.entries.iter().find(|entry| entry.dir.step == step).context("the stop's checkpoint is gone")?;
         if manager.config.checkpoints.checksums {
-            with_hash_progress(HashOptions::FULL, self.frontend, |hash_options| {
-                checksums::deep_pass(&manager.folder, &entry.found, Pass::Compare, hash_options)
+            with_hash_progress(HashOptions::FULL_SPEED, self.frontend, |hash_options| {
+                checksums::hash_checkpoint(&manager.folder, &entry.dir, HashMode::Compare, hash_options)
             })?;
         }
         Ok(entry.facts.bytes)

@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::domain::failure::{Classifier, FailureClass, Finding};
 use crate::domain::framework;
 use crate::domain::run::{Attempt, Failure, Phase, Run};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::shim::{flight_records, log};
 
 /// The first two bytes of gzip, zstd and the two kinds of UTF-16.
@@ -52,7 +52,9 @@ pub fn explain_run(selection: &Selection, frontend: &dyn Frontend) -> Result<Exp
     let (_, view) = Project::find(selection)?.current_run(frontend)?;
     let run = &view.run;
     let Some(attempt) = &run.attempt else {
-        bail!(Refusal::WrongState("the run has never been launched; `trainctl explain FILE` reads any log".to_owned()));
+        bail!(ExitError::WrongState(
+            "the run has never been launched; `trainctl explain FILE` reads any log".to_owned()
+        ));
     };
     let (failed_attempt, failure) = if let Some(why) = &attempt.stalled
         && attempt.is_live()
@@ -94,7 +96,7 @@ fn survived_trouble(run: &Run, attempt: &Attempt) -> Option<Failure> {
     if let Some(fault) = attempt.bad_loss
         && let Some(message) = run.bad_loss()
     {
-        let finding = match fault.jumped_at() {
+        let finding = match fault.jump_step() {
             None => FailureClass::Nan.finding(),
             Some(since) => Finding {
                 class: FailureClass::LossSpike,
@@ -120,7 +122,7 @@ pub fn explain_log(selection: &Selection, path: &Path) -> Result<Explanation> {
             .context("the config's signatures cannot be read")?,
         _ => Config::default(),
     };
-    let framework = framework::of(&config.job)?;
+    let framework = framework::for_job(&config.job)?;
     let mut classifier = Classifier::new(&*framework, &config.signature)?;
 
     let unreadable = || format!("cannot read {}; name a log file", path.display());
@@ -135,7 +137,7 @@ pub fn explain_log(selection: &Selection, path: &Path) -> Result<Explanation> {
     log::read_lines(file, 0, true, |line| classifier.read_line(line)).with_context(unreadable)?;
 
     let mut failure = Failure::new(classifier.conclude(false), String::new(), None);
-    failure.evidence.extend(flight_records::findings_beside(path));
+    failure.evidence.extend(flight_records::findings_for_log(path));
     Ok(Explanation::new(failure, None))
 }
 

@@ -9,7 +9,7 @@ use crate::data::Manifest;
 use crate::domain::run::{Command, Reply};
 use crate::progress_sink::ProgressSink;
 use crate::store::Store;
-use crate::store::preparing::Claim;
+use crate::store::preparing::PreparingGuard;
 
 /// The caller's side of an operation. The command line implements it with the terminal and with signal handlers.
 pub trait Frontend {
@@ -44,9 +44,9 @@ pub trait ProgressLine: Send {
 /// Receives the progress of the checks, data preparation and prewarming that come before a launch.
 pub trait PreparationSink: ProgressSink {
     /// Holds the claim that marks the run as being prepared, and copies progress to it for `status` to show.
-    fn hold_claim(&mut self, claim: Claim);
+    fn hold_claim(&mut self, claim: PreparingGuard);
 
-    fn take_claim(&mut self) -> Option<Claim>;
+    fn take_claim(&mut self) -> Option<PreparingGuard>;
 
     /// Reports the data that has been prepared.
     fn note_manifest(&self, manifest: &Manifest);

@@ -13,7 +13,7 @@ use super::project::{Project, Selection};
 use super::{Frontend, config_file};
 use crate::config::{self, Config};
 use crate::control::client;
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::store::Snapshot;
 use crate::sys::{files, paths, user};
 use crate::text;
@@ -53,7 +53,7 @@ struct SystemFile {
 /// Writes the files, and returns the names of the units that the user should enable. It never calls `systemctl`.
 pub fn install(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<Vec<String>> {
     if selection.scratch || !selection.overrides.is_empty() {
-        bail!(Refusal::Usage(
+        bail!(ExitError::Usage(
             "the systemd service reads only the config file; put the keys in the file, and leave out --scratch"
                 .to_owned()
         ));

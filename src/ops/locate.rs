@@ -10,16 +10,16 @@ use anyhow::{Result, bail};
 use super::config_file;
 use super::project::Selection;
 use crate::config::{self, Override};
-use crate::control::{View, mount_monitor};
+use crate::control::{RunView, mount_monitor};
 use crate::domain::run::Outage;
-use crate::store::{HostRun, Store, Summary};
+use crate::store::{HostRun, RunSummary, Store};
 use crate::sys::mounts;
 use crate::sys::paths::resolve_on_this_host;
 
 /// What can be learnt about the selected run without touching a network mount.
 pub struct RunLocation {
     /// This host's own record of the run, if it has one.
-    remembered: Option<(HostRun, Summary)>,
+    remembered: Option<(HostRun, RunSummary)>,
     /// False if the user may mean another run: an override moves the run, or the search passed a folder on a network
     /// mount, which could hold a project that this host does not know.
     is_certain: bool,
@@ -41,7 +41,7 @@ impl RunLocation {
 
         let runs = HostRun::all();
         let mut remembered = None;
-        let mut is_certain = !selection.overrides.iter().any(Override::moves_the_run);
+        let mut is_certain = !selection.overrides.iter().any(Override::changes_runtime_dir);
         let mut essential_folders = vec![start.clone()];
         for place in start.ancestors().take(places_to_try) {
             let config_paths = [place.to_owned(), place.join(config::FILE_NAME)];
@@ -84,7 +84,7 @@ impl RunLocation {
     /// Probes the mounts that hold the run's config and state, and returns the first outage.
     pub fn find_outage(&self) -> Result<Option<Outage>> {
         for folder in &self.essential_folders {
-            if let Some(outage) = mount_monitor::probe_from_a_command(folder)? {
+            if let Some(outage) = mount_monitor::probe_in_child(folder)? {
                 return Ok(Some(outage));
             }
         }
@@ -92,9 +92,9 @@ impl RunLocation {
     }
 
     /// The run as its supervisor last saw it. If no supervisor is running, the error says what is known.
-    pub fn supervised_run(&self, outage: &Outage) -> Result<(Store, View)> {
+    pub fn supervised_run(&self, outage: &Outage) -> Result<(Store, RunView)> {
         let Some((host_run, summary)) = &self.remembered else { bail!("{outage}; try again when it is back") };
-        let Some(view) = View::remembered(host_run) else { bail!("{outage}; try again when it is back") };
+        let Some(view) = RunView::from_host_cache(host_run) else { bail!("{outage}; try again when it is back") };
         if !view.supervised {
             let state = view.run.phase(false);
             let alternative = match &view.container {
@@ -106,11 +106,11 @@ impl RunLocation {
                  when the mount is back{alternative}"
             );
         }
-        Ok((Store::remembered(summary.runtime_dir.clone(), host_run.clone()), view))
+        Ok((Store::from_host_run(summary.runtime_dir.clone(), host_run.clone()), view))
     }
 
     /// Like [`Self::supervised_run`], but refuses if the user may mean another run.
-    pub fn run_to_stop(&self, outage: &Outage) -> Result<(Store, View)> {
+    pub fn run_to_stop(&self, outage: &Outage) -> Result<(Store, RunView)> {
         if let Some((_, run)) = &self.remembered
             && !self.is_certain
         {
@@ -122,12 +122,12 @@ impl RunLocation {
 
 /// The remembered run whose config or state is at `place`. It prefers a supervised run, and then the real run.
 fn run_at(
-    runs: &[(HostRun, Summary)],
+    runs: &[(HostRun, RunSummary)],
     place: &Path,
     config_paths: &[PathBuf],
     selection: &Selection,
-) -> Option<(HostRun, Summary)> {
-    let is_here = |run: &Summary| {
+) -> Option<(HostRun, RunSummary)> {
+    let is_here = |run: &RunSummary| {
         config_paths.contains(&resolve_on_this_host(&run.config))
             || run.runtime_dir == place.join(config::default_runtime_dir())
     };
@@ -137,7 +137,7 @@ fn run_at(
         .cloned()
 }
 
-fn is_scratch(run: &Summary) -> bool {
+fn is_scratch(run: &RunSummary) -> bool {
     run.runtime_dir.ends_with("scratch")
 }
 

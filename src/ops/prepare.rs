@@ -7,13 +7,13 @@ use super::before_launch::PlannedLaunch;
 use super::project::Selection;
 use crate::config::PrewarmKind;
 use crate::data::Manifest;
-use crate::data::prepare::Part;
-use crate::prelaunch::Warmed;
+use crate::data::prepare::WorkShare;
+use crate::prelaunch::PrewarmResult;
 use crate::progress_sink::ProgressSink;
 
 pub struct PrepareOptions {
     /// Converts only this share of the files, so that several machines can split the work.
-    pub shard: Option<Part>,
+    pub shard: Option<WorkShare>,
     /// Overrides `data.workers`.
     pub workers: Option<usize>,
     /// Runs the downloads and the preparation commands, and converts nothing.
@@ -68,7 +68,7 @@ pub struct PrewarmOptions {
 }
 
 /// Prepares the data if necessary, then runs the chosen `[[prewarm]]` entries. It returns one result for each.
-pub fn prewarm(selection: &Selection, options: &PrewarmOptions, sink: &dyn ProgressSink) -> Result<Vec<Warmed>> {
+pub fn prewarm(selection: &Selection, options: &PrewarmOptions, sink: &dyn ProgressSink) -> Result<Vec<PrewarmResult>> {
     let mut launch = PlannedLaunch::load(selection, &options.extra_args)?;
     let config = &launch.snapshot.config;
     let mut chosen = config.prewarm.clone();

@@ -6,12 +6,12 @@ use anyhow::{Context, Result, bail};
 
 use super::{Frontend, config_file, scratch};
 use crate::config::{self, CommandLine, Override, Scalar};
-use crate::control::View;
-use crate::error::Refusal;
+use crate::control::RunView;
+use crate::error::ExitError;
 use crate::runtime::docker;
 use crate::store::{Snapshot, Store};
 use crate::sys::paths::resolve;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{mounts, text_file};
 
 /// Which run the user means, and the config keys that they override.
@@ -40,7 +40,7 @@ impl Project {
     /// Finds the selected project, and refuses if there is none.
     pub fn find(selection: &Selection) -> Result<Self> {
         let Some(project) = Self::find_if_any(selection)? else {
-            bail!(Refusal::Usage(format!(
+            bail!(ExitError::Usage(format!(
                 "there is no {} or .runtime/ here or above; run `trainctl init`, or pass -c FILE",
                 config::FILE_NAME
             )));
@@ -67,7 +67,7 @@ impl Project {
         let config_path = if is_folder(&path)? { path.join(config::FILE_NAME) } else { path };
         let project = Self::at(config_path, selection)?;
         if !exists(&project.config_path)? && !exists(&project.real.private_dir())? {
-            bail!(Refusal::Usage(format!(
+            bail!(ExitError::Usage(format!(
                 "{} does not exist; check -c and TRAINCTL_CONFIG",
                 project.config_path.display()
             )));
@@ -80,8 +80,8 @@ impl Project {
     /// If the config is missing or damaged, the state is assumed to be in its default place. If the config's mount is
     /// unavailable, this fails instead of guessing.
     pub fn at(config_path: PathBuf, selection: &Selection) -> Result<Self> {
-        let text = reading::of(&config_path, text_file::try_read).unless_transient()?.and_then(Result::ok);
-        let (workdir, runtime_dir) = config::locations(&text.unwrap_or_default(), &selection.overrides);
+        let text = reading::read_with(&config_path, text_file::try_read).unless_transient()?.and_then(Result::ok);
+        let (workdir, runtime_dir) = config::workdir_and_runtime_dir(&text.unwrap_or_default(), &selection.overrides);
         let workdir = resolve(&config_file::folder_of(&config_path).join(workdir));
         Ok(Self {
             config_path,
@@ -97,13 +97,13 @@ impl Project {
     }
 
     /// The run to show or stop. While only the scratch run is active, this selects the scratch run and says so.
-    pub fn current_run(&mut self, frontend: &dyn Frontend) -> Result<(Store, View)> {
-        let view = View::of(&self.store())?;
+    pub fn current_run(&mut self, frontend: &dyn Frontend) -> Result<(Store, RunView)> {
+        let view = RunView::of(&self.store())?;
         let scratch = self.real.scratch();
         if !self.scratch
             && !view.phase().is_active()
             && scratch.private_dir().exists()
-            && let Ok(scratch_view) = View::of(&scratch)
+            && let Ok(scratch_view) = RunView::of(&scratch)
             && scratch_view.phase().is_active()
         {
             frontend.note("note: this is the scratch run, which is the only one active");
@@ -119,7 +119,7 @@ impl Project {
     }
 
     /// The config file to launch from: the one that was named or found, or else the one that the run was started with.
-    pub fn source(&self, view: &View) -> PathBuf {
+    pub fn source(&self, view: &RunView) -> PathBuf {
         match &view.snapshot {
             Some(launched) if !self.explicit && !self.config_path.exists() => launched.source.clone(),
             _ => self.config_path.clone(),
@@ -131,9 +131,9 @@ impl Project {
         let mut config = config_file::load(source, &overrides)?;
         config_file::read_hostfile(&mut config)?;
         config.job.args.extend(extra_args.iter().cloned().map(Scalar));
-        CommandLine::of(&config).map_err(Refusal::Usage)?;
+        CommandLine::of(&config).map_err(ExitError::Usage)?;
         if config.runtime_dir != self.real.runtime_dir() {
-            bail!(Refusal::Usage(format!(
+            bail!(ExitError::Usage(format!(
                 "{} keeps its state in {}, not in {}; stop this run, then use `trainctl start -c` with that file",
                 source.display(),
                 config.runtime_dir.display(),
@@ -160,10 +160,10 @@ fn current_dir() -> Result<PathBuf> {
 }
 
 /// Fails only for a transient error. A path that will never be readable, such as another user's, counts as absent.
-fn exists(path: &Path) -> Result<bool, Unknown> {
-    Ok(reading::of(path, |path| path.metadata()).unless_transient()?.is_some())
+fn exists(path: &Path) -> Result<bool, ReadError> {
+    Ok(reading::read_with(path, |path| path.metadata()).unless_transient()?.is_some())
 }
 
-fn is_folder(path: &Path) -> Result<bool, Unknown> {
-    Ok(reading::of(path, |path| path.metadata()).unless_transient()?.is_some_and(|entry| entry.is_dir()))
+fn is_folder(path: &Path) -> Result<bool, ReadError> {
+    Ok(reading::read_with(path, |path| path.metadata()).unless_transient()?.is_some_and(|entry| entry.is_dir()))
 }

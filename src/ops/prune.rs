@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Frontend;
 use super::checkpoints::{Access, RunCheckpoints, with_hash_progress};
 use super::project::Selection;
-use crate::checkpoint::reclaim::{self, Kept};
+use crate::checkpoint::reclaim::{self, KeptBecause};
 use crate::checkpoint::{HashOptions, prune};
 use crate::control::client;
 use crate::domain::health::Health;
@@ -80,8 +80,8 @@ fn apply_policy(checkpoints: &RunCheckpoints, options: &Options, frontend: &dyn 
     let mut outcome = Outcome::default();
     for (entry, decision) in pruned.catalog.entries.iter().zip(&pruned.decisions) {
         outcome.entries.push(PruneEntry {
-            step: entry.found.step,
-            path: entry.found.path.clone(),
+            step: entry.dir.step,
+            path: entry.dir.path.clone(),
             bytes: entry.facts.bytes,
             health: Some(entry.facts.health),
             keep: decision.keep,
@@ -99,7 +99,7 @@ fn apply_policy(checkpoints: &RunCheckpoints, options: &Options, frontend: &dyn 
         });
     }
     outcome.warnings.extend(manager.warnings(&pruned));
-    if let Some(gap) = pruned.catalog.gap()
+    if let Some(gap) = pruned.catalog.transient_error()
         && manager.folder.is_on_a_network()
     {
         outcome.warnings.push(gap.to_string());
@@ -126,13 +126,13 @@ fn delete_set_aside(checkpoints: &RunCheckpoints, options: &Options, frontend: &
     let mut outcome = Outcome::default();
     for checkpoint in &reclaimed {
         let reason = match checkpoint.kept {
-            Some(Kept::Pinned) => Reason::Pinned,
-            Some(Kept::NoOtherGoodOne) => Reason::NoGoodOneIsNewer,
+            Some(KeptBecause::Pinned) => Reason::Pinned,
+            Some(KeptBecause::NoOtherGoodCheckpoint) => Reason::NoGoodOneIsNewer,
             None => Reason::SetAside,
         };
         outcome.entries.push(PruneEntry {
             step: checkpoint.item.step,
-            path: checkpoint.batch.path_of(&checkpoint.item),
+            path: checkpoint.group.path_of(&checkpoint.item),
             bytes: checkpoint.item.bytes,
             health: None,
             keep: checkpoint.kept.is_some(),
@@ -142,12 +142,14 @@ fn delete_set_aside(checkpoints: &RunCheckpoints, options: &Options, frontend: &
     }
     log_deletions(&checkpoints.store, &outcome.entries, options);
 
-    if let Some(last_copy) = reclaimed.iter().find(|checkpoint| checkpoint.kept == Some(Kept::NoOtherGoodOne)) {
+    if let Some(last_copy) =
+        reclaimed.iter().find(|checkpoint| checkpoint.kept == Some(KeptBecause::NoOtherGoodCheckpoint))
+    {
         outcome.error = Some(format!(
             "{} has no good checkpoint, so the set-aside ones may be all that is left. Run this again after the next save, or \
              delete {} yourself",
             manager.folder.dir.display(),
-            last_copy.batch.path.display()
+            last_copy.group.path.display()
         ));
     }
     Ok(outcome)
@@ -173,7 +175,7 @@ fn log_deletions(store: &Store, entries: &[PruneEntry], options: &Options) {
     }
     for entry in entries {
         if !entry.keep && !entry.path.exists() {
-            client::add_to_the_log(store, &format!("`prune` by {} removed {}", user::caller(), entry.path.display()));
+            client::append_to_log(store, &format!("`prune` by {} removed {}", user::caller(), entry.path.display()));
         }
     }
 }

@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use bytesize::ByteSize;
 
 use super::Frontend;
-use crate::control::{View, client};
+use crate::control::{RunView, client};
 use crate::domain::run::{Command, Exit, Record, Reply, Request, StopKind};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::runtime::Variables;
 use crate::store::{self, Snapshot, Store};
 use crate::{sys, text};
@@ -17,21 +17,27 @@ use crate::{sys, text};
 const PROGRESS_DELAY: Duration = Duration::from_secs(1);
 
 /// Sends `command` and waits for the reply. It starts a supervisor if none is running.
-pub fn send(store: &Store, view: &View, command: Command, frontend: &dyn Frontend) -> Result<Reply> {
+pub fn send(store: &Store, view: &RunView, command: Command, frontend: &dyn Frontend) -> Result<Reply> {
     send_with_id(&sys::unique_token(), store, view, command, frontend)
 }
 
 /// Like [`send`], for a request that may be sent twice. The supervisor acts only once on each `id`.
-pub fn send_with_id(id: &str, store: &Store, view: &View, command: Command, frontend: &dyn Frontend) -> Result<Reply> {
+pub fn send_with_id(
+    id: &str,
+    store: &Store,
+    view: &RunView,
+    command: Command,
+    frontend: &dyn Frontend,
+) -> Result<Reply> {
     refuse_on_another_host(view)?;
     let began = Instant::now();
     let mut progress = frontend.progress_line();
     let mut journal_offset = view.journal_length;
     let request =
         Request { id: id.to_owned(), variables: passed_variables(store, &command)?, ..client::request(command) };
-    client::ask(store, &request, || {
+    client::send_request(store, &request, || {
         // The run's folder is unavailable, so reading the journal could hang.
-        if view.is_remembered {
+        if view.is_from_host_cache {
             return;
         }
         frontend.keep_alive();
@@ -45,10 +51,10 @@ pub fn send_with_id(id: &str, store: &Store, view: &View, command: Command, fron
         });
         journal_offset = read.unwrap_or(journal_offset);
         if began.elapsed() > PROGRESS_DELAY
-            && let Ok(current) = View::of(store)
+            && let Ok(current) = RunView::of(store)
             && let Some(activity) = stop_activity(&current)
         {
-            progress.show(&format!("[{}] {activity}", text::span(began.elapsed())));
+            progress.show(&format!("[{}] {activity}", text::format_duration(began.elapsed())));
         }
     })
 }
@@ -83,9 +89,9 @@ fn passed_variables(store: &Store, command: &Command) -> Result<Variables> {
 }
 
 /// Fails if the run's job was launched on another host, since only that host can see its processes.
-pub fn refuse_on_another_host(view: &View) -> Result<()> {
+pub fn refuse_on_another_host(view: &RunView) -> Result<()> {
     if let Some(host) = &view.other_host {
-        bail!(Refusal::WrongState(format!(
+        bail!(ExitError::WrongState(format!(
             "the job was launched on host {host}; run this command there. If that host is gone for good, move \
              .runtime/trainctl away and start again"
         )));
@@ -94,7 +100,7 @@ pub fn refuse_on_another_host(view: &View) -> Result<()> {
 }
 
 /// Describes what the stop that is under way is waiting for. `None` if the run is not being stopped.
-pub fn stop_activity(view: &View) -> Option<String> {
+pub fn stop_activity(view: &RunView) -> Option<String> {
     let attempt = view.run.open_attempt()?;
     let stop = attempt.stop.as_ref()?;
     let progress = &view.progress;
@@ -106,13 +112,13 @@ pub fn stop_activity(view: &View) -> Option<String> {
     }
 
     let checkpoint = view.run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
-    let has_saved = stop.at_signal.as_ref().is_some_and(|baseline| checkpoint > baseline.complete);
+    let has_saved = stop.baseline_at_signal.as_ref().is_some_and(|baseline| checkpoint > baseline.complete);
     let is_saving = progress.saving.is_some();
     let written = ByteSize(view.bytes_arrived);
     let at_step = progress.step.map(|step| format!(" (at step {step})")).unwrap_or_default();
-    Some(if has_saved && !is_saving && stop.ending.is_none() {
+    Some(if has_saved && !is_saving && stop.kill_reason.is_none() {
         format!("step {} is verified; waiting for the job to exit", checkpoint.unwrap_or_default())
-    } else if stop.ending.is_some() || (progress.exit_announced && !is_saving) {
+    } else if stop.kill_reason.is_some() || (progress.exit_announced && !is_saving) {
         "waiting for the job to exit".to_owned()
     } else if let Some(step) = progress.saving {
         format!("saving step {step}: {written} written")

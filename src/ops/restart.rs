@@ -9,10 +9,10 @@ use super::before_launch::{self, OtherJobs};
 use super::project::Selection;
 use super::stop::{self, ActiveRun, StopReply, StopRequest};
 use super::{Frontend, LaterSignals, start};
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::framework::optimizer;
 use crate::domain::run::{Receipt, Reply, StopKind};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::store::{Snapshot, Store};
 
 /// The context of every error that comes before the stop.
@@ -45,9 +45,9 @@ pub fn restart(selection: &Selection, options: &Options, frontend: &dyn Frontend
     store.open_for_writing().context(JOB_LEFT_RUNNING)?;
 
     // The preparation can take hours, so the run may be in another state by now.
-    let view = View::of(&store)?;
+    let view = RunView::of(&store)?;
     if before_launch::has_work(&snapshot.config) && was_stopped_between(&view_before, &view) {
-        bail!(Refusal::WrongState(
+        bail!(ExitError::WrongState(
             "the run was stopped or has ended meanwhile, so it is not restarted; `trainctl start` launches it"
                 .to_owned()
         ));
@@ -59,7 +59,7 @@ pub fn restart(selection: &Selection, options: &Options, frontend: &dyn Frontend
         Ok(StopReply { receipt, launch }) => Ok(Outcome { store, receipt, launch }),
         Err(error) => {
             // After a refusal nothing will use the snapshot. After any other error, the restart may still happen.
-            if error.is::<Refusal>() {
+            if error.is::<ExitError>() {
                 Snapshot::discard(&store, &spec);
             }
             Err(error)
@@ -94,8 +94,8 @@ fn load_next_snapshot(
     let mut snapshot = project.snapshot(&source, overrides, extra_args).context(JOB_LEFT_RUNNING)?;
 
     let Some(running) = running else { return Ok(snapshot) };
-    if let Some(why) = optimizer::warning_of_a_new_rate(&running.config, &snapshot.config) {
-        bail!(Refusal::Usage(format!(
+    if let Some(why) = optimizer::changed_rate_warning(&running.config, &snapshot.config) {
+        bail!(ExitError::Usage(format!(
             "the job was left running: {why}. If your version applies a new rate correctly, use \
              `graceful-stop` and `start`"
         )));
@@ -108,14 +108,14 @@ fn load_next_snapshot(
 }
 
 /// Whether the run has ended, or an operator has stopped or restarted it. An automatic restart does not count.
-fn was_stopped_between(before: &View, now: &View) -> bool {
-    let operators_request = |view: &View| {
+fn was_stopped_between(before: &RunView, now: &RunView) -> bool {
+    let operators_request = |view: &RunView| {
         let stop = view.run.open_attempt()?.stop.as_ref()?;
-        Some(stop.last_operators()?.request.clone())
+        Some(stop.last_operator_request()?.request.clone())
     };
-    let snapshot_id = |view: &View| view.run.spec().map(|spec| spec.snapshot.clone());
+    let snapshot_id = |view: &RunView| view.run.spec().map(|spec| spec.snapshot.clone());
 
-    let has_ended = !now.unsettled && now.run.pending_launch.is_none();
+    let has_ended = !now.journal_has_open_attempt && now.run.pending_launch.is_none();
     let was_relaunched = snapshot_id(before) != snapshot_id(now);
     let has_new_request = operators_request(now).is_some() && operators_request(now) != operators_request(before);
     has_ended || was_relaunched || has_new_request

@@ -12,12 +12,12 @@ use super::checkpoints::{Access, RunCheckpoints, with_hash_progress};
 use super::project::Selection;
 use super::{Frontend, request};
 use crate::checkpoint::HashOptions;
-use crate::checkpoint::aside::Batch;
-use crate::checkpoint::rollback::{self, Moved};
+use crate::checkpoint::aside::Group;
+use crate::checkpoint::rollback::{self, RollbackOutcome};
 use crate::control::client;
 use crate::domain::framework;
 use crate::domain::run::{Command, Reply};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::prelaunch::checks;
 use crate::store::owner::{self, Owner};
 use crate::sys::procfs::{self, ProcessId};
@@ -61,7 +61,7 @@ pub fn rollback(selection: &Selection, options: &Options, frontend: &dyn Fronten
     let moved = move_resume_point(&checkpoints, options.direction, frontend);
     owner::release(&checkpoints.manager.folder.state_dir, &owner.attempt)?;
 
-    let Moved { checkpoint, set_aside, put_back } = moved?;
+    let RollbackOutcome { checkpoint, set_aside, put_back } = moved?;
     Ok(RollbackReport {
         step: checkpoint.as_ref().map(|checkpoint| checkpoint.step),
         checkpoint: checkpoint.map(|checkpoint| checkpoint.path),
@@ -75,21 +75,23 @@ pub fn rollback(selection: &Selection, options: &Options, frontend: &dyn Fronten
 fn refuse_unless_idle(RunCheckpoints { manager, store, view, .. }: &RunCheckpoints, options: &Options) -> Result<()> {
     request::refuse_on_another_host(view)?;
     let run_is_active =
-        || Refusal::WrongState("the run is active; stop it first with `trainctl graceful-stop`".to_owned());
+        || ExitError::WrongState("the run is active; stop it first with `trainctl graceful-stop`".to_owned());
     if view.phase().is_active() {
         bail!(run_is_active());
     }
-    if !reading::of(&manager.folder.dir, |dir| dir.metadata()).known()?.is_some_and(|dir| dir.is_dir()) {
+    if !reading::read_with(&manager.folder.dir, |dir| dir.metadata()).known()?.is_some_and(|dir| dir.is_dir()) {
         bail!("{} does not exist; correct checkpoints.dir, or mount its disk", manager.folder.dir.display());
     }
     if let Some(job) = checks::find_other_jobs(store, &manager.config).pop()
         && !options.ignore_other_jobs
     {
-        bail!(Refusal::WrongState(job));
+        bail!(ExitError::WrongState(job));
     }
     // If the job ended while no supervisor was running, a supervisor must record that end first. It judges the end by
     // the checkpoints, so they must still be as the job left them.
-    if view.unsettled && !matches!(client::ask(store, &client::request(Command::Settle), || ())?, Reply::Noted) {
+    if view.journal_has_open_attempt
+        && !matches!(client::send_request(store, &client::request(Command::Settle), || ())?, Reply::Noted)
+    {
         bail!(run_is_active());
     }
     Ok(())
@@ -102,37 +104,44 @@ fn claim_folder(RunCheckpoints { manager, store, .. }: &RunCheckpoints) -> Resul
     let mut owner =
         Owner::new(sys::host_name(), store.runtime_dir().to_owned(), format!("rollback-{}", sys::unique_token()), None);
     owner.attached = Some((procfs::boot_id(), process.pid, process.start));
-    let is_absent = |earlier: &Owner| Ok(!store.is_supervised()? && runtime::is_absent(earlier, store, false)?);
+    let is_absent = |earlier: &Owner| Ok(!store.is_supervised()? && runtime::is_owner_gone(earlier, store, false)?);
     let was_claimed = owner::is_claimed(&manager.folder.state_dir);
     match owner::claim(&manager.folder.state_dir, &owner, is_absent) {
         Ok(()) => Ok(owner),
-        Err(error) if was_claimed && !reading::is_transient(&error) => bail!(Refusal::WrongState(format!("{error:#}"))),
+        Err(error) if was_claimed && !reading::is_transient(&error) => {
+            bail!(ExitError::WrongState(format!("{error:#}")))
+        }
         Err(error) => Err(error),
     }
 }
 
-fn move_resume_point(checkpoints: &RunCheckpoints, direction: Direction, frontend: &dyn Frontend) -> Result<Moved> {
+fn move_resume_point(
+    checkpoints: &RunCheckpoints,
+    direction: Direction,
+    frontend: &dyn Frontend,
+) -> Result<RollbackOutcome> {
     let RunCheckpoints { manager, store, view, previous_dir } = checkpoints;
-    checks::nobody_writes_to(&manager.folder.dir, &*framework::of(&manager.config.job)?)?;
+    checks::require_no_writers(&manager.folder.dir, &*framework::for_job(&manager.config.job)?)?;
     // This brings the loss history up to date. A rollback can do without it.
-    let _ = manager.folder.follow(&manager.activity);
+    let _ = manager.folder.update_loss_history(&manager.activity);
     let moved = match direction {
-        Direction::ToStep(step) => with_hash_progress(HashOptions::FULL, frontend, |hash_options| {
+        Direction::ToStep(step) => with_hash_progress(HashOptions::FULL_SPEED, frontend, |hash_options| {
             rollback::to_step(&manager.folder, step, hash_options)
         })?,
         Direction::Undo(group) => rollback::undo(&manager.folder, group)?,
     };
     if let Some(checkpoint) = &moved.checkpoint {
-        manager.folder.accept(checkpoint.step)?;
+        manager.folder.accept_loss_at(checkpoint.step)?;
     }
     // The journal describes only the folder to which the last attempt saved.
     if view.run.attempt.is_some() && previous_dir.is_none() {
         let request = client::request(Command::RolledBack { checkpoint: moved.checkpoint.clone() });
-        client::ask(store, &request, || ()).context("the checkpoints were moved, but the journal does not say so")?;
+        client::send_request(store, &request, || ())
+            .context("the checkpoints were moved, but the journal does not say so")?;
     }
     Ok(moved)
 }
 
-fn steps_in(group: Option<&Batch>) -> Vec<u64> {
+fn steps_in(group: Option<&Group>) -> Vec<u64> {
     group.map(|group| group.items.iter().map(|item| item.step).collect()).unwrap_or_default()
 }

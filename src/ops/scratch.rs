@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::checkpoint::aside;
 use crate::config::{CommandLine, Config};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::runtime::docker;
 use crate::store::{Snapshot, owner};
 use crate::sys::files;
@@ -15,7 +15,7 @@ use crate::sys::files;
 pub fn redirect_checkpoints(config: &mut Config) -> Result<PathBuf> {
     if let Some(real_dir) = config.checkpoints.dir.clone()
         && let Some(state_dir) = config.checkpoints.state_dir()
-        && CommandLine::takes_checkpoints_dir(config)
+        && CommandLine::saves_to_checkpoints_dir(config)
     {
         // The folder goes on the checkpoints' own disk, which has the space. trainctl deletes it, so in a state folder
         // that the user chose it needs a name that cannot be somebody's own `scratch`.
@@ -24,7 +24,7 @@ pub fn redirect_checkpoints(config: &mut Config) -> Result<PathBuf> {
         config.checkpoints.state_dir = None;
         return Ok(real_dir);
     }
-    bail!(Refusal::Usage(
+    bail!(ExitError::Usage(
         "a scratch run could overwrite the real checkpoints, because the job does not take its folder from \
          {{checkpoints.dir}}; pass that in job.args or job.env"
             .to_owned()
@@ -41,7 +41,7 @@ pub fn delete_checkpoints(snapshot: &Snapshot) -> Result<()> {
     if !is_scratch_run || owner::is_claimed(&state_dir) {
         return Ok(());
     }
-    for folder in [dir, &aside::home(&state_dir)] {
+    for folder in [dir, &aside::groups_dir(&state_dir)] {
         delete_folder(snapshot, folder)
             .with_context(|| format!("cannot clear the last scratch run's checkpoints; remove {}", folder.display()))?;
     }
@@ -49,7 +49,7 @@ pub fn delete_checkpoints(snapshot: &Snapshot) -> Result<()> {
 }
 
 fn delete_folder(snapshot: &Snapshot, folder: &Path) -> Result<()> {
-    match files::optional(std::fs::remove_dir_all(folder)) {
+    match files::ignore_not_found(std::fs::remove_dir_all(folder)) {
         Ok(_) => Ok(()),
         // A container may have written the files as root, and then only a container can remove them.
         Err(_) if snapshot.config.docker.is_some() && !folder.is_symlink() => docker::empty_folder(snapshot, folder),

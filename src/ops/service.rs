@@ -10,9 +10,9 @@ use anyhow::Result;
 
 use super::project::{Project, Selection};
 use super::{ForegroundSupervisor, Frontend, alerts, start};
-use crate::control::{View, client, mount_monitor};
+use crate::control::{RunView, client, mount_monitor};
 use crate::domain::run::{Attempt, Command, Phase, Reply};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::store::Store;
 use crate::sys::procfs::ProcessId;
 use crate::sys::{files, raw, reading, systemd, user};
@@ -58,18 +58,18 @@ pub fn run(selection: &Selection, supervisor: &dyn ForegroundSupervisor, fronten
     }
     store.open_for_writing()?;
 
-    let mut view = View::of(&store)?;
+    let mut view = RunView::of(&store)?;
     let by_hand = systemd::is_started_by_hand();
     if by_hand {
         view = wait_for_stop_to_end(&store, view)?;
     }
-    let has_unfinished_work = view.run.pending_launch.is_some() || view.unsettled;
+    let has_unfinished_work = view.run.pending_launch.is_some() || view.journal_has_open_attempt;
     if view.phase().is_active() || (!by_hand && has_unfinished_work) {
         let reply = take_over(&store, supervisor)?;
         if reply != Some(Reply::NothingRunning) || !by_hand {
             return Ok(Outcome::RunEnded);
         }
-        view = View::of(&store)?;
+        view = RunView::of(&store)?;
     }
 
     let is_launch_due = match reading::text(&store.file(LAUNCH_MARKER)).known()? {
@@ -77,7 +77,7 @@ pub fn run(selection: &Selection, supervisor: &dyn ForegroundSupervisor, fronten
         None => view.phase() == Phase::New,
     };
     if !by_hand && !is_launch_due {
-        systemd::say_ready();
+        systemd::notify_ready();
         return Ok(Outcome::NotLaunched(view.phase()));
     }
     launch(selection, &project, &view, supervisor, frontend)
@@ -94,14 +94,14 @@ fn wait_for_mounts<T>(frontend: &dyn Frontend, work: impl Fn() -> Result<T>) -> 
             Err(error) => error,
         };
         // A missing mount that no mount table lists looks like a project that does not exist, which is a refusal.
-        let may_be_late_mount = reading::is_transient(&error) || error.is::<Refusal>();
+        let may_be_late_mount = reading::is_transient(&error) || error.is::<ExitError>();
         if !may_be_late_mount || systemd::is_started_by_hand() {
             return Err(error);
         }
         let status = format!("waiting for the run's folders: {error:#}");
         if status != last_status {
-            systemd::say_ready();
-            systemd::say_status(&status);
+            systemd::notify_ready();
+            systemd::notify_status(&status);
             frontend.note(&status);
             last_status = status;
         }
@@ -110,15 +110,15 @@ fn wait_for_mounts<T>(frontend: &dyn Frontend, work: impl Fn() -> Result<T>) -> 
 }
 
 /// Lets a stop that is under way run to its end, and returns the run's state after that.
-fn wait_for_stop_to_end(store: &Store, mut view: View) -> Result<View> {
+fn wait_for_stop_to_end(store: &Store, mut view: RunView) -> Result<RunView> {
     while view.phase() == Phase::Stopping {
-        systemd::say_ready();
-        systemd::say_status("waiting for the stop that is under way");
+        systemd::notify_ready();
+        systemd::notify_status("waiting for the stop that is under way");
         if !view.supervised {
-            client::ask(store, &client::request(Command::Adopt), || ())?;
+            client::send_request(store, &client::request(Command::Adopt), || ())?;
         }
         std::thread::sleep(Duration::from_millis(200));
-        view = View::of(store)?;
+        view = RunView::of(store)?;
     }
     Ok(view)
 }
@@ -143,15 +143,15 @@ fn kill_other_supervisor(store: &Store) -> Result<()> {
     // As long as the lock is held, the recorded pid is from this boot.
     while store.is_supervised()? {
         if let Some(other) = store.supervisor_pid().and_then(ProcessId::of) {
-            files::optional(raw::send_signal(other, raw::SIGKILL))?;
+            files::ignore_not_found(raw::send_signal(other, raw::SIGKILL))?;
         } else if began.elapsed() > Duration::from_secs(10) {
             // A supervisor that was just starting would have recorded its pid by now, so this one is on another host.
             break;
         }
         // A supervisor that is blocked on a hung mount dies only when the mount answers.
         if began.elapsed() > Duration::from_secs(2) {
-            systemd::say_ready();
-            systemd::say_status("waiting for the last supervisor to end");
+            systemd::notify_ready();
+            systemd::notify_status("waiting for the last supervisor to end");
         }
         std::thread::sleep(Duration::from_millis(10));
     }
@@ -161,7 +161,7 @@ fn kill_other_supervisor(store: &Store) -> Result<()> {
 fn launch(
     selection: &Selection,
     project: &Project,
-    view: &View,
+    view: &RunView,
     supervisor: &dyn ForegroundSupervisor,
     frontend: &dyn Frontend,
 ) -> Result<Outcome> {
@@ -177,15 +177,15 @@ fn launch(
     })?;
     let write_marker = |text: &str| files::replace_durably(&store.file(LAUNCH_MARKER), text.as_bytes(), files::PRIVATE);
     write_marker(&latest_attempt_id(view))?;
-    systemd::say_ready();
-    systemd::say_status("preparing");
+    systemd::notify_ready();
+    systemd::notify_status("preparing");
 
     let result = start_in_foreground(selection, supervisor, frontend);
     if result.as_ref().is_err_and(should_retry) {
         return result;
     }
     // After a shutdown the marker stays, so that the next boot continues the launch.
-    if !systemd::host_is_going_down() {
+    if !systemd::host_is_shutting_down() {
         let _ = write_marker(LAUNCH_CANCELLED);
     }
     // Once the job has been launched, the supervisor sends the alerts.
@@ -209,22 +209,22 @@ fn start_in_foreground(
         start::Outcome::RunEnded => Outcome::RunEnded,
         start::Outcome::StoppedBeforeLaunch => Outcome::StoppedBeforeLaunch,
         start::Outcome::Replied { store, reply } => {
-            Outcome::Declined(start::describe_reply(&store, &reply, &View::of(&store)?)?)
+            Outcome::Declined(start::describe_reply(&store, &reply, &RunView::of(&store)?)?)
         }
     })
 }
 
-fn was_launched_since(store: &Store, before: &View) -> bool {
-    let Ok(now) = View::of(store) else { return false };
+fn was_launched_since(store: &Store, before: &RunView) -> bool {
+    let Ok(now) = RunView::of(store) else { return false };
     latest_attempt_id(&now) != latest_attempt_id(before)
         && now.run.attempt.is_some_and(|attempt| attempt.was_launched())
 }
 
 /// It is empty for a run that has had no attempt.
-fn latest_attempt_id(view: &View) -> String {
+fn latest_attempt_id(view: &RunView) -> String {
     view.run.attempt.as_ref().map(Attempt::id).unwrap_or_default()
 }
 
 fn is_wrong_state(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Refusal::WrongState(_)))
+    matches!(error.downcast_ref(), Some(ExitError::WrongState(_)))
 }

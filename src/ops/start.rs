@@ -7,9 +7,9 @@ use super::before_launch::{self, OtherJobs};
 use super::project::{Project, Selection};
 use super::{ForegroundSupervisor, Frontend, LaterSignals, PreparationSink, install, request, scratch};
 use crate::config::Config;
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::run::{Command, Phase, Reply, RunSpec};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::prelaunch::{self, checks};
 use crate::runtime;
 use crate::store::preparing::Preparing;
@@ -59,7 +59,7 @@ struct Start<'a> {
 
 impl Start<'_> {
     fn run(&self) -> Result<Outcome> {
-        let mut view = View::of(&self.store)?;
+        let mut view = RunView::of(&self.store)?;
         request::refuse_on_another_host(&view)?;
         for node in &self.options.assume_dead {
             view.assume_dead(&self.store, node)?;
@@ -71,7 +71,7 @@ impl Start<'_> {
         if view.phase().is_active() {
             match self.adopt(&view)? {
                 // The job has ended in the meantime, so the run needs a launch after all.
-                Some(Reply::NothingRunning) => view = View::of(&self.store)?,
+                Some(Reply::NothingRunning) => view = RunView::of(&self.store)?,
                 reply => return Ok(self.outcome(reply)),
             }
         }
@@ -79,9 +79,9 @@ impl Start<'_> {
     }
 
     /// Has a supervisor take over the running job. That uses the job's snapshot, so it needs no valid config file.
-    fn adopt(&self, view: &View) -> Result<Option<Reply>> {
+    fn adopt(&self, view: &RunView) -> Result<Option<Reply>> {
         if self.options.fresh {
-            bail!(Refusal::WrongState("the run is active; stop it before `trainctl start --fresh`".to_owned()));
+            bail!(ExitError::WrongState("the run is active; stop it before `trainctl start --fresh`".to_owned()));
         }
         if let Some(running) = &view.snapshot
             && !view.supervised
@@ -95,11 +95,11 @@ impl Start<'_> {
     }
 
     /// Whether the config file is valid and says the same as `running`. The blend is not in the file, so it is ignored.
-    fn file_matches(&self, view: &View, running: &Config) -> bool {
+    fn file_matches(&self, view: &RunView, running: &Config) -> bool {
         self.load_snapshot(view).is_ok_and(|file| Config { blend: running.blend.clone(), ..file.config } == *running)
     }
 
-    fn prepare_and_launch(&self, view: &View) -> Result<Outcome> {
+    fn prepare_and_launch(&self, view: &RunView) -> Result<Outcome> {
         let mut snapshot = self.load_snapshot(view)?;
         snapshot.deadline()?;
         checks::mounts::require(&snapshot.config)?;
@@ -129,7 +129,7 @@ impl Start<'_> {
                 return Ok(Outcome::StoppedBeforeLaunch);
             }
             if is_first_start && let Some(claim) = sink.take_claim() {
-                claim.leave_no_trace();
+                claim.remove_with_empty_folders();
             }
             return Err(error);
         }
@@ -139,7 +139,7 @@ impl Start<'_> {
 
     fn prepare(
         &self,
-        view: &View,
+        view: &RunView,
         snapshot: &mut Snapshot,
         other_jobs: OtherJobs,
         sink: &dyn PreparationSink,
@@ -155,13 +155,13 @@ impl Start<'_> {
         before_launch::make_ready(&self.project, view, snapshot, other_jobs, sink)
     }
 
-    fn launch(&self, view: &View, snapshot: &Snapshot) -> Result<Outcome> {
+    fn launch(&self, view: &RunView, snapshot: &Snapshot) -> Result<Outcome> {
         let (mut spec, config) = save_snapshot(&self.store, view, snapshot)?;
         spec.prepared_since = Some(self.began);
         let scratch_starts_over = self.project.scratch && !can_resume_scratch_run(view)?;
         if self.options.fresh || scratch_starts_over {
             spec.fresh = true;
-            spec.line = spec.snapshot.clone();
+            spec.command_id = spec.snapshot.clone();
             if self.project.scratch {
                 scratch::delete_checkpoints(snapshot)?;
             }
@@ -184,16 +184,16 @@ impl Start<'_> {
         let real = &self.project.real;
         let (other_store, other_name) =
             if self.project.scratch { (real.clone(), "real") } else { (real.scratch(), "scratch") };
-        let phase = View::of(&other_store)?.phase();
+        let phase = RunView::of(&other_store)?.phase();
         if phase.is_active() || phase == Phase::Preparing {
-            bail!(Refusal::WrongState(format!(
+            bail!(ExitError::WrongState(format!(
                 "the {other_name} run is active; stop it first with `trainctl graceful-stop`"
             )));
         }
         Ok(())
     }
 
-    fn load_snapshot(&self, view: &View) -> Result<Snapshot> {
+    fn load_snapshot(&self, view: &RunView) -> Result<Snapshot> {
         let source = self.project.source(view);
         self.project.snapshot(&source, self.selection.overrides.clone(), self.options.extra_args.clone())
     }
@@ -205,7 +205,7 @@ impl Start<'_> {
     }
 
     /// Hands `command` to a supervisor. `None` means that this process was the supervisor, and the run has ended.
-    fn submit(&self, view: &View, command: Command) -> Result<Option<Reply>> {
+    fn submit(&self, view: &RunView, command: Command) -> Result<Option<Reply>> {
         match self.options.foreground {
             Some(supervisor) => supervisor.supervise(&self.store, command),
             None => request::send(&self.store, view, command, self.frontend).map(Some),
@@ -221,37 +221,37 @@ impl Start<'_> {
 }
 
 /// If `snapshot` would only repeat the launch that finished the run, returns it with that launch's data blend.
-fn as_finished_launch(view: &View, snapshot: &Snapshot) -> Option<Snapshot> {
+fn as_finished_launch(view: &RunView, snapshot: &Snapshot) -> Option<Snapshot> {
     let last = view.snapshot.as_ref()?;
     let attempt = view.run.attempt.as_ref()?;
     let mut candidate = snapshot.clone();
     candidate.config.blend.clone_from(&last.config.blend);
     let is_same_launch = candidate.config.name == last.config.name
         && candidate.config.data == last.config.data
-        && candidate.launches_as(last);
+        && candidate.has_same_launch(last);
     (is_same_launch && view.run.has_finished(&attempt.spec)).then_some(candidate)
 }
 
 /// A scratch run resumes only if it was stopped and its checkpoint is not gone. Any other starts over, so that a trial
 /// can be repeated.
-fn can_resume_scratch_run(view: &View) -> Result<bool> {
+fn can_resume_scratch_run(view: &RunView) -> Result<bool> {
     if view.phase() != Phase::Stopped {
         return Ok(false);
     }
     match &view.run.checkpoint {
-        Some(checkpoint) => Ok(reading::entry(&checkpoint.path).exists()?),
+        Some(checkpoint) => Ok(reading::symlink_metadata(&checkpoint.path).exists()?),
         None => Ok(true),
     }
 }
 
 /// Writes `snapshot` to the state folder. Returns the run's spec, and the config without secrets for the journal.
-pub fn save_snapshot(store: &Store, view: &View, snapshot: &Snapshot) -> Result<(RunSpec, serde_json::Value)> {
+pub fn save_snapshot(store: &Store, view: &RunView, snapshot: &Snapshot) -> Result<(RunSpec, serde_json::Value)> {
     let spec = snapshot.save(store, view.run.attempt.as_ref().map(|attempt| &attempt.spec))?;
     Ok((spec, serde_json::to_value(snapshot.config.without_secrets())?))
 }
 
 /// Turns the supervisor's reply to a launch into a sentence for the user, or into an error if the launch was refused.
-pub fn describe_reply(store: &Store, reply: &Reply, view: &View) -> Result<String> {
+pub fn describe_reply(store: &Store, reply: &Reply, view: &RunView) -> Result<String> {
     let name = view.run.spec().map_or("the run", |spec| &spec.name);
     let attempt = view.run.attempt.as_ref();
     Ok(match reply {
@@ -280,7 +280,7 @@ pub fn describe_reply(store: &Store, reply: &Reply, view: &View) -> Result<Strin
         Reply::NotLaunched { why } => bail!("{name} was not launched: {why}"),
         _ => {
             let by = store.supervisor_pid().map(|pid| format!(" by pid {pid}")).unwrap_or_default();
-            bail!(Refusal::WrongState(format!(
+            bail!(ExitError::WrongState(format!(
                 "{name} is already supervised{by}; see `trainctl status`, or use `trainctl restart`"
             )))
         }
@@ -297,13 +297,13 @@ pub struct LaunchPreview {
 /// Works out the launch without changing anything.
 pub fn preview(selection: &Selection, extra_args: &[String], frontend: &dyn Frontend) -> Result<LaunchPreview> {
     let project = Project::find(selection)?;
-    let source = project.source(&View::of(&project.store())?);
+    let source = project.source(&RunView::of(&project.store())?);
     let mut snapshot = project.snapshot(&source, selection.overrides.clone(), extra_args.to_vec())?;
     snapshot.config.blend = prelaunch::prepared_blend(&snapshot.config);
     if snapshot.config.data.is_some() && snapshot.config.blend.is_none() {
         frontend.note("note: the data's placeholders are filled in once `trainctl prepare` has run");
     }
-    let command = runtime::describe(&snapshot).map_err(Refusal::Usage)?;
+    let command = runtime::describe(&snapshot).map_err(ExitError::Usage)?;
     Ok(LaunchPreview { snapshot, command })
 }
 

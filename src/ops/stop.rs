@@ -12,9 +12,9 @@ use super::locate::RunLocation;
 use super::project::{Project, Selection};
 use super::{Frontend, request};
 use crate::config::{self, HumanDuration, HumanTime, Signal, StopConfig};
-use crate::control::View;
-use crate::domain::run::{Command, Outage, Phase, Receipt, Reply, SAVES_ELSEWHERE, StopKind, StopOutcome};
-use crate::error::Refusal;
+use crate::control::RunView;
+use crate::domain::run::{Command, Outage, Phase, Receipt, Reply, SAVES_ELSEWHERE_PREFIX, StopKind, StopOutcome};
+use crate::error::ExitError;
 use crate::runtime;
 use crate::store::Store;
 use crate::store::preparing::Preparing;
@@ -45,7 +45,7 @@ impl StopRequest {
 
     /// Whether `receipt` shows what was asked for: that the job is gone after a kill, or else that no work was lost.
     pub fn is_fulfilled_by(&self, receipt: &Receipt) -> bool {
-        if self.kind == StopKind::Kill { receipt.outcome != StopOutcome::StillRunning } else { receipt.is_proof() }
+        if self.kind == StopKind::Kill { receipt.outcome != StopOutcome::StillRunning } else { receipt.is_success() }
     }
 }
 
@@ -87,7 +87,7 @@ pub fn schedule(selection: &Selection, schedule: Schedule, frontend: &dyn Fronte
     let time = match schedule {
         Schedule::At(at) => match at.resolve(now, &TimeZone::system()) {
             Some(time) if time > now => Some(time),
-            _ => bail!(Refusal::Usage("that time has passed; name a later one".to_owned())),
+            _ => bail!(ExitError::Usage("that time has passed; name a later one".to_owned())),
         },
         Schedule::After(after) => Some(now.checked_add(after.0)?),
         Schedule::Never => None,
@@ -97,7 +97,7 @@ pub fn schedule(selection: &Selection, schedule: Schedule, frontend: &dyn Fronte
     if !view.phase().is_active()
         || request::send(&store, &view, Command::ScheduleStop { time }, frontend)? != Reply::Noted
     {
-        bail!(Refusal::WrongState(
+        bail!(ExitError::WrongState(
             "the run has stopped or is stopping; set stop.at or stop.after for the next launch".to_owned()
         ));
     }
@@ -108,7 +108,7 @@ pub fn schedule(selection: &Selection, schedule: Schedule, frontend: &dyn Fronte
 pub(super) struct ActiveRun {
     pub project: Project,
     pub store: Store,
-    pub view: View,
+    pub view: RunView,
 }
 
 impl ActiveRun {
@@ -116,7 +116,7 @@ impl ActiveRun {
         let mut project = Project::find(selection)?;
         let (store, view) = project.current_run(frontend)?;
         // A pending launch must be stoppable, because the next boot would otherwise carry it out.
-        if !view.unsettled && !view.phase().is_active() && view.run.pending_launch.is_none() {
+        if !view.journal_has_open_attempt && !view.phase().is_active() && view.run.pending_launch.is_none() {
             bail!(nothing_running(&store));
         }
         // Two configs in one folder share its state, so the user may have named a run other than the active one.
@@ -128,7 +128,7 @@ impl ActiveRun {
             && let Some(active) = view.run.spec()
             && named != active.name
         {
-            bail!(Refusal::WrongState(format!(
+            bail!(ExitError::WrongState(format!(
                 "the active run here is {}, not {named}; leave out -c to act on it",
                 active.name
             )));
@@ -147,7 +147,7 @@ pub(super) struct StopReply {
 /// Sends the request to the supervisor, and waits until the stop has succeeded, failed or timed out.
 pub(super) fn send(
     store: &Store,
-    view: &View,
+    view: &RunView,
     selection: &Selection,
     request: &StopRequest,
     frontend: &dyn Frontend,
@@ -155,7 +155,7 @@ pub(super) fn send(
     let mut policy = None;
     if let Some(spec) = view.run.spec() {
         let configured: StopConfig =
-            config::with_overrides("stop", &spec.stop, &selection.overrides).map_err(Refusal::Usage)?;
+            config::with_overrides("stop", &spec.stop, &selection.overrides).map_err(ExitError::Usage)?;
         policy = Some(StopConfig { timeout: request.options.timeout.or(configured.timeout), ..configured });
     }
     report_what_to_expect(view, request, policy.as_ref(), frontend);
@@ -164,13 +164,13 @@ pub(super) fn send(
     match request::send_with_id(&request.id, store, view, command, frontend)? {
         Reply::Stopped { receipt, then } => Ok(StopReply { receipt, launch: then.map(|launch| *launch) }),
         // The fuller message would have to read the run's folder, which is unavailable.
-        _ if view.is_remembered => bail!(Refusal::WrongState("nothing is running".to_owned())),
+        _ if view.is_from_host_cache => bail!(ExitError::WrongState("nothing is running".to_owned())),
         _ => bail!(nothing_running(store)),
     }
 }
 
 /// Says in advance why this stop may take long or may save nothing.
-fn report_what_to_expect(view: &View, request: &StopRequest, policy: Option<&StopConfig>, frontend: &dyn Frontend) {
+fn report_what_to_expect(view: &RunView, request: &StopRequest, policy: Option<&StopConfig>, frontend: &dyn Frontend) {
     let Some(attempt) = view.run.open_attempt() else { return };
     let is_kill = request.kind == StopKind::Kill;
     if attempt.stop.is_some() && !is_kill {
@@ -186,7 +186,7 @@ fn report_what_to_expect(view: &View, request: &StopRequest, policy: Option<&Sto
         frontend.warn(why);
     }
     for warning in &attempt.warnings {
-        if warning.starts_with(SAVES_ELSEWHERE) {
+        if warning.starts_with(SAVES_ELSEWHERE_PREFIX) {
             frontend.warn(warning);
         }
     }
@@ -202,10 +202,10 @@ fn cancel_preparation(selection: &Selection, frontend: &dyn Frontend) -> Result<
         frontend.note("ended a preparation command that a killed trainctl had left running");
     }
     for store in [project.real.scratch(), project.store()] {
-        if !Preparing::may_be(&store) {
+        if !Preparing::marker_exists(&store) {
             continue;
         }
-        let mut view = View::of(&store)?;
+        let mut view = RunView::of(&store)?;
         let began = Instant::now();
         let was_preparing = view.phase() == Phase::Preparing;
         while view.phase() == Phase::Preparing
@@ -219,7 +219,7 @@ fn cancel_preparation(selection: &Selection, frontend: &dyn Frontend) -> Result<
             let _ = raw::send_signal(preparing.process(), Signal::TERM.number());
             frontend.keep_alive();
             std::thread::sleep(Duration::from_millis(100));
-            view = View::of(&store)?;
+            view = RunView::of(&store)?;
         }
         if was_preparing && !view.phase().is_active() {
             let checkpoint = view.run.checkpoint.as_ref();
@@ -229,13 +229,13 @@ fn cancel_preparation(selection: &Selection, frontend: &dyn Frontend) -> Result<
     Ok(None)
 }
 
-fn nothing_running(store: &Store) -> Refusal {
-    let view = View::of(store).unwrap_or_default();
+fn nothing_running(store: &Store) -> ExitError {
+    let view = RunView::of(store).unwrap_or_default();
     let last_attempt = match view.run.attempt.as_ref().and_then(|attempt| attempt.result()) {
         Some(end) => format!(" The last attempt {}.", end.to_string().trim_end_matches('.')),
         None => String::new(),
     };
-    Refusal::WrongState(format!(
+    ExitError::WrongState(format!(
         "nothing is running.{last_attempt} `trainctl start` launches the run, and `trainctl attach` finds a job that \
          something else launched"
     ))

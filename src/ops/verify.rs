@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::Frontend;
 use super::checkpoints::{Access, CheckpointSummary, ChecksumStatus, RunCheckpoints, with_hash_progress};
 use super::project::Selection;
-use crate::checkpoint::checksums::{self, Pass, Verdict};
+use crate::checkpoint::checksums::{self, HashMode, HashOutcome};
 use crate::checkpoint::{Catalog, CatalogEntry, CheckpointFolder, HashOptions, flaw};
 use crate::domain::health::{Exclusion, Health};
 use crate::text;
@@ -14,7 +14,7 @@ pub struct Options {
     /// The steps to verify. If it is empty, all are verified.
     pub steps: Vec<u64>,
     /// What to do with the checksums. With `None`, only the structure is checked and nothing is written.
-    pub checksums: Option<Pass>,
+    pub checksums: Option<HashMode>,
 }
 
 pub struct Outcome {
@@ -32,7 +32,7 @@ pub fn verify(selection: &Selection, options: &Options, frontend: &dyn Frontend)
     let folder = &checkpoints.manager.folder;
     let catalog = checkpoints.manager.catalog()?;
     for step in &options.steps {
-        if !catalog.entries.iter().any(|entry| entry.found.step == *step) {
+        if !catalog.entries.iter().any(|entry| entry.dir.step == *step) {
             bail!("{} has no checkpoint of step {step}; see `trainctl checkpoints list`", folder.dir.display());
         }
     }
@@ -40,8 +40,8 @@ pub fn verify(selection: &Selection, options: &Options, frontend: &dyn Frontend)
     let mut summaries = Vec::new();
     let mut problems = Vec::new();
     let mut damaged_steps = Vec::new();
-    let is_chosen = |entry: &&CatalogEntry| options.steps.is_empty() || options.steps.contains(&entry.found.step);
-    with_hash_progress(HashOptions::FULL, frontend, |hash_options| {
+    let is_chosen = |entry: &&CatalogEntry| options.steps.is_empty() || options.steps.contains(&entry.dir.step);
+    with_hash_progress(HashOptions::FULL_SPEED, frontend, |hash_options| {
         for entry in catalog.entries.iter().filter(is_chosen) {
             let mut summary = CheckpointSummary::of(entry);
             if let Some(pass) = options.checksums
@@ -49,7 +49,7 @@ pub fn verify(selection: &Selection, options: &Options, frontend: &dyn Frontend)
             {
                 problems.push(format!("{error:#}"));
             }
-            if let Some(error) = entry.flaw.as_ref().and_then(flaw::failed_read) {
+            if let Some(error) = entry.flaw.as_ref().and_then(flaw::transient_read_error) {
                 problems.push(format!("{:#}", anyhow::Error::new(error)));
             }
             let is_damaged = matches!(summary.health, Health::Incomplete | Health::Corrupt);
@@ -63,7 +63,7 @@ pub fn verify(selection: &Selection, options: &Options, frontend: &dyn Frontend)
     if !damaged_steps.is_empty() {
         problems.push(format!(
             "not good: {}. `trainctl start` resumes from the newest good checkpoint by itself",
-            text::steps(&damaged_steps)
+            text::format_steps(&damaged_steps)
         ));
     }
     if let Some(problem) = checkpoints.unexpectedly_empty(&catalog) {
@@ -76,7 +76,7 @@ pub fn verify(selection: &Selection, options: &Options, frontend: &dyn Frontend)
 fn hash_checkpoint(
     folder: &CheckpointFolder,
     entry: &CatalogEntry,
-    pass: Pass,
+    pass: HashMode,
     hash_options: HashOptions<'_>,
     summary: &mut CheckpointSummary,
 ) -> Result<()> {
@@ -85,17 +85,17 @@ fn hash_checkpoint(
     if !entry.is_finished() && !may_be_restored {
         return Ok(());
     }
-    let (health, problem) = match checksums::deep_pass(folder, &entry.found, pass, hash_options)? {
-        Verdict::Intact => {
+    let (health, problem) = match checksums::hash_checkpoint(folder, &entry.dir, pass, hash_options)? {
+        HashOutcome::Intact => {
             summary.checksums = Some(ChecksumStatus::Matched);
             (Health::Complete, None)
         }
-        Verdict::Recorded => {
+        HashOutcome::Recorded => {
             summary.checksums = Some(ChecksumStatus::Recorded);
             (Health::Complete, None)
         }
-        Verdict::Damaged(why) => (Health::Corrupt, Some(why)),
-        Verdict::Changing => (Health::Writing, Some("it changed or was removed while it was read".to_owned())),
+        HashOutcome::Damaged(why) => (Health::Corrupt, Some(why)),
+        HashOutcome::Changing => (Health::Writing, Some("it changed or was removed while it was read".to_owned())),
     };
     summary.health = health;
     summary.problem = problem;

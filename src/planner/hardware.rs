@@ -15,7 +15,7 @@ pub struct Hardware {
     pub has_fp8: bool,
     /// The device is NVIDIA's, so Transformer Engine can overlap tensor-parallel communication with computation.
     #[serde(skip)]
-    pub is_nvidias: bool,
+    pub is_nvidia: bool,
     pub memory_gb_per_second: f64,
     /// The bandwidth to the other devices of the same node, in one direction.
     pub link_gb_per_second: f64,
@@ -32,7 +32,7 @@ pub struct Hardware {
 /// The user's own description of a device, with the fields of [`Hardware`].
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Figures {
+pub struct HardwareSpec {
     /// A preset that supplies the figures that are left out.
     pub base: Option<String>,
     pub memory_gib: Option<f64>,
@@ -127,7 +127,7 @@ impl Hardware {
             name: name.to_owned(),
             memory_gib,
             tflops,
-            is_nvidias: generation.is_some(),
+            is_nvidia: generation.is_some(),
             // The presets without FP8 are the A100s and the Ascends.
             has_fp8: !name.starts_with('A'),
             memory_gb_per_second: memory,
@@ -141,7 +141,7 @@ impl Hardware {
 
     /// Builds hardware from the user's own figures. It takes its efficiency from the base preset, but counts as
     /// uncalibrated.
-    pub fn of(name: &str, figures: &Figures) -> Result<Self, String> {
+    pub fn of(name: &str, figures: &HardwareSpec) -> Result<Self, String> {
         let base = figures.base.as_deref().map(Self::preset).transpose()?;
         let figure =
             |field: &str, given: Option<f64>, of_base: fn(&Self) -> f64| match given.or(base.as_ref().map(of_base)) {
@@ -153,7 +153,7 @@ impl Hardware {
             name: name.to_owned(),
             memory_gib: figure("memory_gib", figures.memory_gib, |base| base.memory_gib)?,
             tflops: figure("tflops", figures.tflops, |base| base.tflops)?,
-            is_nvidias: base.as_ref().is_some_and(|base| base.is_nvidias),
+            is_nvidia: base.as_ref().is_some_and(|base| base.is_nvidia),
             has_fp8: figures.has_fp8.unwrap_or(base.as_ref().is_some_and(|base| base.has_fp8)),
             memory_gb_per_second: figure("memory_gb_per_second", figures.memory_gb_per_second, |base| {
                 base.memory_gb_per_second

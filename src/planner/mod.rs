@@ -30,11 +30,11 @@ mod time;
 
 use serde::Serialize;
 
-pub use hardware::{Figures, Hardware, MeanError};
+pub use hardware::{Hardware, HardwareSpec, MeanError};
 pub use layout::{Layout, Recompute, Sharding};
 pub use memory::{GIB, Memory};
 pub use model::Model;
-pub use rules::Rule;
+pub use rules::RuleKind;
 pub use time::StepTime;
 
 /// A training job before its layout is chosen: the model, the devices and the batch.
@@ -49,12 +49,12 @@ pub struct Workload {
     pub sequence_length: u64,
     /// The layers' matrix products run in FP8.
     pub fp8: bool,
-    pub stack: Stack,
+    pub stack: SoftwareStack,
 }
 
 /// The behavior of the training software. The default describes Megatron-Bridge with Transformer Engine.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stack {
+pub struct SoftwareStack {
     pub kernels: Kernels,
     /// Data-parallel and pipeline communication overlaps with computation.
     pub overlaps_communication: bool,
@@ -93,7 +93,7 @@ pub struct Estimate {
     pub tokens_per_second: f64,
 }
 
-impl Default for Stack {
+impl Default for SoftwareStack {
     fn default() -> Self {
         Self {
             kernels: Kernels::TransformerEngine,

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use super::memory::{FUSED_LOGIT_BYTES, RESERVED_PER_ALLOCATED};
 use super::model::ForwardFlops;
 use super::search::by_step_time;
-use super::{GIB, Hardware, Kernels, Layout, Model, Recompute, Stack, Workload};
+use super::{GIB, Hardware, Kernels, Layout, Model, Recompute, SoftwareStack, Workload};
 
 /// From this month on, written as `YYYYMM`, torchtitan compiles the loss together with the model.
 const TORCHTITAN_COMPILES_LOSS_SINCE: u32 = 202_504;
@@ -46,15 +46,15 @@ impl PublishedRun {
     }
 
     /// Infers the behavior of the software from the `framework` column, and from certain phrases in the `note` column.
-    fn stack(&self) -> Stack {
+    fn stack(&self) -> SoftwareStack {
         let framework = self.text("framework").to_lowercase();
         let note = self.text("note").to_lowercase();
         let overlaps = !note.contains("no tp overlap");
-        let mut stack = Stack {
+        let mut stack = SoftwareStack {
             cp_all_to_all: note.contains("all-to-all"),
             overlaps_communication: overlaps,
             overlaps_tp: overlaps,
-            ..Stack::default()
+            ..SoftwareStack::default()
         };
         if framework.contains("titan") {
             let is_eager = note.contains("eager");

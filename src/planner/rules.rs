@@ -6,7 +6,7 @@ use super::{Layout, Workload};
 
 /// The kind of a rule, by what the layout has to divide.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Rule {
+pub enum RuleKind {
     /// The devices, the sequence, or the heads, width or experts of a layer.
     Shape,
     /// The layers, among the pipeline's stages and chunks.
@@ -26,7 +26,7 @@ impl Workload {
     }
 
     /// Returns each rule that `layout` breaks, with a message.
-    pub fn broken_rules(&self, layout: &Layout) -> Vec<(Rule, String)> {
+    pub fn broken_rules(&self, layout: &Layout) -> Vec<(RuleKind, String)> {
         let mut broken = Vec::new();
         self.check_rules(layout, |rule, message| broken.push((rule, message.to_string())));
         broken
@@ -41,59 +41,59 @@ impl Workload {
 
     /// Calls `report` for each broken rule. The message is left unformatted, because a search checks many layouts and
     /// needs none of the messages.
-    fn check_rules(&self, layout: &Layout, mut report: impl FnMut(Rule, fmt::Arguments<'_>)) {
+    fn check_rules(&self, layout: &Layout, mut report: impl FnMut(RuleKind, fmt::Arguments<'_>)) {
         let Layout { tp, pp, vpp, cp, ep, micro_batch, sequence_parallel, .. } = *layout;
         let Self { model, devices, global_batch, sequence_length, .. } = self;
 
         let replica_size = tp * pp * cp;
         if !devices.is_multiple_of(replica_size) {
             report(
-                Rule::Shape,
+                RuleKind::Shape,
                 format_args!("tp × pp × cp is {replica_size}, which does not divide {devices} devices"),
             );
         }
         if !model.heads.is_multiple_of(tp) {
-            report(Rule::Shape, format_args!("tp={tp} does not divide {} heads", model.heads));
+            report(RuleKind::Shape, format_args!("tp={tp} does not divide {} heads", model.heads));
         }
         let kv_heads = model.kv_heads();
         if !kv_heads.is_multiple_of(tp) && !tp.is_multiple_of(kv_heads) {
-            report(Rule::Shape, format_args!("tp={tp} does not divide {kv_heads} kv_heads"));
+            report(RuleKind::Shape, format_args!("tp={tp} does not divide {kv_heads} kv_heads"));
         }
         if model.has_dense_layers() && !model.ffn().is_multiple_of(tp) {
-            report(Rule::Shape, format_args!("tp={tp} does not divide an ffn of {}", model.ffn()));
+            report(RuleKind::Shape, format_args!("tp={tp} does not divide an ffn of {}", model.ffn()));
         }
 
         let pieces = 2 * cp;
         if cp > 1 && !sequence_length.is_multiple_of(pieces) {
             report(
-                Rule::Shape,
+                RuleKind::Shape,
                 format_args!("2 × cp is {pieces}, which does not divide a sequence_length of {sequence_length}"),
             );
         }
         if sequence_parallel && !(sequence_length / cp).is_multiple_of(tp) {
             report(
-                Rule::Shape,
+                RuleKind::Shape,
                 format_args!("tp × cp is {}, which does not divide a sequence_length of {sequence_length}", tp * cp),
             );
         }
 
         let experts = model.experts.unwrap_or(1);
         if !experts.is_multiple_of(ep) {
-            report(Rule::Shape, format_args!("ep={ep} does not divide {} experts", model.experts.unwrap_or(0)));
+            report(RuleKind::Shape, format_args!("ep={ep} does not divide {} experts", model.experts.unwrap_or(0)));
         }
         if ep != 1 && !devices.is_multiple_of(ep * pp) {
-            report(Rule::Shape, format_args!("ep × pp is {}, which does not divide {devices} devices", ep * pp));
+            report(RuleKind::Shape, format_args!("ep × pp is {}, which does not divide {devices} devices", ep * pp));
         }
         if experts != 1 && tp != 1 && !sequence_parallel {
-            report(Rule::Shape, format_args!("experts with tp={tp} need sequence_parallel"));
+            report(RuleKind::Shape, format_args!("experts with tp={tp} need sequence_parallel"));
         }
 
         if vpp != 1 && pp <= 1 {
-            report(Rule::Layers, format_args!("vpp={vpp} needs pp above 1"));
+            report(RuleKind::Layers, format_args!("vpp={vpp} needs pp above 1"));
         }
         if self.extra_layers(layout).is_none() {
             report(
-                Rule::Layers,
+                RuleKind::Layers,
                 format_args!("pp × vpp is {}, which does not divide {} layers", pp * vpp, model.layers),
             );
         }
@@ -101,7 +101,7 @@ impl Workload {
         let dp = self.data_parallel(layout);
         if !global_batch.is_multiple_of(micro_batch * dp) {
             report(
-                Rule::Batch,
+                RuleKind::Batch,
                 format_args!(
                     "micro_batch × dp is {micro_batch} × {dp}, which does not divide a global_batch of {global_batch}"
                 ),
@@ -109,7 +109,7 @@ impl Workload {
         }
         let count = self.micro_batches(layout);
         if vpp != 1 && !count.is_multiple_of(pp) {
-            report(Rule::Batch, format_args!("with vpp, pp={pp} must divide the {count} micro-batches of a step"));
+            report(RuleKind::Batch, format_args!("with vpp, pp={pp} must divide the {count} micro-batches of a step"));
         }
     }
 }

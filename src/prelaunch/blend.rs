@@ -11,10 +11,10 @@ use crate::data::{Prefix, Split, Tokenizer, indexed, user_paths};
 /// Returns the blend if all of the data is prepared already. It writes nothing.
 pub fn prepared_blend(config: &Config) -> Option<Blend> {
     let plan = DataPlan::of(config, config.data.as_ref()?, &|_| false);
-    if !plan.problems.is_empty() || !plan.to_do().ok()?.is_empty() {
+    if !plan.problems.is_empty() || !plan.pending_groups().ok()?.is_empty() {
         return None;
     }
-    let (manifest, _warnings) = plan.manifest(plan.datasets(), None).ok()?;
+    let (manifest, _warnings) = plan.manifest(plan.check_datasets(), None).ok()?;
     Some(with_folders(manifest.blend(&plan.data.output), config))
 }
 
@@ -46,7 +46,7 @@ pub(super) fn with_folders(blend: Blend, config: &Config) -> Blend {
         if !user_paths::exists(&file).unwrap_or_else(|why| why.is_transient) {
             continue;
         }
-        let resolved = file.canonicalize().unwrap_or_else(|_| user_paths::real(&file));
+        let resolved = file.canonicalize().unwrap_or_else(|_| user_paths::real_path(&file));
         folders.extend([resolved, file].iter().filter_map(|path| folder_of(path)));
     }
     // The root folder is never mounted.

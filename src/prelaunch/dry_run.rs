@@ -21,7 +21,7 @@ const MAX_MISSING_DATASETS_REPORTED: usize = 5;
 
 /// The settings with which the recipe would train. `check --recipe` prints them, so the field names are fixed.
 #[derive(Serialize, Deserialize)]
-pub struct DryRun {
+pub struct RecipeSettings {
     /// Whether the recipe saves and exits on a signal.
     pub handler: bool,
     /// That signal's name or number.
@@ -81,7 +81,7 @@ pub(super) struct CannotRun(String);
 
 impl Prelaunch<'_> {
     /// Dry-runs the recipe, and adds to `findings` wherever its settings do not suit the config.
-    pub fn rehearse(&self, snapshot: &Snapshot, findings: &mut Findings) -> Option<DryRun> {
+    pub fn check_recipe(&self, snapshot: &Snapshot, findings: &mut Findings) -> Option<RecipeSettings> {
         match self.read_recipe_settings(snapshot) {
             Ok(recipe) => {
                 recipe.check_stop_handler(&snapshot.config, findings);
@@ -112,7 +112,7 @@ impl Prelaunch<'_> {
         let config = &snapshot.config;
         let job = &config.job;
         let script = match &job.script {
-            Some(script) if config.has_a_recipe() && script.ends_with(".py") => script,
+            Some(script) if config.is_megatron_script() && script.ends_with(".py") => script,
             _ => bail!(CannotRun(
                 "only a Megatron recipe in a .py file that job.script names can be run up to pretrain()".to_owned()
             )),
@@ -122,14 +122,14 @@ impl Prelaunch<'_> {
             .map(|word| Scalar(word.to_owned()));
         let framework = if job.framework == FrameworkName::MegatronBridge { "bridge" } else { "lm" };
         let mut env = vec![("TRAINCTL_FRAMEWORK", framework.to_owned()), ("WANDB_MODE", "disabled".to_owned())];
-        if self.live.is_some() {
+        if self.running_config.is_some() {
             env.push(("TRAINCTL_JOB_LIVES", "1".to_owned()));
         }
 
         // The script may do anything before pretrain(). So a container gets the checkpoints read-only if this is only a
         // check, or if the run's job is using them.
         let mut snapshot = snapshot.clone();
-        if snapshot.protected.is_none() && (mode == Mode::Report || self.live.is_some()) {
+        if snapshot.protected.is_none() && (mode == Mode::Report || self.running_config.is_some()) {
             snapshot.protected.clone_from(&config.checkpoints.dir);
         }
         let task = Task { env, ..Task::new(task_name, [&argv, &job.args[..]].concat(), timeout) };
@@ -140,16 +140,16 @@ impl Prelaunch<'_> {
         Ok(output)
     }
 
-    fn read_recipe_settings(&self, snapshot: &Snapshot) -> Result<DryRun> {
+    fn read_recipe_settings(&self, snapshot: &Snapshot) -> Result<RecipeSettings> {
         let reports = self.run_recipe("the recipe", snapshot, Mode::Report, HumanDuration(CHECK_TIMEOUT))?.reports;
         let settings =
             reports.iter().find_map(|report| report.get("settings")).context("the recipe reported nothing")?;
         let data = reports.iter().filter_map(|report| RecipeDataset::deserialize(report).ok()).collect();
-        Ok(DryRun { data, ..DryRun::deserialize(settings)? })
+        Ok(RecipeSettings { data, ..RecipeSettings::deserialize(settings)? })
     }
 
     /// Repeats the check of background saves with the recipe's real settings, which the config alone may not show.
-    fn recheck_background_saves(&self, snapshot: &Snapshot, recipe: &DryRun, findings: &mut Findings) {
+    fn recheck_background_saves(&self, snapshot: &Snapshot, recipe: &RecipeSettings, findings: &mut Findings) {
         findings.warnings.retain(|warning| !warning.contains(background_saves::UNCERTAIN_PREFIX));
         let settings = background_saves::SaveSettings {
             saves_in_background: Some(recipe.async_save),
@@ -164,7 +164,7 @@ impl Prelaunch<'_> {
     }
 }
 
-impl DryRun {
+impl RecipeSettings {
     fn check_stop_handler(&self, config: &Config, findings: &mut Findings) {
         if !self.handler {
             let flag = option_name(config, "train.exit_signal_handler=true", "--exit-signal-handler");
@@ -204,7 +204,7 @@ impl DryRun {
 
         let is_missing = |dataset: &&RecipeDataset| !dataset.exists && !dataset.prefix.ends_with(Blend::NOT_PREPARED);
         for dataset in self.data.iter().filter(is_missing).take(MAX_MISSING_DATASETS_REPORTED) {
-            let why = match indexed::find_prefix(&dataset.prefix) {
+            let why = match indexed::check_prefix_exists(&dataset.prefix) {
                 // The host has it, so the job's container does not see it.
                 Ok(_) => "add its folder to docker.mounts".to_owned(),
                 Err(error) => error.to_string(),

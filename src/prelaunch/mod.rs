@@ -19,15 +19,15 @@
 mod blend;
 pub mod checks;
 mod dry_run;
-pub mod layout;
+pub mod planner_input;
 mod prepare;
 mod prepare_commands;
 mod prewarm;
 mod records;
 
 pub use blend::prepared_blend;
-pub use dry_run::DryRun;
-pub use prewarm::Warmed;
+pub use dry_run::RecipeSettings;
+pub use prewarm::PrewarmResult;
 
 use crate::config::Config;
 use crate::progress_sink::ProgressSink;
@@ -40,5 +40,5 @@ pub struct Prelaunch<'a> {
     pub sink: &'a dyn ProgressSink,
     /// The config of the run's job, if one is running, as it is during `trainctl restart`. No stage may disturb that
     /// job.
-    pub live: Option<&'a Config>,
+    pub running_config: Option<&'a Config>,
 }

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use super::checks::{Findings, mounts};
 use super::{Prelaunch, blend};
 use crate::config::{Config, DataConfig};
-use crate::data::prepare::{DataPlan, Part};
+use crate::data::prepare::{DataPlan, WorkShare};
 use crate::data::{Manifest, download};
 use crate::domain::framework;
 use crate::store::Snapshot;
@@ -26,7 +26,7 @@ impl Prelaunch<'_> {
     /// Does whatever is out of date, and sets the blend in `snapshot`'s config once all of the data is ready.
     ///
     /// With a `shard`, this machine tokenizes only its own share of the files.
-    pub fn prepare(&self, snapshot: &mut Snapshot, shard: Option<Part>) -> Result<Prepared> {
+    pub fn prepare(&self, snapshot: &mut Snapshot, shard: Option<WorkShare>) -> Result<Prepared> {
         self.download(&snapshot.config)?;
         snapshot.config.blend = None;
         for command in &snapshot.config.prepare {
@@ -52,7 +52,7 @@ impl Prelaunch<'_> {
     /// Deletes prepared data that the config no longer uses, and returns how many bytes that freed.
     pub fn clean(&self, config: &Config) -> Result<u64> {
         let Some(data) = &config.data else { return Ok(0) };
-        if self.live.is_some_and(|running| running.blend != config.blend) {
+        if self.running_config.is_some_and(|running| running.blend != config.blend) {
             bail!("the running job still uses the earlier data; clean up after `trainctl restart`");
         }
         valid_plan(config, data)?.clean(self.sink)
@@ -64,16 +64,16 @@ impl Prelaunch<'_> {
                 continue;
             }
             let fetched = download::fetch(wanted, self.sink)?;
-            let files = text::count(fetched.downloaded, "file");
+            let files = text::pluralize(fetched.downloaded, "file");
             self.sink.note(&format!("downloaded {files} to {}", fetched.output.display()));
         }
         Ok(())
     }
 
-    fn prepare_data(&self, config: &Config, data: &DataConfig, shard: Option<Part>) -> Result<Prepared> {
+    fn prepare_data(&self, config: &Config, data: &DataConfig, shard: Option<WorkShare>) -> Result<Prepared> {
         let plan = valid_plan(config, data)?;
         mounts::remember_data_mounts(config, plan.files());
-        for note in &plan.understood {
+        for note in &plan.notes {
             self.sink.note(note);
         }
         for warning in &plan.warnings {
@@ -82,13 +82,14 @@ impl Prelaunch<'_> {
 
         let converted_files = plan.convert(shard, self.sink)?;
         if converted_files > 0 {
-            self.sink.note(&format!("converted {}", text::count(converted_files as u64, "file")));
+            self.sink.note(&format!("converted {}", text::pluralize(converted_files as u64, "file")));
         }
-        if shard.is_some() && !plan.to_do()?.is_empty() {
+        if shard.is_some() && !plan.pending_groups()?.is_empty() {
             return Ok(Prepared { manifest: None, converted_files });
         }
 
-        let (manifest, warnings) = plan.manifest(plan.datasets(), train_tokens(config)).map_err(combine_errors)?;
+        let (manifest, warnings) =
+            plan.manifest(plan.check_datasets(), train_tokens(config)).map_err(combine_errors)?;
         for warning in &warnings {
             self.sink.warn(warning);
         }
@@ -99,7 +100,7 @@ impl Prelaunch<'_> {
 
     /// This is only a note, so a failure to list the files is ignored.
     fn report_unused_data(&self, plan: &DataPlan<'_>) {
-        let bytes: u64 = plan.leftovers().iter().flatten().map(|path| files::size_of(path)).sum();
+        let bytes: u64 = plan.unused_paths().iter().flatten().map(|path| files::size_of(path)).sum();
         if bytes > 0 {
             let unused = ByteSize(bytes);
             self.sink.note(&format!(

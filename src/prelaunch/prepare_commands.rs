@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Prelaunch, records};
 use crate::config::{Config, PrepareCommand, placeholders};
-use crate::data::sources::{self, Stamp};
+use crate::data::sources::{self, FileStamp};
 use crate::data::{self, user_paths};
 use crate::runtime::{Task, docker};
 use crate::store::Snapshot;
@@ -33,7 +33,7 @@ impl Prelaunch<'_> {
         }
         match fingerprint(config, command) {
             Ok(fingerprint) if fingerprint == record.key => {}
-            Err(error) if user_paths::has_failed(&error) => return Err(error),
+            Err(error) if user_paths::is_read_failure(&error) => return Err(error),
             _ => return Ok(true),
         }
         for output in &record.outputs {
@@ -61,12 +61,12 @@ impl Prelaunch<'_> {
             return Ok(());
         }
         let title = title(command);
-        if self.live.is_some() && command.outputs.is_empty() {
+        if self.running_config.is_some() && command.outputs.is_empty() {
             self.sink.note(&format!("skipped {title}, which names no outputs and might harm the running job"));
             return Ok(());
         }
         require_mounted(snapshot, command)?;
-        if self.live.is_some() {
+        if self.running_config.is_some() {
             bail!(
                 "{title} would rewrite its outputs while the job is running; \
                  stop the run first, with `trainctl graceful-stop`"
@@ -126,7 +126,8 @@ fn fingerprint(config: &Config, command: &PrepareCommand) -> Result<String> {
         files.extend(sources::files(input)?.files);
     }
     files.retain(|file| !command.outputs.iter().any(|output| file.starts_with(output)));
-    let stamps = files.iter().map(|file| Ok((file.to_string_lossy(), Stamp::of(file)?))).collect::<Result<Vec<_>>>()?;
+    let stamps =
+        files.iter().map(|file| Ok((file.to_string_lossy(), FileStamp::of(file)?))).collect::<Result<Vec<_>>>()?;
     let image = config.docker.as_ref().map(|docker| &docker.image);
     Ok(data::digest(&(words, image, &command.outputs, stamps)))
 }
@@ -137,7 +138,7 @@ fn list_outputs(command: &PrepareCommand, log: &Path) -> Result<Vec<PathBuf>> {
     for output in &command.outputs {
         match sources::files_without_dead_links(output) {
             Ok(files) => paths.extend(files),
-            Err(error) if user_paths::has_failed(&error) => return Err(error),
+            Err(error) if user_paths::is_read_failure(&error) => return Err(error),
             Err(error) => {
                 let title = title(command);
                 return Err(error.context(format!("{title} did not make its output; its log is {}", log.display())));

@@ -13,8 +13,8 @@ use super::checks::hosts;
 use super::dry_run::{CannotRun, Mode};
 use super::{Prelaunch, records};
 use crate::config::{Backend, BindMount, CommandLine, Config, Host, PrewarmConfig, PrewarmKind, Scalar};
-use crate::data::page_cache::{self, Residence};
-use crate::data::sources::{self, Stamp};
+use crate::data::page_cache::{self, WarmResult};
+use crate::data::sources::{self, FileStamp};
 use crate::data::{self, indexed, user_paths};
 use crate::runtime::{Task, docker};
 use crate::store::Snapshot;
@@ -26,7 +26,7 @@ const INDEX_TASK: &str = "the megatron-index prewarm";
 
 /// The result of one prewarm. `trainctl prewarm --json` prints it, so the field names are fixed.
 #[derive(Serialize)]
-pub struct Warmed {
+pub struct PrewarmResult {
     kind: PrewarmKind,
     /// False if there was nothing to do.
     built: bool,
@@ -45,7 +45,7 @@ struct NodeResult {
     built: bool,
     summary: String,
     /// Only for the page cache.
-    residence: Option<Residence>,
+    residence: Option<WarmResult>,
 }
 
 impl NodeResult {
@@ -77,33 +77,33 @@ impl Prelaunch<'_> {
     /// Runs one prewarm. With `rebuild`, a cache is built anew even if it is up to date.
     ///
     /// With several Docker hosts it runs on each of them, except for Megatron's index, which they all share.
-    pub fn prewarm(&self, snapshot: &Snapshot, prewarm: &PrewarmConfig, rebuild: bool) -> Result<Warmed> {
+    pub fn prewarm(&self, snapshot: &Snapshot, prewarm: &PrewarmConfig, rebuild: bool) -> Result<PrewarmResult> {
         let began = Instant::now();
         let mut all_hosts: Vec<&Host> = snapshot.config.docker.iter().flat_map(|docker| &docker.hosts).collect();
         if all_hosts.len() < 2 || prewarm.kind == PrewarmKind::MegatronIndex {
             return self.prewarm_one_node(snapshot, prewarm, rebuild);
         }
         let run_on = |host: &Host, rebuild| {
-            self.prewarm_one_node(&hosts::alone(snapshot, host), prewarm, rebuild)
+            self.prewarm_one_node(&hosts::snapshot_for_host(snapshot, host), prewarm, rebuild)
                 .with_context(|| format!("node {}", host.name))
         };
         // The first host goes alone, so that a cache on a shared file system is built only once.
         let first = run_on(all_hosts[0], rebuild)?;
         let others = parallel::each(&mut all_hosts[1..], |host| run_on(host, false));
-        let others: Vec<Warmed> = others.into_iter().collect::<Result<_>>()?;
+        let others: Vec<PrewarmResult> = others.into_iter().collect::<Result<_>>()?;
 
         // Each host has a page cache of its own, and the host that has cached the least slows down all the others.
         let coldest = others.iter().chain([&first]).min_by_key(|warmed| warmed.resident_bytes).unwrap_or(&first);
         let summary = if coldest.resident_bytes == first.resident_bytes {
-            format!("{}, and likewise on {}", first.summary, text::count(others.len() as u64, "other node"))
+            format!("{}, and likewise on {}", first.summary, text::pluralize(others.len() as u64, "other node"))
         } else {
             format!("on the node that has cached the least, {}", coldest.summary)
         };
         let built = first.built || others.iter().any(|other| other.built);
-        Ok(Warmed { built, seconds: began.elapsed().as_secs_f64(), summary, ..*coldest })
+        Ok(PrewarmResult { built, seconds: began.elapsed().as_secs_f64(), summary, ..*coldest })
     }
 
-    fn prewarm_one_node(&self, snapshot: &Snapshot, prewarm: &PrewarmConfig, rebuild: bool) -> Result<Warmed> {
+    fn prewarm_one_node(&self, snapshot: &Snapshot, prewarm: &PrewarmConfig, rebuild: bool) -> Result<PrewarmResult> {
         let began = Instant::now();
         let NodeResult { built, summary, residence } = match prewarm.kind {
             PrewarmKind::MegatronIndex => self.build_megatron_index(snapshot, prewarm, rebuild)?,
@@ -111,7 +111,7 @@ impl Prelaunch<'_> {
             PrewarmKind::Command => self.run_prewarm_command(snapshot, prewarm)?,
             PrewarmKind::PageCache => self.warm_page_cache(snapshot, prewarm)?,
         };
-        Ok(Warmed {
+        Ok(PrewarmResult {
             kind: prewarm.kind,
             built,
             seconds: began.elapsed().as_secs_f64(),
@@ -130,13 +130,13 @@ impl Prelaunch<'_> {
 
     fn warm_page_cache(&self, snapshot: &Snapshot, prewarm: &PrewarmConfig) -> Result<NodeResult> {
         let began = Instant::now();
-        if !matches!(snapshot.config.place(), Backend::Here | Backend::Hosts(_)) {
+        if !matches!(snapshot.config.backend(), Backend::Local | Backend::DockerHosts(_)) {
             return Ok(NodeResult::skipped(
                 "the page cache is not warmed, since the scheduler has yet to choose the nodes",
             ));
         }
         let mut files = files_to_read(&snapshot.config, prewarm)?;
-        let left_out = files.extract_if(.., |file| page_cache::is_in_vain(file)).count();
+        let left_out = files.extract_if(.., |file| page_cache::is_pointless_to_warm(file)).count();
         // Reading the files here would fill this machine's page cache, and not that of the job's host.
         let residence = if snapshot.config.is_remote() {
             self.warm_remote_page_cache(snapshot, prewarm, &files)?
@@ -152,13 +152,13 @@ impl Prelaunch<'_> {
         snapshot: &Snapshot,
         prewarm: &PrewarmConfig,
         files: &[PathBuf],
-    ) -> Result<Residence> {
+    ) -> Result<WarmResult> {
         let budget = prewarm.max_size.map_or(0, |size| size.0).to_string();
         let script = [snapshot.config.job.python(), "-c", include_str!("page_cache.py"), &budget].map(str::to_owned);
         let argv = script.into_iter().chain(files.iter().map(|file| file.display().to_string()));
         let task = Task::new("the page-cache prewarm", argv.map(Scalar).collect(), prewarm.timeout);
         let output = task.run(self.store, snapshot, self.sink)?;
-        Ok(Residence::deserialize(output.reports.last().context("the prewarm reported nothing")?)?)
+        Ok(WarmResult::deserialize(output.reports.last().context("the prewarm reported nothing")?)?)
     }
 
     /// Has the recipe build the index by which Megatron finds its samples.
@@ -206,7 +206,7 @@ impl Prelaunch<'_> {
 
     /// Has Hugging Face's `datasets` convert each of `prewarm.paths` into its cache.
     fn build_hf_datasets(&self, snapshot: &Snapshot, prewarm: &PrewarmConfig, rebuild: bool) -> Result<NodeResult> {
-        if rebuild && self.live.is_some() {
+        if rebuild && self.running_config.is_some() {
             bail!("a rebuild would replace the datasets cache while the job is using it; stop the run first");
         }
         let mut built = false;
@@ -230,7 +230,7 @@ impl Prelaunch<'_> {
 /// A digest of the job's command line, environment, script, image and blend.
 fn index_fingerprint(config: &Config) -> Result<String> {
     let CommandLine { argv, env } = CommandLine::of(config).map_err(anyhow::Error::msg)?;
-    let script = config.job.script.as_ref().and_then(|script| Stamp::of(&config.workdir.join(script)).ok());
+    let script = config.job.script.as_ref().and_then(|script| FileStamp::of(&config.workdir.join(script)).ok());
     let image = config.docker.as_ref().map(|docker| &docker.image);
     Ok(data::digest(&(argv, env, script, image, &config.blend)))
 }
@@ -249,7 +249,7 @@ fn cache_on_host(snapshot: &Snapshot, cache: &str, fix: &str) -> Result<PathBuf>
 fn files_to_read(config: &Config, prewarm: &PrewarmConfig) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in prewarm.paths.iter().map(|path| config.workdir.join(path)) {
-        let is_dataset_prefix = !user_paths::exists(&path)? && indexed::find_prefix(&path).is_ok();
+        let is_dataset_prefix = !user_paths::exists(&path)? && indexed::check_prefix_exists(&path).is_ok();
         if is_dataset_prefix {
             files.extend(indexed::files_of(&path));
         } else {
@@ -266,14 +266,14 @@ fn files_to_read(config: &Config, prewarm: &PrewarmConfig) -> Result<Vec<PathBuf
     files.retain(|file| seen.insert(file.clone()));
     // A file that cannot be examined stays in the list, so that the failure to read it is reported.
     files.retain(|file| !matches!(user_paths::is_file(file), Ok(false)));
-    files.sort_by_key(|file| !page_cache::is_an_index(file));
+    files.sort_by_key(|file| !page_cache::is_index_file(file));
     Ok(files)
 }
 
 /// Says how much is in the page cache, and why the rest is not. `left_out` counts the files that were not worth
 /// reading.
-fn describe_residence(residence: &Residence, left_out: usize) -> String {
-    let Residence { bytes, resident, unmeasured, budget, timed_out } = *residence;
+fn describe_residence(residence: &WarmResult, left_out: usize) -> String {
+    let WarmResult { bytes, resident, unmeasured, budget, timed_out } = *residence;
     let mut parts = vec![format!("{} of {} is in the page cache", ByteSize(resident), ByteSize(bytes))];
     if timed_out {
         parts.push("its `timeout` ran out".to_owned());
@@ -289,7 +289,7 @@ fn describe_residence(residence: &Residence, left_out: usize) -> String {
         parts.push(format!("{size} of that was read and cannot be measured, as this user may not write it"));
     }
     if left_out > 0 {
-        let files = text::count(left_out as u64, "index file");
+        let files = text::pluralize(left_out as u64, "index file");
         parts.push(format!("left out {files}, whose pages BeeGFS drops when the job opens them"));
     }
     parts.join("; ")

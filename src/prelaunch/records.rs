@@ -17,7 +17,7 @@ const RECORDS_DIR: &str = "done";
 
 /// Returns `None` if the record is missing or cannot be parsed. A failed read is an error.
 pub fn load<T: DeserializeOwned>(store: &Store, name: &str) -> Result<Option<T>> {
-    let bytes = user_paths::text_bytes(&path_of(store, name))?;
+    let bytes = user_paths::read_text_file(&path_of(store, name))?;
     Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }
 
@@ -31,7 +31,7 @@ pub fn save(store: &Store, name: &str, record: &impl Serialize) -> Result<()> {
 /// It is no error if the record does not exist.
 pub fn delete(store: &Store, name: &str) -> Result<()> {
     let path = path_of(store, name);
-    reading::of(&path, |path| fs::remove_file(path))
+    reading::read_with(&path, |path| fs::remove_file(path))
         .known()
         .map_err(std::io::Error::from)
         .with_context(|| format!("cannot write {}", path.display()))?;

@@ -119,9 +119,9 @@ fn summarize(series: &[&DescribedEntry<'_>]) -> Option<EventLine> {
     if saved.len() < MIN_SAVES_TO_SUMMARIZE {
         return None;
     }
-    let mut text = format!("verified {}", text::steps(&saved));
+    let mut text = format!("verified {}", text::format_steps(&saved));
     if !pruned.is_empty() {
-        text += &format!(", and pruned {}", text::steps(&pruned));
+        text += &format!(", and pruned {}", text::format_steps(&pruned));
     }
     Some(EventLine { at: series.last()?.entry.at, text, is_an_incident: false })
 }

@@ -12,7 +12,7 @@ use super::time_accounting::{AttemptTimeline, TimeAccounting};
 use crate::domain::framework::{self, Framework, Progress};
 use crate::domain::run::{Attempt, JournalEntry, Record, Run};
 use crate::shim::log;
-use crate::store::timeline::{Mark, Timeline};
+use crate::store::timeline::{Timeline, TimelineEntry};
 use crate::store::{self, Snapshot, Store};
 
 /// The history of the latest run in a journal. An earlier run ends where the attempts are numbered from 1 again.
@@ -29,7 +29,7 @@ pub struct RunHistory {
 /// One attempt's timeline and losses.
 pub struct AttemptHistory {
     pub attempt: Attempt,
-    marks: Vec<Mark>,
+    marks: Vec<TimelineEntry>,
     /// How much of the timeline has been read.
     timeline_offset: u64,
     /// `None` if the attempt's snapshot is gone, since that names the logs and their format.
@@ -152,7 +152,7 @@ impl AttemptHistory {
     }
 
     /// Adds the new losses in the logs to the curves. Each is also passed to `on_step`, with the attempt's timeline.
-    pub fn read_logs(&mut self, mut on_step: impl FnMut(LoggedStep, &[Mark])) {
+    pub fn read_logs(&mut self, mut on_step: impl FnMut(LoggedStep, &[TimelineEntry])) {
         let Some(LogReader { framework, logs, progress }) = &mut self.log_reader else { return };
         for (path, offset) in logs {
             let read = log::read_lines(path, *offset, self.attempt.has_exited(), |line| {
@@ -200,7 +200,7 @@ impl LogReader {
         let snapshot = Snapshot::load(store, &attempt.spec.snapshot).ok()?;
         Some(Self {
             logs: store.log_paths(&snapshot, attempt).into_iter().map(|path| (path, 0)).collect(),
-            framework: framework::of(&snapshot.config.job).ok()?,
+            framework: framework::for_job(&snapshot.config.job).ok()?,
             progress: Progress::default(),
         })
     }

@@ -178,7 +178,7 @@ fn css_class_of(category: TimeCategory) -> String {
 }
 
 fn duration(seconds: f64) -> String {
-    text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    text::format_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 fn incident_section(incident: &IncidentReport, time: &str) -> Markup {

@@ -230,5 +230,5 @@ fn step_label(step: f64) -> String {
 }
 
 fn value_label(value: f64) -> String {
-    if value.fract() == 0.0 && value.abs() < 1e3 { value.to_string() } else { text::figure(value) }
+    if value.fract() == 0.0 && value.abs() < 1e3 { value.to_string() } else { text::format_number(value) }
 }

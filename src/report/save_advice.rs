@@ -72,7 +72,7 @@ impl SaveAdvice {
 
 impl fmt::Display for SaveAdvice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let duration = |seconds| text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+        let duration = |seconds| text::format_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default());
         let between = duration(self.seconds_between_failures);
         let failures = match self.failures {
             0 => format!("the job has run for {between} without a failure"),
@@ -86,7 +86,7 @@ impl fmt::Display for SaveAdvice {
             "A save takes {}, and {failures}. Saving every {}{bound} ({}) would lose the least time; \
              the current interval in steps is about {}.",
             duration(self.save_seconds),
-            text::count(self.interval_steps, "step"),
+            text::pluralize(self.interval_steps, "step"),
             duration(self.interval_seconds),
             self.current_interval_steps
         )

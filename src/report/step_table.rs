@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::history::{LoggedStep, RunHistory};
 use super::step_time;
-use crate::store::timeline::Mark;
+use crate::store::timeline::TimelineEntry;
 
 /// Writes one row for each training loss and each validation loss, as it reads the logs.
 pub fn write_csv(history: &mut RunHistory, out: &mut dyn Write) -> io::Result<()> {
@@ -24,7 +24,7 @@ pub fn write_csv(history: &mut RunHistory, out: &mut dyn Write) -> io::Result<()
 }
 
 /// The last four cells of a row. A value that is not known leaves its cell empty.
-fn measurements(logged: LoggedStep, marks: &[Mark]) -> String {
+fn measurements(logged: LoggedStep, marks: &[TimelineEntry]) -> String {
     let seconds = if logged.loss.is_some() { step_time::seconds_at(marks, logged.step) } else { None };
     let tokens_per_second = match (logged.tokens_per_step, seconds) {
         (Some(tokens), Some(seconds)) => Some((tokens as f64 / seconds).round()),

@@ -1,6 +1,6 @@
 //! Measures the step time from the marks on an attempt's timeline.
 
-use crate::store::timeline::{Doing, Mark};
+use crate::store::timeline::{TimelineActivity, TimelineEntry};
 
 /// The recent step time is measured over this many marks at the end of the timeline.
 pub const RECENT_MARKS: usize = 300;
@@ -28,7 +28,7 @@ pub struct StepTime {
 
 impl StepInterval {
     /// Returns `None` unless the step count has risen between the marks, over a time that is long enough to measure.
-    fn between(first: &Mark, last: &Mark) -> Option<Self> {
+    fn between(first: &TimelineEntry, last: &TimelineEntry) -> Option<Self> {
         let interval =
             Self { from: first.step?, to: last.step?, seconds: last.at.duration_since(first.at).as_secs_f64() };
         (interval.to > interval.from && interval.seconds >= MIN_INTERVAL_SECONDS).then_some(interval)
@@ -41,7 +41,7 @@ impl StepInterval {
 
 impl StepTime {
     /// Returns `None` if the marks show too few steps.
-    pub fn of(marks: &[Mark]) -> Option<Self> {
+    pub fn of(marks: &[TimelineEntry]) -> Option<Self> {
         // torchrun or a script may have restarted the ranks. Only the marks since the step count last fell are used.
         let last_restart = marks.windows(2).rposition(|pair| pair[1].step < pair[0].step);
         let marks = &marks[last_restart.map_or(0, |index| index + 1)..];
@@ -64,11 +64,11 @@ impl StepTime {
 ///
 /// An interval must begin at a mark whose step is exact: one that shows a new step, or the end of a save. At any other
 /// mark, a job that logs seldom may already be past the step that the mark has.
-pub fn training_intervals(marks: &[Mark]) -> impl Iterator<Item = StepInterval> {
+pub fn training_intervals(marks: &[TimelineEntry]) -> impl Iterator<Item = StepInterval> {
     marks.windows(3).filter_map(|window| {
         let [before, start, end] = window else { return None };
-        let is_start_exact = has_advanced(before, start) || before.doing == Doing::Save;
-        if is_start_exact && start.doing == Doing::Step && end.doing != Doing::Over {
+        let is_start_exact = has_advanced(before, start) || before.activity == TimelineActivity::Save;
+        if is_start_exact && start.activity == TimelineActivity::Step && end.activity != TimelineActivity::Exited {
             StepInterval::between(start, end)
         } else {
             None
@@ -77,12 +77,12 @@ pub fn training_intervals(marks: &[Mark]) -> impl Iterator<Item = StepInterval> 
 }
 
 /// The step time of the training interval that includes `step`, if there is one.
-pub fn seconds_at(marks: &[Mark], step: u64) -> Option<f64> {
+pub fn seconds_at(marks: &[TimelineEntry], step: u64) -> Option<f64> {
     let reached = marks.partition_point(|mark| mark.step < Some(step));
     let interval = training_intervals(marks.get(reached.checked_sub(2)?..=reached)?).next()?;
     (interval.from < step).then(|| interval.seconds_per_step())
 }
 
-fn has_advanced(earlier: &Mark, later: &Mark) -> bool {
+fn has_advanced(earlier: &TimelineEntry, later: &TimelineEntry) -> bool {
     earlier.step.is_some() && later.step > earlier.step
 }

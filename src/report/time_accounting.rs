@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::save_advice::{SaveAdvice, SaveStatistics};
 use super::step_time::StepTime;
 use crate::domain::run::{JournalEntry, KillDecision, Record, Run, TrainingFault};
-use crate::store::timeline::{Doing, Mark};
+use crate::store::timeline::{TimelineActivity, TimelineEntry};
 
 /// What a second of the run was spent on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -53,7 +53,7 @@ pub struct TimeAccounting {
 /// What the time breakdown needs to know of one attempt, besides the journal.
 #[derive(Clone, Copy, Default)]
 pub struct AttemptTimeline<'a> {
-    pub marks: &'a [Mark],
+    pub marks: &'a [TimelineEntry],
     /// The last of the attempt's steps that was kept.
     pub kept_through: u64,
 }
@@ -94,12 +94,12 @@ impl TimeCategory {
     ];
 
     /// The category of an activity in which the job runs but does not train.
-    fn of_overhead(doing: Doing) -> Option<Self> {
+    fn of_overhead(doing: TimelineActivity) -> Option<Self> {
         match doing {
-            Doing::StartUp => Some(Self::Starting),
-            Doing::Save => Some(Self::Saving),
-            Doing::Evaluation => Some(Self::Evaluating),
-            Doing::Step | Doing::Queued | Doing::Over => None,
+            TimelineActivity::StartUp => Some(Self::Starting),
+            TimelineActivity::Save => Some(Self::Saving),
+            TimelineActivity::Evaluation => Some(Self::Evaluating),
+            TimelineActivity::Step | TimelineActivity::Queued | TimelineActivity::Exited => None,
         }
     }
 }
@@ -230,7 +230,8 @@ impl Tally {
     /// Counts an attempt's time, up to `end` or to the end of its timeline if that is earlier.
     fn add_attempt(&mut self, attempt: &OpenAttempt<'_>, end: Timestamp) {
         let marks = attempt.timeline.marks;
-        let end = marks.iter().find(|mark| mark.doing == Doing::Over).map_or(end, |over| over.at.min(end));
+        let end =
+            marks.iter().find(|mark| mark.activity == TimelineActivity::Exited).map_or(end, |over| over.at.min(end));
         self.add(TimeCategory::Starting, marks.first().map_or(end, |first| first.at.min(end)));
         let limits = kept_through_by_mark(attempt.timeline);
         let step_time = StepTime::of(marks);
@@ -240,7 +241,7 @@ impl Tally {
         for (index, mark) in marks.iter().enumerate() {
             let next = marks.get(index + 1);
             let mut interval = MarkInterval {
-                doing: mark.doing,
+                doing: mark.activity,
                 since: mark.at,
                 until: next.map_or(end, |next| next.at.min(end)),
                 from_step: mark.step.unwrap_or(0),
@@ -253,13 +254,13 @@ impl Tally {
             }
             let has_stalled = attempt.stalls.iter().any(|stall| (mark.at..=interval.until).contains(stall));
             let category = match interval.doing {
-                Doing::Queued | Doing::Over => TimeCategory::Waiting,
+                TimelineActivity::Queued | TimelineActivity::Exited => TimeCategory::Waiting,
                 _ if has_stalled => TimeCategory::Hung,
-                Doing::StartUp if trains_silently => TimeCategory::KeptSteps,
-                Doing::StartUp => TimeCategory::Starting,
-                Doing::Save => TimeCategory::Saving,
-                Doing::Evaluation => TimeCategory::Evaluating,
-                Doing::Step => self.split_off_kept_steps(&interval, limits[index]),
+                TimelineActivity::StartUp if trains_silently => TimeCategory::KeptSteps,
+                TimelineActivity::StartUp => TimeCategory::Starting,
+                TimelineActivity::Save => TimeCategory::Saving,
+                TimelineActivity::Evaluation => TimeCategory::Evaluating,
+                TimelineActivity::Step => self.split_off_kept_steps(&interval, limits[index]),
             };
             if matches!(category, TimeCategory::KeptSteps | TimeCategory::RedoneSteps) && mark.step.is_some() {
                 self.steps = self.steps.saturating_add(interval.steps());
@@ -280,7 +281,7 @@ impl Tally {
             let seconds = interval.steps() as f64 * step_time.step_seconds;
             let training = Duration::try_from_secs_f64(seconds).unwrap_or_default();
             interval.since = interval.until.checked_sub(training).unwrap_or(interval.since).max(interval.since);
-            interval.doing = Doing::Step;
+            interval.doing = TimelineActivity::Step;
             self.add(overhead, interval.since);
         }
     }
@@ -303,7 +304,7 @@ impl Tally {
 
 /// The time from one mark of a timeline to the next. A step that is not known is 0.
 struct MarkInterval {
-    doing: Doing,
+    doing: TimelineActivity,
     since: Timestamp,
     until: Timestamp,
     from_step: u64,
@@ -340,20 +341,24 @@ mod tests {
         Timestamp::from_second(seconds).unwrap()
     }
 
-    fn marks(marks: &[(i64, u64, Doing)]) -> Vec<Mark> {
+    fn marks(marks: &[(i64, u64, TimelineActivity)]) -> Vec<TimelineEntry> {
         marks
             .iter()
-            .map(|(seconds, step, doing)| Mark {
+            .map(|(seconds, step, doing)| TimelineEntry {
                 at: at(*seconds),
-                step: if matches!(doing, Doing::Queued | Doing::StartUp) { None } else { Some(*step) },
-                doing: *doing,
+                step: if matches!(doing, TimelineActivity::Queued | TimelineActivity::StartUp) {
+                    None
+                } else {
+                    Some(*step)
+                },
+                activity: *doing,
             })
             .collect()
     }
 
     #[test]
     fn steps_that_no_supervisor_saw_are_not_saving_and_steps_that_go_back_are_redone() {
-        use Doing::{Save, Step};
+        use TimelineActivity::{Save, Step};
         let marks = marks(&[
             (0, 0, Step),
             (9, 9, Step),
@@ -408,10 +413,11 @@ mod tests {
         ];
         let entries = records
             .map(|(seconds, record)| JournalEntry { at: at(seconds), record: serde_json::from_value(record).unwrap() });
-        use Doing::*;
+        use TimelineActivity::*;
         let first =
             marks(&[(101, 0, StartUp), (150, 0, Step), (300, 15, Evaluation), (340, 15, Step), (490, 30, Step)]);
-        let second = marks(&[(930, 0, Queued), (950, 0, StartUp), (980, 20, Step), (1180, 40, Save), (1200, 40, Over)]);
+        let second =
+            marks(&[(930, 0, Queued), (950, 0, StartUp), (980, 20, Step), (1180, 40, Save), (1200, 40, Exited)]);
 
         let timelines =
             [AttemptTimeline { marks: &first, kept_through: 20 }, AttemptTimeline { marks: &second, kept_through: 40 }];

@@ -9,14 +9,14 @@ use super::{docker, select};
 use crate::shim::{NodeFolder, protocol};
 use crate::store::owner::Owner;
 use crate::store::{Snapshot, Store};
-use crate::sys::procfs::{self, ProcessId, Table};
+use crate::sys::procfs::{self, ProcessId, ProcessTable};
 use crate::sys::reading;
 
 /// Returns whether no process of `owner`'s attempt is left, and none can still start. An error means "unknown".
 ///
 /// This is not only a read: an attempt that has not started yet is revoked, so that it never does. `claimant` is the
 /// store of the run that wants the folder, and `is_attaching` says that it is attaching to a job, not launching one.
-pub fn is_absent(owner: &Owner, claimant: &Store, is_attaching: bool) -> Result<bool> {
+pub fn is_owner_gone(owner: &Owner, claimant: &Store, is_attaching: bool) -> Result<bool> {
     let store = Store::new(owner.runtime_dir.clone());
     let folder = store.node_folder(&owner.attempt, 0);
     let is_same_run = owner.runtime_dir == claimant.runtime_dir();
@@ -35,12 +35,12 @@ pub fn is_absent(owner: &Owner, claimant: &Store, is_attaching: bool) -> Result<
     }
     let snapshot = load_snapshot(&store, &owner.attempt)?;
     // Only a job on other hosts has a heartbeat, and those hosts cannot be found without its config.
-    let may_run_on_other_hosts = folder.has(protocol::BEAT)? && folder.report()?.exit.is_none();
+    let may_run_on_other_hosts = folder.has(protocol::HEARTBEAT)? && folder.report()?.exit.is_none();
     ensure!(snapshot.is_some() || !may_run_on_other_hosts, "its config cannot be read");
 
     // This machine's process table says nothing of other hosts, and may say too little of the user's own container.
     if let Some(snapshot) = snapshot
-        && (snapshot.config.is_remote() || snapshot.config.execs_in().is_some())
+        && (snapshot.config.is_remote() || snapshot.config.existing_container().is_some())
     {
         return is_gone_from_every_node(&store, &Arc::new(snapshot), &owner.attempt);
     }
@@ -59,11 +59,11 @@ fn load_snapshot(store: &Store, attempt_id: &str) -> Result<Option<Snapshot>> {
 }
 
 fn is_gone_from_this_machine(owner: &Owner, folder: &NodeFolder) -> Result<bool> {
-    if reading::entry(folder.path()).exists()? && !folder.is_claimed()? {
+    if reading::symlink_metadata(folder.path()).exists()? && !folder.is_claimed()? {
         folder.revoke()?;
     }
     if folder.shim_holds_its_lock()?
-        || !Table::read().with_variable(protocol::ATTEMPT_VARIABLE, &owner.attempt).is_empty()
+        || !ProcessTable::read().with_variable(protocol::ATTEMPT_VARIABLE, &owner.attempt).is_empty()
     {
         return Ok(false);
     }

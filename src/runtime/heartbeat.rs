@@ -19,7 +19,7 @@ pub struct Heartbeat {
 impl Heartbeat {
     /// Reads the heartbeat, and returns whether it has changed recently. One that cannot be read counts as stopped.
     pub fn is_beating(&mut self, folder: &NodeFolder) -> bool {
-        let Ok(Some(value)) = folder.read(protocol::BEAT) else { return false };
+        let Ok(Some(value)) = folder.read(protocol::HEARTBEAT) else { return false };
         let has_changed = match &self.last_value {
             Some(last_value) => *last_value != value,
             // The first read has nothing to compare with, so it has to trust the other host's clock.
@@ -39,7 +39,7 @@ impl Heartbeat {
 }
 
 fn was_written_recently(folder: &NodeFolder) -> bool {
-    let Ok(written) = std::fs::metadata(folder.file(protocol::BEAT)).and_then(|file| file.modified()) else {
+    let Ok(written) = std::fs::metadata(folder.file(protocol::HEARTBEAT)).and_then(|file| file.modified()) else {
         return false;
     };
     // The other host's clock may be ahead of this one.

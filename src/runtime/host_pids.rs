@@ -8,7 +8,7 @@ use crate::sys::procfs::{self, Process, ProcessId};
 pub fn find(processes: &[ProcessId], is_in_container: impl Fn(&Process) -> bool) -> Vec<Option<u32>> {
     let mut found = vec![None; processes.len()];
     // A job's processes are usually among the newest, so the search can end long before all of /proc is read.
-    let mut candidates = procfs::highest_first();
+    let mut candidates = procfs::processes_by_descending_pid();
     while found.contains(&None)
         && let Some(candidate) = candidates.next()
     {

@@ -10,7 +10,7 @@ use super::variables::Variables;
 use crate::domain::run::{Exit, LaunchError, LaunchFailure};
 use crate::shim::protocol::SignalRequest;
 use crate::sys::procfs::ProcessId;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// Controls one node of one attempt.
 ///
@@ -35,7 +35,7 @@ pub trait Runtime: Send {
 
     /// For a job that has no shim, keeps the node's folder up to date as a shim would: it records the ranks, and copies
     /// the log if necessary. The supervisor calls this on every poll.
-    fn stand_in(&mut self) -> Result<()> {
+    fn substitute_for_shim(&mut self) -> Result<()> {
         Ok(())
     }
 
@@ -59,12 +59,12 @@ pub trait Runtime: Send {
     fn clean_up(&mut self) -> Result<()>;
 
     /// How long a launch waits for the job to start before it treats the job as queued. `None` without a scheduler.
-    fn patience_with_its_queue(&self) -> Option<Duration> {
+    fn queue_wait(&self) -> Option<Duration> {
         None
     }
 
     /// Why the scheduler is holding or has suspended the job, as of the last [`Runtime::liveness`].
-    fn held_back(&self) -> Option<String> {
+    fn hold_reason(&self) -> Option<String> {
         None
     }
 
@@ -95,7 +95,7 @@ pub enum Liveness {
     /// Docker or the scheduler does not answer, for the given reason. The job may still be running.
     Unreachable(String),
     /// The node's folder cannot be read. The job may still be running.
-    Unreadable(Unknown),
+    Unreadable(ReadError),
 }
 
 impl Liveness {

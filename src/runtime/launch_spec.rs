@@ -20,13 +20,13 @@ impl LaunchSpec {
     /// Builds the spec from the config. Fails if a placeholder in the config cannot be filled in.
     pub fn new(config: &Config, passed: Variables) -> Result<Self, String> {
         let command_line = CommandLine::of(config)?;
-        let mut env = CommandLine::defaults(config);
+        let mut env = CommandLine::default_env(config);
         env.extend(command_line.env);
         if config.node_count() > 1 {
-            env.extend(protocol::rendezvous("NNODES", config.node_count().to_string()));
-            env.extend(protocol::rendezvous("MASTER_PORT", config.master_port().to_string()));
+            env.extend(protocol::rendezvous_variables("NNODES", config.node_count().to_string()));
+            env.extend(protocol::rendezvous_variables("MASTER_PORT", config.master_port().to_string()));
             if let Some(ranks) = config.job.nproc_per_node {
-                env.extend(protocol::rendezvous("NPROC_PER_NODE", ranks.to_string()));
+                env.extend(protocol::rendezvous_variables("NPROC_PER_NODE", ranks.to_string()));
             }
         }
         Ok(Self { argv: command_line.argv, env, passed })

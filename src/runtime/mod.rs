@@ -35,7 +35,7 @@ mod shim_control;
 mod task;
 mod variables;
 
-pub use absence::is_absent;
+pub use absence::is_owner_gone;
 pub use interface::{Liveness, Runtime};
 pub use launch_spec::LaunchSpec;
 pub use select::{cluster, describe, for_nodes};

@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::domain::run::LaunchError;
 use crate::shim::Access;
 use crate::shim::protocol::{self, SignalRequest};
-use crate::sys::procfs::{Process, ProcessId, Table};
+use crate::sys::procfs::{Process, ProcessId, ProcessTable};
 use crate::sys::raw;
 use crate::text;
 
@@ -49,10 +49,10 @@ impl Processes {
 
     /// The processes that have the attempt's id in their environment, the `recorded` ones, and their descendants.
     fn find_processes(&self, recorded: Vec<ProcessId>) -> Vec<ProcessId> {
-        let table = Table::read();
+        let table = ProcessTable::read();
         let mut roots = table.with_variable(protocol::ATTEMPT_VARIABLE, &self.placement.attempt_id);
         roots.extend(recorded);
-        let family = table.family(&roots).into_iter().map(|process| process.id);
+        let family = table.with_descendants(&roots).into_iter().map(|process| process.id);
         family.filter(|process| process.pid != std::process::id()).collect()
     }
 
@@ -109,7 +109,7 @@ impl Processes {
             return Ok(liveness);
         }
         let processes = self.all_processes()?;
-        if processes.iter().any(is_shim) || folder.report()?.lives_among(&processes) {
+        if processes.iter().any(is_shim) || folder.report()?.is_running_among(&processes) {
             return Ok(Liveness::Running);
         }
         // Read the files again, in case a shim has started or ended in the meantime.
@@ -139,7 +139,7 @@ impl Runtime for Processes {
         Liveness::from_result(self.read_liveness())
     }
 
-    fn stand_in(&mut self) -> Result<()> {
+    fn substitute_for_shim(&mut self) -> Result<()> {
         let folder = self.placement.folder();
         let shim_was_killed =
             shim_control::liveness_from_files(folder)?.is_none() && folder.is_claimed()? && !self.shim_is_running()?;

@@ -17,10 +17,10 @@ use crate::store::Snapshot;
 
 /// The cluster that the job is submitted to, or `None` if trainctl starts the job itself.
 pub fn cluster(config: &Config) -> Option<&dyn Cluster> {
-    match config.place() {
+    match config.backend() {
         Backend::Slurm(settings) => Some(settings),
         Backend::Ray(settings) => Some(settings),
-        Backend::Here | Backend::Hosts(_) => None,
+        Backend::Local | Backend::DockerHosts(_) => None,
     }
 }
 

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use super::interface::Liveness;
 use crate::config::{Config, FrameworkName, StopRanks};
 use crate::shim::NodeFolder;
-use crate::shim::protocol::{self, Spec};
+use crate::shim::protocol::{self, ShimSpec};
 use crate::sys::raw;
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 
 /// How long the shim gets to kill the job before the runtime does that by force.
 const KILL_GRACE_PERIOD: Duration = Duration::from_secs(5);
@@ -19,8 +19,8 @@ const KILL_GRACE_PERIOD: Duration = Duration::from_secs(5);
 const MAX_BUSY_RETRIES: u32 = 100;
 
 /// The instructions for a shim that is to run `argv`.
-pub fn spec(config: &Config, argv: Vec<String>) -> Spec {
-    Spec {
+pub fn spec(config: &Config, argv: Vec<String>) -> ShimSpec {
+    ShimSpec {
         argv,
         workdir: config.workdir.to_string_lossy().into_owned(),
         // With torchrun's `-m` or `--no-python`, `job.script` does not name a file.
@@ -55,7 +55,7 @@ pub fn spawn(command: &mut Command) -> Result<Child> {
 }
 
 /// Reads the job's state from the shim's lock and exit record. `None` if the lock is free and there is no record.
-pub fn liveness_from_files(folder: &NodeFolder) -> Result<Option<Liveness>, Unknown> {
+pub fn liveness_from_files(folder: &NodeFolder) -> Result<Option<Liveness>, ReadError> {
     // The shim writes its exit record before it frees the lock. Reading them in the opposite order cannot miss both.
     let holds_lock = folder.shim_holds_its_lock();
     if let Some(liveness) = liveness_from_report(folder)? {
@@ -66,7 +66,7 @@ pub fn liveness_from_files(folder: &NodeFolder) -> Result<Option<Liveness>, Unkn
 }
 
 /// Reads the job's state from the shim's events alone. `None` if they record no exit.
-pub fn liveness_from_report(folder: &NodeFolder) -> Result<Option<Liveness>, Unknown> {
+pub fn liveness_from_report(folder: &NodeFolder) -> Result<Option<Liveness>, ReadError> {
     let report = folder.report()?;
     if report.newer_format {
         return Ok(Some(Liveness::Unreachable("a newer trainctl launched the job; use that version".to_owned())));

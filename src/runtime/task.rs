@@ -99,13 +99,13 @@ impl Task {
         let _cross_host_lock = if mounts::is_local(&task_dir) {
             None
         } else {
-            Some(StagingDir::open_alone(&watchers_dir(&task_dir), &format!("running {}", self.name), sink)?)
+            Some(StagingDir::open_exclusive(&watchers_dir(&task_dir), &format!("running {}", self.name), sink)?)
         };
         sink.check_cancelled()?;
 
         // The container mounts the checkpoint folder, so it has to exist.
         if config.docker.is_some()
-            && let Some(dir) = config.checkpoint_home()
+            && let Some(dir) = config.checkpoint_dir_to_create()
         {
             files::create_dir_all(dir).with_context(|| format!("cannot create checkpoints.dir {}", dir.display()))?;
         }
@@ -118,7 +118,7 @@ impl Task {
             Err(error) => Err(error.into()),
         };
         kill_and_clean_up(&mut *runtime)?;
-        folder.tidy();
+        folder.remove_shim_and_probe();
         let _ = folder.request(CLOSED_FILE);
         result
     }
@@ -181,7 +181,7 @@ impl Task {
             let has_ended = matches!(liveness, Liveness::Exited(_) | Liveness::Absent);
             log.read_new_lines(has_ended, |report| {
                 if let Some(lock) = report["waits_for"].as_str() {
-                    let holder = holders::of_lock(&runtime.host_path(Path::new(lock)).unwrap_or_default());
+                    let holder = holders::lock_holder(&runtime.host_path(Path::new(lock)).unwrap_or_default());
                     sink.note(&format!("{}: waiting for {holder}, which holds {lock}", self.name));
                 }
             });
@@ -197,7 +197,7 @@ impl Task {
                 Liveness::Exited(exit) => return Err(self.failure(&exit.to_string(), &log)),
                 Liveness::Absent => return Err(self.failure("vanished", &log)),
                 Liveness::Running if is_queued(runtime, folder) => {
-                    let held = runtime.held_back().map(|why| format!(": {why}")).unwrap_or_default();
+                    let held = runtime.hold_reason().map(|why| format!(": {why}")).unwrap_or_default();
                     sink.progress(&format!("{} waits in the queue{held}", self.name));
                     std::thread::sleep(Duration::from_millis(100));
                     began = Instant::now();
@@ -209,7 +209,7 @@ impl Task {
                 _ => {
                     if began.elapsed() > Duration::from_secs(2) {
                         let line = log.tail.back().map_or("running", String::as_str);
-                        sink.progress(&format!("[{}] {}: {line}", text::span(began.elapsed()), self.name));
+                        sink.progress(&format!("[{}] {}: {line}", text::format_duration(began.elapsed()), self.name));
                     }
                     // Poll quickly at first, since most tasks are short.
                     let pause = (began.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(100));
@@ -221,9 +221,9 @@ impl Task {
 
     /// The error for a task that never started. A missing program is the task's own fault, so it is no [`NotStarted`].
     fn start_error(&self, why: &str) -> anyhow::Error {
-        if why.contains(protocol::CHECK_THE_PROGRAM) {
+        if why.contains(protocol::CANNOT_RUN_ADVICE) {
             let fix = "correct its name, or install it where the job runs";
-            anyhow!("{} could not start: {}", self.name, why.replace(protocol::CHECK_THE_PROGRAM, fix))
+            anyhow!("{} could not start: {}", self.name, why.replace(protocol::CANNOT_RUN_ADVICE, fix))
         } else {
             NotStarted(format!("{} could not start: {why}", self.name)).into()
         }
@@ -290,7 +290,7 @@ fn launch(runtime: &mut dyn Runtime, config: &Config) -> Result<(), NotStarted> 
 }
 
 fn is_queued(runtime: &dyn Runtime, folder: &NodeFolder) -> bool {
-    runtime.patience_with_its_queue().is_some() && folder.is_claimed() == Ok(false)
+    runtime.queue_wait().is_some() && folder.is_claimed() == Ok(false)
 }
 
 fn kill_and_clean_up(runtime: &mut dyn Runtime) -> Result<()> {
@@ -306,7 +306,7 @@ fn kill_and_clean_up(runtime: &mut dyn Runtime) -> Result<()> {
 /// task's outputs, so it is killed first.
 fn remove_earlier_executions(snapshot: &Arc<Snapshot>, task_dir: &Path) -> Result<()> {
     for earlier in executions(task_dir)? {
-        if !reading::entry(&earlier.join(CLOSED_FILE)).exists()? {
+        if !reading::symlink_metadata(&earlier.join(CLOSED_FILE)).exists()? {
             kill_and_clean_up(&mut *runtime_for(snapshot, task_dir, &earlier))?;
         }
         let _ = fs::remove_dir_all(earlier);
@@ -316,7 +316,7 @@ fn remove_earlier_executions(snapshot: &Arc<Snapshot>, task_dir: &Path) -> Resul
 
 /// The node folder of each execution of a task that has not been deleted yet.
 fn executions(task_dir: &Path) -> Result<Vec<PathBuf>> {
-    let names = user_paths::names(task_dir)?.into_iter().flatten();
+    let names = user_paths::visible_names(task_dir)?.into_iter().flatten();
     Ok(names.filter(|name| name != LOCK_FILE).map(|name| task_dir.join(name)).collect())
 }
 
@@ -353,5 +353,5 @@ pub fn end_abandoned_tasks(store: &Store) -> Vec<NodeFolder> {
 /// Whether it is certain that no trainctl process, on any host, is running the task.
 fn is_abandoned(task_dir: &Path) -> bool {
     matches!(lock::is_held(&task_dir.join(LOCK_FILE)), Ok(false))
-        && matches!(StagingDir::is_attended(&watchers_dir(task_dir)), Ok(false))
+        && matches!(StagingDir::has_active_worker(&watchers_dir(task_dir)), Ok(false))
 }

@@ -73,7 +73,7 @@ pub fn findings(folders: &[NodeFolder], ranks: &[u32]) -> Vec<String> {
 }
 
 /// Like [`findings`], for the attempt that a job's log belongs to. The log must still be in its node's folder.
-pub fn findings_beside(log: &Path) -> Vec<String> {
+pub fn findings_for_log(log: &Path) -> Vec<String> {
     let Ok(log) = log.canonicalize() else { return Vec::new() };
     if !log.ends_with(protocol::LOG) {
         return Vec::new();

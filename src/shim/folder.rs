@@ -1,17 +1,17 @@
 //! The supervisor's access to the folder of one node for one attempt.
 //!
 //! Everything that passes between the supervisor and the job is a file in this folder, as [`protocol`] defines. Reads
-//! return [`Unknown`] when they fail, so that an unavailable mount is never mistaken for a dead job.
+//! return [`ReadError`] when they fail, so that an unavailable mount is never mistaken for a dead job.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::protocol::{self, ProbeReport, ShimEvent, SignalRequest, Spec, Survey};
+use super::protocol::{self, ProbeReport, ShimEvent, ShimSpec, SignalRequest, Survey};
 use crate::domain::run::{Exit, StepCounter};
 use crate::sys::procfs::{self, ProcessId};
-use crate::sys::reading::{self, Reading, Unknown};
+use crate::sys::reading::{self, ReadError, Reading};
 use crate::sys::{files, lock};
 
 /// Holds the id of the boot to which the pids in this folder belong.
@@ -43,17 +43,17 @@ pub struct ShimReport {
     /// Whether the shim has ever found both a launcher and a rank.
     pub had_ranks: bool,
     /// The largest number of ranks that the shim has found at one time.
-    pub most_ranks: usize,
+    pub max_ranks: usize,
     /// Whether the shim itself was asked to stop, for example by `docker stop`.
     pub terminated: bool,
     /// Whether the shim killed the job because the scheduler's task for it was killed.
-    pub cut_off: bool,
+    pub proxy_killed: bool,
     /// Whether the stop signal has been sent.
     pub signalled: bool,
     /// How many ranks the shim last asked to dump their flight recorders.
     pub asked_for_dumps: usize,
     /// A warning to show to the operator.
-    pub trouble: Option<String>,
+    pub warning: Option<String>,
     /// How the job ended. It is set only when no process of the job is left.
     pub exit: Option<Exit>,
     /// Whether the shim uses a newer protocol than this trainctl understands.
@@ -71,7 +71,7 @@ impl ShimReport {
     /// The shim's death is no reason to end the job, but `members` may be mere leftovers. The job counts as running if
     /// its command or its launcher is among them, or a rank that may be saving after the stop signal. If the shim had
     /// reported neither a command nor a launcher, any process counts.
-    pub fn lives_among(&self, members: &[ProcessId]) -> bool {
+    pub fn is_running_among(&self, members: &[ProcessId]) -> bool {
         let leaders: Vec<ProcessId> = self.started.into_iter().chain(self.survey.launcher).collect();
         if leaders.is_empty() {
             return !members.is_empty();
@@ -88,25 +88,25 @@ impl ShimReport {
             ShimEvent::NotStarted(why) => self.exit = Some(Exit { not_started: Some(why), ..Exit::default() }),
             ShimEvent::Surveyed(survey) => {
                 self.had_ranks |= survey.launcher.is_some() && !survey.ranks.is_empty();
-                self.most_ranks = self.most_ranks.max(survey.ranks.len());
+                self.max_ranks = self.max_ranks.max(survey.ranks.len());
                 self.survey = survey;
             }
             ShimEvent::Terminated | ShimEvent::EndedInSetup => self.terminated = true,
-            ShimEvent::ProxyKilled => self.cut_off = true,
+            ShimEvent::ProxyKilled => self.proxy_killed = true,
             ShimEvent::Signalled => {
                 self.signalled = true;
-                self.trouble = None;
+                self.warning = None;
             }
-            ShimEvent::NotSignalled(why) => self.trouble = Some(format!("could not signal the job: {why}")),
+            ShimEvent::NotSignalled(why) => self.warning = Some(format!("could not signal the job: {why}")),
             ShimEvent::KilledLeftovers(names) => {
-                self.trouble =
+                self.warning =
                     Some(format!("the job's command ended and left processes behind, which were killed: {names}"));
             }
             ShimEvent::AskedForDumps(count) => self.asked_for_dumps = count,
             ShimEvent::RemovedSegments(count, first) => {
                 let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
                 let removed = format!("removed the shared memory that the job had left: {first}{others}");
-                self.trouble = Some(match self.trouble.take() {
+                self.warning = Some(match self.warning.take() {
                     Some(earlier) => format!("{earlier}; {removed}"),
                     None => removed,
                 });
@@ -134,19 +134,19 @@ impl NodeFolder {
     ///
     /// The files that the shim appends to are created here too, so that they belong to the run's owner even if the shim
     /// runs as root.
-    pub fn prepare(&self, spec: &Spec, access: Access) -> io::Result<()> {
-        self.write_files(spec, access).map_err(|error| match Unknown::new(&self.0, &error) {
+    pub fn prepare(&self, spec: &ShimSpec, access: Access) -> io::Result<()> {
+        self.write_files(spec, access).map_err(|error| match ReadError::new(&self.0, &error) {
             unknown if unknown.is_transient => unknown.into(),
             _ => error,
         })
     }
 
     /// Creates the folder and its first file, which shows whether the mount accepts writes.
-    pub fn create(&self) -> Result<(), Unknown> {
-        self.note(BOOT, &procfs::boot_id()).map_err(|error| Unknown::new(&self.0, &error))
+    pub fn create(&self) -> Result<(), ReadError> {
+        self.write_file(BOOT, &procfs::boot_id()).map_err(|error| ReadError::new(&self.0, &error))
     }
 
-    fn write_files(&self, spec: &Spec, access: Access) -> io::Result<()> {
+    fn write_files(&self, spec: &ShimSpec, access: Access) -> io::Result<()> {
         let (dir_mode, file_mode) = match access {
             Access::Owner => (0o700, 0o600),
             Access::Anyone => (0o777, 0o666),
@@ -159,7 +159,7 @@ impl NodeFolder {
         let mut names =
             vec![protocol::LOG, protocol::LOCK, protocol::SHIM_EVENTS, protocol::PROBE_EVENTS, protocol::STEP_COUNTER];
         if spec.is_remote {
-            names.push(protocol::BEAT);
+            names.push(protocol::HEARTBEAT);
         }
         for name in names {
             let file = OpenOptions::new().create(true).append(true).open(self.file(name))?;
@@ -174,53 +174,53 @@ impl NodeFolder {
     }
 
     /// Removes the shim's executable and the probe, which only a running job needs. The log and the events are kept.
-    pub fn tidy(&self) {
+    pub fn remove_shim_and_probe(&self) {
         let _ = fs::remove_file(self.file(protocol::PROGRAM));
         let _ = fs::remove_dir_all(self.file(protocol::PROBE_DIR));
     }
 
     /// Whether the folder was created during this host's current boot, so that the pids in it are meaningful.
-    pub fn is_of_this_boot(&self) -> Result<bool, Unknown> {
+    pub fn is_of_this_boot(&self) -> Result<bool, ReadError> {
         Ok(self.read(BOOT)? == Some(procfs::boot_id()))
     }
 
     /// Whether the folder records a different boot. Unlike `!is_of_this_boot()`, which is also true if no boot is
     /// recorded, this proves that no process of the job is left on this host.
-    pub fn is_of_another_boot(&self) -> Result<bool, Unknown> {
+    pub fn is_of_another_boot(&self) -> Result<bool, ReadError> {
         Ok(self.read(BOOT)?.is_some_and(|boot| !boot.is_empty() && boot != procfs::boot_id()))
     }
 
     /// Whether the shim's lock is held. A free lock does not prove that the shim is dead, because the file system may
     /// have no locks, or locks that apply to only one mount.
-    pub fn shim_holds_its_lock(&self) -> Result<bool, Unknown> {
+    pub fn shim_holds_its_lock(&self) -> Result<bool, ReadError> {
         let path = self.file(protocol::LOCK);
-        lock::is_held(&path).map_err(|error| Unknown::new(&path, &error))
+        lock::is_held(&path).map_err(|error| ReadError::new(&path, &error))
     }
 
     /// Whether a shim has claimed this node's launch, so that the job may have started.
-    pub fn is_claimed(&self) -> Result<bool, Unknown> {
+    pub fn is_claimed(&self) -> Result<bool, ReadError> {
         // NFS caches the absence of a file until its folder is opened again.
         drop(File::open(&self.0));
-        Ok(reading::entry(&self.file(protocol::CLAIM)).known()?.is_some_and(|claim| claim.is_file()))
+        Ok(reading::symlink_metadata(&self.file(protocol::CLAIM)).known()?.is_some_and(|claim| claim.is_file()))
     }
 
     /// Whether the launch was revoked before any shim claimed it, so that the job can never start.
-    pub fn is_revoked(&self) -> Result<bool, Unknown> {
-        Ok(reading::entry(&self.file(protocol::CLAIM)).known()?.is_some_and(|claim| claim.is_dir()))
+    pub fn is_revoked(&self) -> Result<bool, ReadError> {
+        Ok(reading::symlink_metadata(&self.file(protocol::CLAIM)).known()?.is_some_and(|claim| claim.is_dir()))
     }
 
     /// Whether the file `name` exists in the folder.
-    pub fn has(&self, name: &str) -> Result<bool, Unknown> {
-        reading::entry(&self.file(name)).exists()
+    pub fn has(&self, name: &str) -> Result<bool, ReadError> {
+        reading::symlink_metadata(&self.file(name)).exists()
     }
 
     /// Returns the name of the node's host, if it has been recorded.
-    pub fn host(&self) -> Result<Option<String>, Unknown> {
+    pub fn host(&self) -> Result<Option<String>, ReadError> {
         Ok(self.read(protocol::HOST)?.filter(|name| !name.is_empty()))
     }
 
     /// Writes a small file durably, and creates the folder if needed.
-    pub fn note(&self, name: &str, text: &str) -> io::Result<()> {
+    pub fn write_file(&self, name: &str, text: &str) -> io::Result<()> {
         files::create_private_dir(&self.0)?;
         files::replace_durably(&self.file(name), text.as_bytes(), files::READABLE)
     }
@@ -229,12 +229,12 @@ impl NodeFolder {
     /// once.
     pub fn assume_dead(&self, by: &str) -> io::Result<()> {
         self.revoke()?;
-        files::optional(self.request(protocol::REQUEST_KILL))?;
-        self.note(ASSUMED_DEAD, by)
+        files::ignore_not_found(self.request(protocol::REQUEST_KILL))?;
+        self.write_file(ASSUMED_DEAD, by)
     }
 
     /// Returns who declared the node dead, if anyone has.
-    pub fn assumed_dead_by(&self) -> Result<Option<String>, Unknown> {
+    pub fn assumed_dead_by(&self) -> Result<Option<String>, ReadError> {
         self.read(ASSUMED_DEAD)
     }
 
@@ -249,7 +249,7 @@ impl NodeFolder {
     }
 
     /// Reads the shim's events, and summarizes them.
-    pub fn report(&self) -> Result<ShimReport, Unknown> {
+    pub fn report(&self) -> Result<ShimReport, ReadError> {
         let mut report = ShimReport::default();
         for event in ShimEvent::parse_all(&self.read(protocol::SHIM_EVENTS)?.unwrap_or_default()) {
             report.apply(event);
@@ -258,12 +258,12 @@ impl NodeFolder {
     }
 
     /// Reads the probe's events, and summarizes them.
-    pub fn probe(&self) -> Result<ProbeReport, Unknown> {
+    pub fn probe(&self) -> Result<ProbeReport, ReadError> {
         Ok(ProbeReport::parse(&self.read(protocol::PROBE_EVENTS)?.unwrap_or_default()))
     }
 
     /// Reads the counter that the probe increases as training progresses. It is `None` until the probe first writes it.
-    pub fn step_counter(&self) -> Result<Option<StepCounter>, Unknown> {
+    pub fn step_counter(&self) -> Result<Option<StepCounter>, ReadError> {
         let parse = |text: String| {
             let (count, activity) = text.trim().split_once(' ')?;
             Some(StepCounter { count: count.parse().ok()?, evaluating: activity == "eval" })
@@ -278,9 +278,9 @@ impl NodeFolder {
 
     /// Writes a notice to the log of a job that died without any output. If this write fails, the failure explains why
     /// the log is empty.
-    pub fn note_an_empty_log(&self) -> Reading<()> {
+    pub fn write_empty_log_notice(&self) -> Reading<()> {
         let write = |log: &Path| append_options().open(log)?.write_all(b"trainctl: the job left no output\n");
-        reading::of(&self.file(protocol::LOG), write)
+        reading::read_with(&self.file(protocol::LOG), write)
     }
 
     /// Records a warning about the launch, which [`Self::warnings`] returns.
@@ -288,7 +288,7 @@ impl NodeFolder {
         writeln!(append_options().create(true).open(self.file(WARNINGS))?, "{message}")
     }
 
-    pub fn warnings(&self) -> Result<Vec<String>, Unknown> {
+    pub fn warnings(&self) -> Result<Vec<String>, ReadError> {
         Ok(self.read(WARNINGS)?.iter().flat_map(|text| text.lines()).map(str::to_owned).collect())
     }
 
@@ -312,12 +312,12 @@ impl NodeFolder {
     }
 
     /// Reads a text file of the folder. Returns `None` if the file is known to be absent.
-    pub fn read(&self, name: &str) -> Result<Option<String>, Unknown> {
+    pub fn read(&self, name: &str) -> Result<Option<String>, ReadError> {
         let path = self.file(name);
         let text = reading::text(&path).known()?;
         // None of these files begins with a zero byte, so on a network file system such a read has gone wrong.
         if text.as_ref().is_some_and(|text| text.starts_with('\0')) {
-            let unknown = Unknown::implausible(&path, "it reads as zeros");
+            let unknown = ReadError::implausible(&path, "it reads as zeros");
             if unknown.is_transient {
                 return Err(unknown);
             }

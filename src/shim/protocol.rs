@@ -1,6 +1,6 @@
 //! Defines the files through which the shim, the probe and the supervisor communicate.
 //!
-//! Each node of an attempt has its own folder. The supervisor writes a [`Spec`] there, and later creates request files.
+//! Each node of an attempt has its own folder. The supervisor writes a [`ShimSpec`] there, and later creates request files.
 //! The shim appends [`ShimEvent`]s to one file, and the probe appends its own events to another.
 //!
 //! A running shim outlasts upgrades of trainctl, so this protocol may only be extended, and readers skip lines that
@@ -16,7 +16,7 @@ pub const FORMAT: u32 = 1;
 
 /// The shim's executable.
 pub const PROGRAM: &str = "trainctl-shim";
-/// Holds the encoded [`Spec`].
+/// Holds the encoded [`ShimSpec`].
 pub const SPEC: &str = "spec";
 /// Receives the job's stdout and stderr.
 pub const LOG: &str = "job.log";
@@ -26,9 +26,9 @@ pub const LOCK: &str = "shim.lock";
 /// or as a folder by a supervisor that revokes the launch.
 pub const CLAIM: &str = "claim";
 /// The shim's error message if [`CLAIM`] already exists.
-pub const CLAIMED_BEFORE: &str = "this attempt was already started or was cancelled; use `trainctl start`";
+pub const ALREADY_CLAIMED_MESSAGE: &str = "this attempt was already started or was cancelled; use `trainctl start`";
 /// The advice that ends the shim's error message if the job's program cannot be run.
-pub const CHECK_THE_PROGRAM: &str = "check job.command or job.python";
+pub const CANNOT_RUN_ADVICE: &str = "check job.command or job.python";
 /// Holds one [`ShimEvent`] on each line.
 pub const SHIM_EVENTS: &str = "shim.events";
 /// Ends a line of [`SHIM_EVENTS`] whose write may have been cut short, so that readers skip the line.
@@ -42,7 +42,7 @@ pub const PROBE_DIR: &str = "probe";
 pub const STEP_COUNTER: &str = "pulse";
 /// Holds a count that the shim increases every second. It is for a supervisor on another host, which may not see the
 /// shim's lock.
-pub const BEAT: &str = "beat";
+pub const HEARTBEAT: &str = "beat";
 /// Holds the name of the node's host, for when that is not fixed by the config.
 pub const HOST: &str = "host";
 /// The folder for stack dumps. It has one file for each rank, named after the rank's pid.
@@ -74,7 +74,7 @@ pub const STACKS_SIGNAL: i32 = 45;
 
 /// What the shim is to run, and how it is to stop it. It is stored as NUL-separated `key=value` fields.
 #[derive(Debug, Default, PartialEq)]
-pub struct Spec {
+pub struct ShimSpec {
     pub argv: Vec<String>,
     pub workdir: String,
     /// A file that must exist for the job to start. The shim checks it, because only the shim sees the image's files.
@@ -95,11 +95,11 @@ pub fn node_folder_name(node: impl fmt::Display) -> String {
 
 /// Returns a rendezvous variable, such as `NODE_RANK`, under both of its names: the plain one that launch scripts read,
 /// and the `PET_` one that torchrun reads.
-pub fn rendezvous(name: &str, value: String) -> [(String, String); 2] {
+pub fn rendezvous_variables(name: &str, value: String) -> [(String, String); 2] {
     [(name.to_owned(), value.clone()), (format!("PET_{name}"), value)]
 }
 
-impl Spec {
+impl ShimSpec {
     pub fn encode(&self) -> String {
         let mut fields = vec![
             format!("workdir={}", self.workdir),
@@ -273,7 +273,7 @@ impl ShimEvent {
 
 /// How far a process has come, as seen by the probe's hooks in a framework that it knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Phase {
+pub enum ProbePhase {
     #[default]
     Unknown,
     /// Inside `pretrain()`, before the training loop. The job has nothing to save yet.
@@ -286,7 +286,7 @@ pub enum Phase {
 
 /// What the probe has reported about one process.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Probed {
+pub struct ProbedProcess {
     /// The global rank, if the process is a rank.
     pub rank: Option<u32>,
     /// Whether the process has a handler for [`STACKS_SIGNAL`].
@@ -297,12 +297,12 @@ pub struct Probed {
     pub other_handlers: Vec<(i32, String)>,
     /// Whether an armed handler has been removed, as happens at the end of training.
     pub released: bool,
-    pub phase: Phase,
+    pub phase: ProbePhase,
     /// Whether the framework is configured not to save checkpoints.
     pub saves_nothing: bool,
 }
 
-impl Probed {
+impl ProbedProcess {
     /// Drops what was known about the handler of `signal`, which has just been replaced.
     fn forget_handler(&mut self, signal: i32) {
         self.armed.retain(|armed| *armed != signal);
@@ -312,7 +312,7 @@ impl Probed {
 
 /// What the probe has reported about each process of a node, by pid.
 #[derive(Debug, Default)]
-pub struct ProbeReport(HashMap<u32, Probed>);
+pub struct ProbeReport(HashMap<u32, ProbedProcess>);
 
 impl ProbeReport {
     /// Parses the content of [`PROBE_EVENTS`], whose lines have the form `PID EVENT ARGUMENTS`.
@@ -326,7 +326,8 @@ impl ProbeReport {
             match (word, number) {
                 // A new interpreter has started under this pid, so the earlier events no longer apply.
                 ("loaded", rank) => {
-                    *probed = Probed { rank: rank.and_then(|rank| rank.try_into().ok()), ..Probed::default() }
+                    *probed =
+                        ProbedProcess { rank: rank.and_then(|rank| rank.try_into().ok()), ..ProbedProcess::default() }
                 }
                 ("dumps-stacks", _) => probed.dumps_stacks = true,
                 ("armed", Some(signal)) => {
@@ -341,9 +342,9 @@ impl ProbeReport {
                     probed.released |= probed.armed.contains(&signal);
                     probed.forget_handler(signal);
                 }
-                ("setup", _) => probed.phase = Phase::Setup,
-                ("caching", _) => probed.phase = Phase::Caching,
-                ("loop", _) => probed.phase = Phase::Loop,
+                ("setup", _) => probed.phase = ProbePhase::Setup,
+                ("caching", _) => probed.phase = ProbePhase::Caching,
+                ("loop", _) => probed.phase = ProbePhase::Loop,
                 ("saves-nothing", _) => probed.saves_nothing = true,
                 _ => {}
             }
@@ -352,7 +353,7 @@ impl ProbeReport {
     }
 
     /// Returns what was reported about the process with `pid`, as the job sees its pid.
-    pub fn of(&self, pid: u32) -> Option<&Probed> {
+    pub fn of(&self, pid: u32) -> Option<&ProbedProcess> {
         self.0.get(&pid)
     }
 
@@ -362,9 +363,9 @@ impl ProbeReport {
     }
 
     /// Returns the furthest phase that any process on the node has reached.
-    pub fn phase(&self) -> Phase {
-        let reached = |phase: &Phase| self.0.values().any(|probed| probed.phase == *phase);
-        [Phase::Loop, Phase::Caching, Phase::Setup].into_iter().find(reached).unwrap_or_default()
+    pub fn phase(&self) -> ProbePhase {
+        let reached = |phase: &ProbePhase| self.0.values().any(|probed| probed.phase == *phase);
+        [ProbePhase::Loop, ProbePhase::Caching, ProbePhase::Setup].into_iter().find(reached).unwrap_or_default()
     }
 }
 
@@ -380,8 +381,8 @@ mod tests {
     #[test]
     fn a_spec_keeps_awkward_arguments() {
         let argv = ["a=b c", "", "line\nbreak", "训练"].map(String::from).to_vec();
-        let spec = Spec { argv, workdir: "/a=b".into(), signal: 2, probe: true, ..Spec::default() };
-        assert_eq!(Spec::decode(&spec.encode()), spec);
+        let spec = ShimSpec { argv, workdir: "/a=b".into(), signal: 2, probe: true, ..ShimSpec::default() };
+        assert_eq!(ShimSpec::decode(&spec.encode()), spec);
     }
 
     #[test]
@@ -404,7 +405,7 @@ mod tests {
 
     #[test]
     fn ranks_that_start_over_do_not_undo_the_loop() {
-        assert_eq!(ProbeReport::parse("5 setup\n5 loop\n9 setup\n").phase(), Phase::Loop);
-        assert_eq!(ProbeReport::parse("5 caching\n6 setup\n").phase(), Phase::Caching);
+        assert_eq!(ProbeReport::parse("5 setup\n5 loop\n9 setup\n").phase(), ProbePhase::Loop);
+        assert_eq!(ProbeReport::parse("5 caching\n6 setup\n").phase(), ProbePhase::Caching);
     }
 }

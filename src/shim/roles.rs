@@ -6,7 +6,7 @@
 use std::path::PathBuf;
 
 use super::protocol::{ProbeReport, Survey};
-use crate::sys::procfs::{Process, Table};
+use crate::sys::procfs::{Process, ProcessTable};
 
 const LAUNCHERS: [&str; 4] = ["torchrun", "torch.distributed.run", "torch.distributed.launch", "ft_launcher"];
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "busybox"];
@@ -59,7 +59,7 @@ fn base_name(path: &str) -> &str {
 }
 
 /// Finds the launcher and the ranks among `members`, which are the processes of one job.
-pub fn survey(table: &Table, members: &[&Process], probe: &ProbeReport) -> Survey {
+pub fn survey(table: &ProcessTable, members: &[&Process], probe: &ProbeReport) -> Survey {
     let launchers: Vec<&Process> = members.iter().copied().filter(|process| is_launcher(process)).collect();
     // A scheduler may have set a rank's variables for the launcher too, and for the shells above it.
     let ranked: Vec<&Process> = members
@@ -71,7 +71,7 @@ pub fn survey(table: &Table, members: &[&Process], probe: &ProbeReport) -> Surve
     // Workers inherit their rank's variables, so each rank is the family of a topmost process that has them.
     let mut candidates: Vec<(u32, &Process)> = Vec::new();
     for leader in topmost(table, &ranked) {
-        let family = table.family(&[leader.id]);
+        let family = table.with_descendants(&[leader.id]);
         if let Some(rank) = rank_of(leader, probe)
             && let Some(trainer) = find_trainer(table, &family, probe)
         {
@@ -120,21 +120,21 @@ fn is_armed(process: &Process, probe: &ProbeReport) -> bool {
 }
 
 /// Returns the processes of `group` that have no ancestor in `group`.
-fn topmost<'a>(table: &Table, group: &[&'a Process]) -> Vec<&'a Process> {
+fn topmost<'a>(table: &ProcessTable, group: &[&'a Process]) -> Vec<&'a Process> {
     group.iter().copied().filter(|process| !is_below_any(table, process, group)).collect()
 }
 
-fn is_below_any(table: &Table, process: &Process, group: &[&Process]) -> bool {
+fn is_below_any(table: &ProcessTable, process: &Process, group: &[&Process]) -> bool {
     table.ancestors(process).any(|ancestor| group.iter().any(|member| member.id == ancestor.id))
 }
 
-fn is_at_or_above_any(table: &Table, process: &Process, group: &[&Process]) -> bool {
+fn is_at_or_above_any(table: &ProcessTable, process: &Process, group: &[&Process]) -> bool {
     group.iter().any(|member| member.id == process.id || is_below_any(table, member, &[process]))
 }
 
 /// Picks the process that trains from among the processes of one rank. It prefers a process that is armed, then a
 /// Python process, and then any process that is not a shell.
-fn find_trainer<'a>(table: &Table, family: &[&'a Process], probe: &ProbeReport) -> Option<&'a Process> {
+fn find_trainer<'a>(table: &ProcessTable, family: &[&'a Process], probe: &ProbeReport) -> Option<&'a Process> {
     best_trainer(table, family, |process| is_armed(process, probe))
         .or_else(|| best_trainer(table, family, is_python))
         .or_else(|| best_trainer(table, family, |process| !SHELLS.contains(&program_name(process).as_str())))
@@ -143,7 +143,7 @@ fn find_trainer<'a>(table: &Table, family: &[&'a Process], probe: &ProbeReport) 
 /// Picks the topmost process that `qualifies`. Of several, the one with the most memory is the trainer, and the others
 /// are helpers such as a log filter or a monitor.
 fn best_trainer<'a>(
-    table: &Table,
+    table: &ProcessTable,
     family: &[&'a Process],
     qualifies: impl Fn(&Process) -> bool,
 ) -> Option<&'a Process> {
@@ -167,7 +167,7 @@ fn could_train(process: &Process) -> bool {
 
 /// Lists the files that `writer`'s stdout reaches. It follows a shell pipeline to its end, and includes the files that
 /// each `tee` on the way writes.
-pub fn output_files(table: &Table, writer: &Process) -> Vec<PathBuf> {
+pub fn output_files(table: &ProcessTable, writer: &Process) -> Vec<PathBuf> {
     const MAX_PIPELINE_LENGTH: usize = 8;
     let pipeline = std::iter::successors(table.get(writer.id.pid), |stage| next_in_pipeline(table, stage));
     let mut files = Vec::new();
@@ -187,7 +187,7 @@ pub fn output_files(table: &Table, writer: &Process) -> Vec<PathBuf> {
 }
 
 /// Returns the process whose stdin is the pipe that is `writer`'s stdout.
-fn next_in_pipeline<'a>(table: &'a Table, writer: &Process) -> Option<&'a Process> {
+fn next_in_pipeline<'a>(table: &'a ProcessTable, writer: &Process) -> Option<&'a Process> {
     let pipe = writer.link("fd/1").filter(|output| output.to_string_lossy().starts_with("pipe:"))?;
     table.all().find(|reader| reader.link("fd/0").as_ref() == Some(&pipe))
 }

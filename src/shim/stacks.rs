@@ -21,7 +21,7 @@ pub struct Stack {
     /// The process's state as `ps` shows it. It is known only for a rank on this host.
     pub state: Option<char>,
     /// Whether the probe is loaded in the rank. Without the probe, a rank cannot answer.
-    pub has_the_probe: bool,
+    pub has_probe: bool,
     /// The stacks of all threads, as Python's `faulthandler` prints them. It is `None` if the rank did not answer.
     pub text: Option<String>,
 }
@@ -36,7 +36,7 @@ pub fn dump(folders: &[NodeFolder], ranks: &[Rank]) -> io::Result<Vec<Stack>> {
             rank: rank.rank,
             pid: rank.host_pid,
             state: rank.local_pid().and_then(Process::read).map(|process| process.state),
-            has_the_probe: file.exists(),
+            has_probe: file.exists(),
             text: None,
         });
         files.push(file);
@@ -54,7 +54,7 @@ pub fn dump(folders: &[NodeFolder], ranks: &[Rank]) -> io::Result<Vec<Stack>> {
         for (index, stack) in stacks.iter_mut().enumerate() {
             let text = text_after(&files[index], old_lengths[index]);
             let is_still_writing = text != stack.text;
-            let is_yet_to_answer = text.is_none() && stack.has_the_probe && !stack.is_stopped();
+            let is_yet_to_answer = text.is_none() && stack.has_probe && !stack.is_stopped();
             if is_still_writing || is_yet_to_answer {
                 is_settled = false;
             }
@@ -95,7 +95,7 @@ impl Stack {
         match self.frames().first() {
             Some(frame) => format!("at {frame}"),
             None if self.state == Some('D') => "stuck in the kernel, on a disk or a device".to_owned(),
-            None if self.has_the_probe => "not answering".to_owned(),
+            None if self.has_probe => "not answering".to_owned(),
             None => "running without the probe".to_owned(),
         }
     }
@@ -149,7 +149,7 @@ mod tests {
              Thread 0x2 (most recent call first):\n  File \"{file}\"\n"
         );
         let (state, text) = if file.is_empty() { ('T', None) } else { ('S', Some(text)) };
-        Stack { rank, pid: None, state: Some(state), has_the_probe: true, text }
+        Stack { rank, pid: None, state: Some(state), has_probe: true, text }
     }
 
     #[test]

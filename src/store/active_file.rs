@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use super::Store;
 use crate::sys::files;
 use crate::sys::procfs::Process;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::text;
 
 const FILE: &str = "active_training.txt";
@@ -40,13 +40,13 @@ pub struct ExternalFile {
 
 impl ExternalFile {
     /// Whether the file mentions a container by its name, or by at least 12 digits of its id.
-    pub fn names_container(&self, id: &str, name: &str) -> bool {
+    pub fn mentions_container(&self, id: &str, name: &str) -> bool {
         words(&self.text).any(|word| word == name || word.len() >= 12 && id.starts_with(word))
     }
 
     /// Whether the file mentions the process that has `pid` now. A process that started after the file was written does
     /// not count, because it has merely reused the number.
-    pub fn names_pid(&self, pid: u32) -> bool {
+    pub fn mentions_pid(&self, pid: u32) -> bool {
         const CLOCK_TOLERANCE_SECONDS: u64 = 2;
         if !self.pids().any(|named| named == pid) {
             return false;
@@ -56,8 +56,8 @@ impl ExternalFile {
     }
 
     /// Returns a running process that the file mentions, other than PID 1.
-    pub fn live_pid(&self) -> Option<u32> {
-        self.pids().find(|pid| *pid != 1 && self.names_pid(*pid))
+    pub fn running_pid(&self) -> Option<u32> {
+        self.pids().find(|pid| *pid != 1 && self.mentions_pid(*pid))
     }
 
     /// Lists the numbers that may be pids: those on a line that contains "pid", and those alone on a line.
@@ -76,11 +76,11 @@ pub fn external(store: &Store) -> Option<ExternalFile> {
     read_external(store).ok().flatten()
 }
 
-fn read_external(store: &Store) -> Result<Option<ExternalFile>, Unknown> {
+fn read_external(store: &Store) -> Result<Option<ExternalFile>, ReadError> {
     let path = path(store);
-    let Some(metadata) = reading::of(&path, |path| fs::metadata(path)).known()? else { return Ok(None) };
+    let Some(metadata) = reading::read_with(&path, |path| fs::metadata(path)).known()? else { return Ok(None) };
     let mut bytes = Vec::new();
-    match reading::of(&path, |path| fs::File::open(path)?.take(1 << 20).read_to_end(&mut bytes)).known() {
+    match reading::read_with(&path, |path| fs::File::open(path)?.take(1 << 20).read_to_end(&mut bytes)).known() {
         Ok(None) => return Ok(None),
         Err(unknown) if unknown.is_transient => return Err(unknown),
         // A file that this user may not read is not trainctl's, so it counts as an external file with no content.
@@ -106,7 +106,7 @@ pub fn publish(store: &Store, text: Option<&str>) -> io::Result<()> {
     match text {
         Some(text) => files::replace(&path(store), text.as_bytes(), files::READABLE),
         None => {
-            reading::of(&path(store), |path| fs::remove_file(path)).known()?;
+            reading::read_with(&path(store), |path| fs::remove_file(path)).known()?;
             Ok(())
         }
     }

@@ -30,7 +30,7 @@ pub struct HostRun {
 
 /// Where a run's files and container are, for a command that cannot read the run's config.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Summary {
+pub struct RunSummary {
     pub runtime_dir: PathBuf,
     pub config: PathBuf,
     /// The folders that the run needs, whose file systems must be mounted.
@@ -47,9 +47,9 @@ struct Versioned<T> {
     content: T,
 }
 
-impl Summary {
+impl RunSummary {
     /// Whether any folder that the run needs is on a network file system.
-    pub fn is_on_a_network(&self) -> bool {
+    pub fn uses_network_mounts(&self) -> bool {
         self.folders.iter().any(|folder| !mounts::is_local(folder))
     }
 }
@@ -60,7 +60,7 @@ impl HostRun {
     }
 
     /// Lists the runs on this host that this user may read.
-    pub fn all() -> Vec<(Self, Summary)> {
+    pub fn all() -> Vec<(Self, RunSummary)> {
         let mut runs = Vec::new();
         for host_folder in host_folder::readable() {
             let Ok(entries) = fs::read_dir(host_folder.join(RUNS)) else { continue };
@@ -84,7 +84,7 @@ impl HostRun {
     pub(super) fn lock(&self, deadline: Instant) -> io::Result<Option<File>> {
         loop {
             files::create_private_dir(&self.folder)?;
-            let Some(folder) = files::optional(File::open(&self.folder))? else { continue };
+            let Some(folder) = files::ignore_not_found(File::open(&self.folder))? else { continue };
             let inode = folder.metadata()?.ino();
             match folder.try_lock() {
                 // The previous holder may have removed the folder after it was opened here, so compare the inodes.
@@ -104,16 +104,16 @@ impl HostRun {
     /// Removes the folder, unless it has a backlog or the run uses a network file system. The caller must hold the
     /// lock.
     pub(super) fn remove_unless_needed(&self) {
-        if self.backlog().is_none() && !self.summary().is_some_and(|summary| summary.is_on_a_network()) {
+        if self.backlog().is_none() && !self.summary().is_some_and(|summary| summary.uses_network_mounts()) {
             let _ = fs::remove_dir_all(&self.folder);
         }
     }
 
-    pub fn summary(&self) -> Option<Summary> {
+    pub fn summary(&self) -> Option<RunSummary> {
         self.load(SUMMARY)
     }
 
-    pub fn save_summary(&self, summary: &Summary) -> io::Result<()> {
+    pub fn save_summary(&self, summary: &RunSummary) -> io::Result<()> {
         files::replace(&self.folder.join(SUMMARY), &encode(summary)?, files::PRIVATE)
     }
 
@@ -133,7 +133,7 @@ impl HostRun {
     pub fn save_backlog(&self, backlog: &Backlog) -> io::Result<()> {
         let path = self.folder.join(BACKLOG);
         if backlog.lines.is_empty() {
-            return files::optional(fs::remove_file(path)).map(drop);
+            return files::ignore_not_found(fs::remove_file(path)).map(drop);
         }
         files::replace_durably(&path, &encode(backlog)?, files::PRIVATE)
     }

@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 
 use super::{Backlog, Store};
 use crate::domain::run::{JournalEntry, Run};
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{files, format, mounts};
 
 const FILE: &str = "journal.jsonl";
@@ -27,8 +27,8 @@ const TORN: &str = " (torn)\n";
 const ZEROS_RETRY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns the size of the journal in bytes, which is zero if there is no journal yet.
-pub(super) fn length(store: &Store) -> Result<u64, Unknown> {
-    Ok(reading::entry(&store.file(FILE)).known()?.map_or(0, |file| file.len()))
+pub(super) fn length(store: &Store) -> Result<u64, ReadError> {
+    Ok(reading::symlink_metadata(&store.file(FILE)).known()?.map_or(0, |file| file.len()))
 }
 
 /// What a reader found at the end of the journal.
@@ -53,9 +53,9 @@ pub fn read_journal(store: &Store, offset: u64, each: impl FnMut(JournalEntry)) 
 
 fn read(store: &Store, offset: u64, mut each: impl FnMut(JournalEntry)) -> Result<ReadEnd> {
     let path = store.file(FILE);
-    let backlog = store.host().and_then(|host| host.backlog());
-    let unreadable = |error: io::Error| Unknown::new(&path, &error);
-    let Some(file) = reading::of(&path, |path| File::open(path)).known()? else { return Ok(ReadEnd::default()) };
+    let backlog = store.host_run().and_then(|host| host.backlog());
+    let unreadable = |error: io::Error| ReadError::new(&path, &error);
+    let Some(file) = reading::read_with(&path, |path| File::open(path)).known()? else { return Ok(ReadEnd::default()) };
     let length = file.metadata().map_err(unreadable)?.len();
 
     let mut reader = BufReader::new(&file);
@@ -83,7 +83,7 @@ fn read(store: &Store, offset: u64, mut each: impl FnMut(JournalEntry)) -> Resul
         end.offset += line.len() as u64;
     }
     if end.offset + (line.len() as u64) < length {
-        bail!(Unknown::implausible(&path, "it gave fewer bytes than its size"));
+        bail!(ReadError::implausible(&path, "it gave fewer bytes than its size"));
     }
     end.torn = line;
 
@@ -103,7 +103,7 @@ fn read(store: &Store, offset: u64, mut each: impl FnMut(JournalEntry)) -> Resul
 fn check_header(path: &Path, header: &[u8]) -> Result<()> {
     format::refuse_newer(path, header, FORMAT)?;
     if !serde_json::from_slice(header).is_ok_and(|header: serde_json::Value| header["format"].is_u64()) {
-        bail!(Unknown::implausible(path, "it is not a trainctl journal; if no job is running, move it away"));
+        bail!(ReadError::implausible(path, "it is not a trainctl journal; if no job is running, move it away"));
     }
     Ok(())
 }
@@ -131,10 +131,10 @@ fn lines_from(backlog: &Backlog, offset: u64) -> Option<&str> {
 fn confirm_journal_is_new(store: &Store, start: &[u8], length: u64) -> Result<()> {
     let path = store.file(FILE);
     let is_a_torn_header = HEADER.as_bytes().starts_with(start) && length <= HEADER.len() as u64;
-    if mounts::is_local(&path) || (is_a_torn_header && !reading::entry(&store.file("attempts")).exists()?) {
+    if mounts::is_local(&path) || (is_a_torn_header && !reading::symlink_metadata(&store.file("attempts")).exists()?) {
         return Ok(());
     }
-    bail!(Unknown::implausible(&path, "it has no header; if its mount works and no job is running, move it away"))
+    bail!(ReadError::implausible(&path, "it has no header; if its mount works and no job is running, move it away"))
 }
 
 /// Whether all that the file holds from the backlog's offset on is the start of the backlog. If it holds anything else,
@@ -184,13 +184,13 @@ impl Journal {
     /// again, with the same lines or with more.
     ///
     /// The file is opened on every call, because a handle can go stale and a mount can be replaced.
-    pub fn append(&self, backlog: &Backlog) -> Result<u64, Unknown> {
-        let failed = |error: io::Error| Unknown::new(&self.path, &error);
+    pub fn append(&self, backlog: &Backlog) -> Result<u64, ReadError> {
+        let failed = |error: io::Error| ReadError::new(&self.path, &error);
         let file = OpenOptions::new().write(true).open(&self.path).map_err(failed)?;
         let length = file.metadata().map_err(failed)?.len();
         let added = backlog.lines.len() as u64;
         if length < backlog.offset {
-            return Err(Unknown::implausible(&self.path, "it is shorter than what was written to it"));
+            return Err(ReadError::implausible(&self.path, "it is shorter than what was written to it"));
         }
         // If the file is longer than an earlier try could have made it, the extra lines are kept.
         let has_other_lines = backlog.offset > 0 && length > backlog.offset + added;
@@ -202,7 +202,7 @@ impl Journal {
 
 /// Creates the file for a journal that is known to be absent, or checks that one with no whole line is writable.
 fn create(path: &Path) -> Result<()> {
-    let is_absent = !reading::entry(path).exists()?;
+    let is_absent = !reading::symlink_metadata(path).exists()?;
     let mut options = OpenOptions::new();
     let created = options.write(true).create_new(is_absent).mode(files::PRIVATE).open(path);
     created.map_err(|error| anyhow::Error::from(error).context(format!("cannot write to {}", path.display())))?;
@@ -249,7 +249,7 @@ mod tests {
             let (dir, store) = store_with(&format!("{HEADER}{}", &waiting.lines[..written]));
             let host = crate::store::HostRun::in_folder(dir.path(), store.runtime_dir());
             files::create_private_dir(host.path()).and_then(|()| host.save_backlog(&waiting)).unwrap();
-            let store = Store::remembered(store.runtime_dir().to_owned(), host);
+            let store = Store::from_host_run(store.runtime_dir().to_owned(), host);
             let mut count = 0;
             read_journal(&store, 0, |_| count += 1).unwrap();
             let (journal, _, backlog) = Journal::open(&store).unwrap();

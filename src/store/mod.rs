@@ -31,7 +31,7 @@ use anyhow::{Context, Result, bail};
 
 pub use backlog::Backlog;
 pub use cache::{Cache, LogCursor};
-pub use host::{HostRun, Summary};
+pub use host::{HostRun, RunSummary};
 pub use journal::{Journal, read_journal};
 pub use snapshot::{AttachedContainer, AttachedJob, Snapshot};
 pub use supervisor_lock::SupervisorLock;
@@ -54,13 +54,13 @@ impl Store {
     }
 
     /// Makes a store from what this host remembers of a run, for when the runtime folder may be unavailable.
-    pub fn remembered(runtime_dir: PathBuf, host: HostRun) -> Self {
+    pub fn from_host_run(runtime_dir: PathBuf, host: HostRun) -> Self {
         Self { runtime_dir, host: Some(host) }
     }
 
     /// Returns the run's folder on this host's own disk. It is inside the host folder of the run's owner, so that no
     /// other user can supply a false one.
-    pub fn host(&self) -> Option<HostRun> {
+    pub fn host_run(&self) -> Option<HostRun> {
         if let Some(host) = &self.host {
             return Some(host.clone());
         }
@@ -149,7 +149,7 @@ impl Store {
     /// Returns the uid and gid that own the private folder, or `None` if the folder does not exist yet.
     fn owner(&self) -> Result<Option<(u32, u32)>> {
         let path = self.private_dir();
-        let Some(metadata) = reading::entry(&path).known()? else { return Ok(None) };
+        let Some(metadata) = reading::symlink_metadata(&path).known()? else { return Ok(None) };
         if !metadata.is_dir() {
             bail!("{} is not a folder; move it away, or set runtime_dir", path.display());
         }

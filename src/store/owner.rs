@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::{owner_mutex, state_dir};
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{files, format, lock, mounts, network_fs};
 
 const FORMAT: u32 = 1;
@@ -51,7 +51,7 @@ impl Owner {
 /// left and none can still start. An attempt that already has the record keeps it, so a claim can safely be repeated.
 pub fn claim(state_dir: &Path, me: &Owner, is_absent: impl Fn(&Owner) -> Result<bool>) -> Result<()> {
     let unwritable = |error| state_dir::write_error(state_dir, error);
-    state_dir::create_for_the_owner(state_dir).map_err(unwritable)?;
+    state_dir::create_with_parents_owner(state_dir).map_err(unwritable)?;
     let locked = lock::acquire_in_shared_folder(&state_dir.join(LOCK), Duration::from_secs(60)).map_err(unwritable)?;
     let _locked = locked.context("another launch is stuck claiming the checkpoint folder")?;
     // The mutex makes checking the old owner and replacing it atomic, even where file locks do not work.
@@ -78,14 +78,17 @@ fn create_record(state_dir: &Path, me: &Owner, record: &[u8]) -> Result<()> {
             Some(owner) if owner == *me => Ok(()),
             Some(_) => bail!("another run has just claimed the checkpoint folder; see {}", path.display()),
             None => {
-                bail!(Unknown::implausible(&path, "the file system reports it both as missing and as already existing"))
+                bail!(ReadError::implausible(
+                    &path,
+                    "the file system reports it both as missing and as already existing"
+                ))
             }
         },
         // Without exclusive creation, confirm the absence with a second read after the client's cache has expired.
         Err(error) if lacks_exclusive_creation(&error) => {
-            std::thread::sleep(network_fs::PAUSE);
+            std::thread::sleep(network_fs::CACHE_EXPIRY);
             if read(&path)?.is_some() {
-                bail!(Unknown::implausible(&path, "it was missing a moment ago"));
+                bail!(ReadError::implausible(&path, "it was missing a moment ago"));
             }
             files::replace_durably(&path, record, files::READABLE).map_err(unwritable)
         }

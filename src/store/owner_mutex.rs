@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail};
 
 use super::state_dir;
 use crate::sys::procfs::{self, ProcessId};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::{self, mounts, network_fs};
 
 const FOLDER: &str = "owner.turn";
@@ -53,7 +53,7 @@ pub fn lock(state_dir: &Path) -> Result<Guard> {
     let file_name = format!("{token},{}", me.name());
     let staged = state_dir.join(format!(".{FOLDER}-{token}"));
     let _cleanup = StagedFolder(&staged);
-    state_dir::create_for_the_owner(&staged).map_err(unwritable)?;
+    state_dir::create_with_parents_owner(&staged).map_err(unwritable)?;
     fs::File::create(staged.join(&file_name)).map_err(unwritable)?;
 
     loop {
@@ -73,7 +73,7 @@ pub fn lock(state_dir: &Path) -> Result<Guard> {
         let _ = fs::remove_dir(&folder);
         if started.elapsed() > TIMEOUT {
             if names.is_empty() && !mounts::is_local(&folder) {
-                return Err(Unknown::implausible(
+                return Err(ReadError::implausible(
                     &folder,
                     "its listing is empty, but the file system says that it is not empty",
                 )

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use crate::domain::run::{Attempt, Run};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::sys::procfs::{self, ProcessId};
 use crate::sys::{files, lock};
 
@@ -32,7 +32,7 @@ pub struct Preparing {
 }
 
 /// This process's hold on the marker. Dropping it removes the marker.
-pub struct Claim {
+pub struct PreparingGuard {
     store: Store,
     state: Preparing,
 }
@@ -46,7 +46,7 @@ impl Preparing {
     }
 
     /// Whether a marker file exists, even a stale one. This is a quick test for a stop, which has no time to lose.
-    pub fn may_be(store: &Store) -> bool {
+    pub fn marker_exists(store: &Store) -> bool {
         store.file(FILE).exists()
     }
 
@@ -55,32 +55,32 @@ impl Preparing {
     }
 
     /// Marks this process as the one that prepares the run. Fails if another process is already preparing it.
-    pub fn claim(store: &Store, run: &Run) -> Result<Claim> {
+    pub fn claim(store: &Store, run: &Run) -> Result<PreparingGuard> {
         let _lock = match lock::acquire(&store.file(LOCK), files::PRIVATE, Duration::from_secs(10)) {
             // Without locks, two simultaneous `start`s may both prepare, but the supervisor launches only the first.
             Err(error) if lock::is_unsupported(&error) => None,
             locked => Some(locked?.context("another `start` is stuck; see `trainctl status`")?),
         };
         if let Some(other) = Self::of(store, run) {
-            bail!(Refusal::WrongState(format!(
+            bail!(ExitError::WrongState(format!(
                 "pid {} is already preparing the run; see `trainctl status`",
                 other.pid
             )));
         }
         let ProcessId { pid, start } = ProcessId::of(std::process::id()).context("cannot read /proc; mount it")?;
         let after = run.attempt.as_ref().map(Attempt::id);
-        let claim = Claim {
+        let claim = PreparingGuard {
             store: store.clone(),
             state: Self { boot_id: procfs::boot_id(), pid, start, after, activity: String::new() },
         };
-        claim.tell("checking");
+        claim.set_activity("checking");
         Ok(claim)
     }
 }
 
-impl Claim {
+impl PreparingGuard {
     /// Removes the marker, and then the runtime folder too if nothing else is in it.
-    pub fn leave_no_trace(self) {
+    pub fn remove_with_empty_folders(self) {
         let store = self.store.clone();
         drop(self);
         let _ = fs::remove_file(store.file(LOCK))
@@ -89,13 +89,13 @@ impl Claim {
     }
 
     /// Updates the activity that `status` shows. A failed write is ignored.
-    pub fn tell(&self, activity: &str) {
+    pub fn set_activity(&self, activity: &str) {
         let state = Preparing { activity: activity.to_owned(), ..self.state.clone() };
         let _ = files::replace(&self.store.file(FILE), &serde_json::to_vec(&state).unwrap_or_default(), files::PRIVATE);
     }
 }
 
-impl Drop for Claim {
+impl Drop for PreparingGuard {
     fn drop(&mut self) {
         let current = serde_json::from_slice(&fs::read(self.store.file(FILE)).unwrap_or_default());
         if current.is_ok_and(|current: Preparing| current.process() == self.state.process()) {

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::Store;
 use crate::config::{self, BindMount, Blend, CommandLine, Config, Override};
 use crate::domain::run::RunSpec;
-use crate::error::Refusal;
-use crate::sys::reading::{self, Unknown};
+use crate::error::ExitError;
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{self, files, format};
 
 const FORMAT: u32 = 1;
@@ -117,7 +117,7 @@ impl Snapshot {
         let bytes = reading::bytes(&path).known().context(unreadable)?;
         let bytes = bytes.with_context(|| format!("{unreadable}: {} is missing", path.display()))?;
         format::refuse_newer(&path, &bytes, FORMAT)?;
-        let damaged = |error: serde_json::Error| Unknown::implausible(&path, &error.to_string());
+        let damaged = |error: serde_json::Error| ReadError::implausible(&path, &error.to_string());
         let mut snapshot: Self = serde_json::from_slice(&bytes).map_err(damaged).context(unreadable)?;
         snapshot.config.blend = snapshot.blend.take();
         Ok(snapshot)
@@ -137,7 +137,7 @@ impl Snapshot {
 
         // The command line keeps its id while it is unchanged, because a new id lets a finished run be launched again.
         let command_line_id = match previous {
-            Some(previous) if self.has_command_line_of(store, previous)? => previous.line.clone(),
+            Some(previous) if self.has_command_line_of(store, previous)? => previous.command_id.clone(),
             _ => name.clone(),
         };
         // Somebody is watching a scratch run, so it fails at once, with no restarts, alerts or heartbeats.
@@ -153,7 +153,7 @@ impl Snapshot {
             has_alerts: is_real && !self.config.alert.is_empty(),
             heartbeat: if is_real { self.config.heartbeat.as_ref().map(|heartbeat| heartbeat.every) } else { None },
             name: self.config.name.clone(),
-            line: command_line_id,
+            command_id: command_line_id,
             snapshot: name,
             nodes: self.config.node_names().unwrap_or_else(|| vec![sys::host_name()]),
             stop: self.config.stop.clone(),
@@ -168,7 +168,7 @@ impl Snapshot {
     /// permanently unreadable counts as different.
     fn has_command_line_of(&self, store: &Store, earlier: &RunSpec) -> Result<bool> {
         match Self::load(store, &earlier.snapshot) {
-            Ok(earlier) => Ok(earlier.launches_as(self)),
+            Ok(earlier) => Ok(earlier.has_same_launch(self)),
             Err(error) if reading::is_transient(&error) => Err(error),
             Err(_) => Ok(false),
         }
@@ -208,7 +208,7 @@ impl Snapshot {
             _ => None,
         };
         if at.is_some_and(|at| at <= now) {
-            bail!(Refusal::Usage("the time in stop.at has passed; change it, or remove it".to_owned()));
+            bail!(ExitError::Usage("the time in stop.at has passed; change it, or remove it".to_owned()));
         }
         let after = stop.after.and_then(|after| now.checked_add(after.0).ok());
         Ok([at, after].into_iter().flatten().min())
@@ -220,7 +220,7 @@ impl Snapshot {
     }
 
     /// Whether both snapshots launch the same command line in the same image. It is never true of an attached job.
-    pub fn launches_as(&self, other: &Self) -> bool {
+    pub fn has_same_launch(&self, other: &Self) -> bool {
         let launch = |snapshot: &Self| {
             (CommandLine::of(&snapshot.config), snapshot.config.docker.as_ref().map(|docker| docker.image.clone()))
         };

@@ -8,24 +8,25 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{files, mounts, network_fs, user};
 
 /// Returns the message for a state folder that cannot be written to.
-pub fn unwritable(state_dir: &Path) -> String {
+pub fn unwritable_message(state_dir: &Path) -> String {
     format!("cannot write to {}; make it writable, or move it with checkpoints.state_dir", state_dir.display())
 }
 
 /// Classifies a failed write to the state folder, and adds the message that says what to do about it.
 pub(super) fn write_error(state_dir: &Path, error: std::io::Error) -> anyhow::Error {
-    anyhow::Error::new(network_fs::of_a_write(state_dir, error)).context(unwritable(state_dir))
+    anyhow::Error::new(network_fs::classify_write_error(state_dir, error)).context(unwritable_message(state_dir))
 }
 
 /// Creates a folder. If root creates it, the folder is given to the owner of its parent, so that a cron job that runs
 /// as root does not lock that user out.
-pub fn create_for_the_owner(path: &Path) -> std::io::Result<()> {
+pub fn create_with_parents_owner(path: &Path) -> std::io::Result<()> {
     let is_new = !network_fs::exists(path)?;
-    files::create_dir_all(path).map_err(|error| network_fs::of_a_write(path.parent().unwrap_or(path), error))?;
+    files::create_dir_all(path)
+        .map_err(|error| network_fs::classify_write_error(path.parent().unwrap_or(path), error))?;
     if is_new
         && user::uid() == 0
         && let Some(parent) = path.parent()
@@ -39,11 +40,11 @@ pub fn create_for_the_owner(path: &Path) -> std::io::Result<()> {
 /// Reads a JSON file of the state folder, or returns `None` if it is absent.
 ///
 /// These files are replaced atomically, so invalid JSON from a network file system is reported as a failed read.
-pub fn read_json(path: &Path) -> Result<Option<Vec<u8>>, Unknown> {
-    let bytes = reading::of(path, |path| network_fs::read_up_to(path, u64::MAX)).known()?;
+pub fn read_json(path: &Path) -> Result<Option<Vec<u8>>, ReadError> {
+    let bytes = reading::read_with(path, |path| network_fs::read_up_to(path, u64::MAX)).known()?;
     let is_garbled = |bytes: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_err();
     if !mounts::is_local(path) && bytes.as_deref().is_some_and(is_garbled) {
-        return Err(Unknown::implausible(path, "it is not valid JSON; if this persists, delete it"));
+        return Err(ReadError::implausible(path, "it is not valid JSON; if this persists, delete it"));
     }
     Ok(bytes)
 }
@@ -58,6 +59,6 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>> {
 }
 
 /// Whether `path` is a symbolic link.
-pub fn is_a_link(path: &Path) -> Result<bool, Unknown> {
-    Ok(reading::entry(path).unless_transient()?.is_some_and(|entry| entry.is_symlink()))
+pub fn is_a_link(path: &Path) -> Result<bool, ReadError> {
+    Ok(reading::symlink_metadata(path).unless_transient()?.is_some_and(|entry| entry.is_symlink()))
 }

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::{HostRun, Store};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::sys::procfs::{self, Process, ProcessId};
 use crate::sys::{self, files, format, host_folder, lock, mounts, parallel, reading};
 
@@ -62,7 +62,7 @@ impl Store {
             Ok(None) => return Ok(None),
             Err(error) if lock::is_unsupported(&error) && host_lock.is_ok() => None,
             Err(error) => {
-                let cause = reading::Unknown::new(&path, &error);
+                let cause = reading::ReadError::new(&path, &error);
                 return Err(cause)
                     .context("cannot lock the run; check its mount, or set runtime_dir to a local folder");
             }
@@ -86,11 +86,11 @@ impl Store {
 
     /// Whether a supervisor is running. One on another host is detected only if the file system's locks span hosts.
     pub fn is_supervised(&self) -> Result<bool> {
-        if self.host().is_some_and(|host| host.is_locked().is_ok_and(|is_locked| is_locked)) {
+        if self.host_run().is_some_and(|host| host.is_locked().is_ok_and(|is_locked| is_locked)) {
             return Ok(true);
         }
         let path = self.file(LOCK_FILE);
-        let is_locked = lock::is_held(&path).map_err(|error| reading::Unknown::new(&path, &error))?;
+        let is_locked = lock::is_held(&path).map_err(|error| reading::ReadError::new(&path, &error))?;
         Ok(is_locked || !mounts::is_local(&path) && self.has_legacy_supervisor()?)
     }
 
@@ -109,7 +109,7 @@ impl Store {
 
     /// Returns the pid of the supervisor, if it is running on this host.
     pub fn supervisor_pid(&self) -> Option<u32> {
-        self.host().and_then(|host| host.supervisor_pid()).or_else(|| read_pid_file(&self.private_dir()))
+        self.host_run().and_then(|host| host.supervisor_pid()).or_else(|| read_pid_file(&self.private_dir()))
     }
 }
 
@@ -142,13 +142,13 @@ fn claim_for_this_host(path: &Path) -> Result<()> {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             // A full disk must not prevent a stop.
             Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => return Ok(()),
-            created => return Ok(created.map_err(|error| reading::Unknown::new(path, &error))?),
+            created => return Ok(created.map_err(|error| reading::ReadError::new(path, &error))?),
         }
         let Some(stored) = reading::bytes(path).known()? else { continue };
         format::refuse_newer(path, &stored, FORMAT)?;
         match serde_json::from_slice::<HostRecord>(&stored) {
             Ok(other) if other.host == me.host || other.boot_id == me.boot_id => return Ok(()),
-            Ok(HostRecord { host, .. }) => bail!(Refusal::Usage(format!(
+            Ok(HostRecord { host, .. }) => bail!(ExitError::Usage(format!(
                 "the run is supervised on host {host}; run this command there. If no supervisor is left on that host, \
                  delete {}",
                 path.display()
@@ -156,7 +156,7 @@ fn claim_for_this_host(path: &Path) -> Result<()> {
             Err(_) if started.elapsed() < RECORD_WRITE_TIMEOUT => std::thread::sleep(Duration::from_millis(100)),
             Err(_) if stored.is_empty() => return Ok(files::replace_durably(path, &bytes, files::PRIVATE)?),
             Err(_) => {
-                let cause = reading::Unknown::implausible(path, "it names no host");
+                let cause = reading::ReadError::implausible(path, "it names no host");
                 return Err(cause).context("if no other host supervises the run, delete that file");
             }
         }
@@ -176,7 +176,7 @@ impl SupervisorLock {
         if let Some((host, _)) = &host_lock {
             let _ = fs::remove_file(host.path().join(socket));
         }
-        parallel::within(RELEASE_TIMEOUT, move || {
+        parallel::with_timeout(RELEASE_TIMEOUT, move || {
             let _ = fs::remove_file(store.file(socket));
             let _ = fs::remove_file(store.file(HOST_FILE));
             drop(run_lock);

@@ -16,18 +16,18 @@ use crate::sys::files;
 
 /// The file's name includes its format number, so a later format will use another file.
 const FILE: &str = "timeline.1";
-const STORED_NAMES: [(Doing, &str); 6] = [
-    (Doing::Queued, "queued"),
-    (Doing::StartUp, "start-up"),
-    (Doing::Step, "step"),
-    (Doing::Save, "save"),
-    (Doing::Evaluation, "evaluation"),
-    (Doing::Over, "over"),
+const STORED_NAMES: [(TimelineActivity, &str); 6] = [
+    (TimelineActivity::Queued, "queued"),
+    (TimelineActivity::StartUp, "start-up"),
+    (TimelineActivity::Step, "step"),
+    (TimelineActivity::Save, "save"),
+    (TimelineActivity::Evaluation, "evaluation"),
+    (TimelineActivity::Exited, "over"),
 ];
 
 /// What an attempt is spending its time on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Doing {
+pub enum TimelineActivity {
     /// Waiting for a scheduler to start the job.
     Queued,
     StartUp,
@@ -35,16 +35,16 @@ pub enum Doing {
     Save,
     Evaluation,
     /// The job has exited.
-    Over,
+    Exited,
 }
 
 /// One entry of a timeline, which applies from the time `at` until the next entry.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Mark {
+pub struct TimelineEntry {
     pub at: Timestamp,
     /// The last training step that had been completed, if it is known.
     pub step: Option<u64>,
-    pub doing: Doing,
+    pub activity: TimelineActivity,
 }
 
 /// The timeline file of one attempt.
@@ -57,15 +57,15 @@ impl Timeline {
         Self { path: store.file("attempts").join(attempt_id).join(FILE) }
     }
 
-    pub fn add(&self, Mark { at, step, doing }: Mark) {
-        let word = STORED_NAMES.iter().find(|(known, _)| *known == doing).map_or("", |(_, word)| word);
+    pub fn add(&self, TimelineEntry { at, step, activity }: TimelineEntry) {
+        let word = STORED_NAMES.iter().find(|(known, _)| *known == activity).map_or("", |(_, word)| word);
         let line = format!("{} {} {word}\n", at.as_millisecond(), step.map_or("-".to_owned(), |step| step.to_string()));
         let file = OpenOptions::new().append(true).create(true).mode(files::PRIVATE).open(&self.path);
         let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
     }
 
     /// Appends the marks from byte `offset` on to `marks`, and returns the offset from which to continue next time.
-    pub fn read(&self, offset: u64, marks: &mut Vec<Mark>) -> u64 {
+    pub fn read(&self, offset: u64, marks: &mut Vec<TimelineEntry>) -> u64 {
         let end = log::read_lines(&self.path, offset, false, |line| {
             if let Some(mark) = parse(line) {
                 marks.push(mark);
@@ -75,7 +75,7 @@ impl Timeline {
     }
 
     /// Returns the last `count` marks, oldest first.
-    pub fn last(&self, count: usize) -> Vec<Mark> {
+    pub fn last(&self, count: usize) -> Vec<TimelineEntry> {
         let mut marks = Vec::new();
         if let Ok(offset) = File::open(&self.path).and_then(|file| log::start_of_last_lines(&file, count)) {
             self.read(offset, &mut marks);
@@ -84,9 +84,9 @@ impl Timeline {
     }
 }
 
-fn parse(line: &str) -> Option<Mark> {
+fn parse(line: &str) -> Option<TimelineEntry> {
     let (at, rest) = line.split_once(' ')?;
     let (step, word) = rest.split_once(' ')?;
-    let (doing, _) = STORED_NAMES.into_iter().find(|(_, known)| *known == word)?;
-    Some(Mark { at: Timestamp::from_millisecond(at.parse().ok()?).ok()?, step: step.parse().ok(), doing })
+    let (activity, _) = STORED_NAMES.into_iter().find(|(_, known)| *known == word)?;
+    Some(TimelineEntry { at: Timestamp::from_millisecond(at.parse().ok()?).ok()?, step: step.parse().ok(), activity })
 }

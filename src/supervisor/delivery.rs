@@ -16,7 +16,7 @@ use crate::sys::{mounts, text_file};
 ///
 /// The installed binary may be newer than the supervisor. So fields may be added here, but never changed or removed.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct DeliveryPayload {
     pub alerts: Vec<AlertConfig>,
     pub heartbeat: Option<HeartbeatConfig>,
     /// The folder in which an alert's command runs.
@@ -25,7 +25,7 @@ pub struct Parcel {
     pub incident: Option<Incident>,
 }
 
-impl Parcel {
+impl DeliveryPayload {
     /// The argument, in the place of a snapshot's name, that makes `trainctl deliver` read its settings from stdin.
     pub const ON_STDIN: &str = "-";
 
@@ -43,31 +43,31 @@ impl Parcel {
 
 /// Where one config sends its alerts and heartbeats.
 pub struct Recipients {
-    as_configured: Parcel,
+    as_configured: DeliveryPayload,
     /// The same, but each `url_file` on a network mount has been read in advance.
-    during_outage: Parcel,
+    during_outage: DeliveryPayload,
 }
 
 impl Recipients {
     /// This reads files, so the event loop must not call it.
     pub fn load(snapshot: &Snapshot) -> Self {
-        let mut during_outage = Parcel::of(snapshot);
+        let mut during_outage = DeliveryPayload::of(snapshot);
         for alert in &mut during_outage.alerts {
             preload_url(&mut alert.url, &mut alert.url_file);
         }
         if let Some(heartbeat) = &mut during_outage.heartbeat {
             preload_url(&mut heartbeat.url, &mut heartbeat.url_file);
         }
-        Self { as_configured: Parcel::of(snapshot), during_outage }
+        Self { as_configured: DeliveryPayload::of(snapshot), during_outage }
     }
 
     /// The input for one child: an alert about `incident`, or a heartbeat if there is none.
-    pub fn payload(&self, incident: Option<Incident>, outage: Option<&Outage>) -> Parcel {
+    pub fn payload(&self, incident: Option<Incident>, outage: Option<&Outage>) -> DeliveryPayload {
         let Some(outage) = outage else {
-            return Parcel { incident, ..self.as_configured.clone() };
+            return DeliveryPayload { incident, ..self.as_configured.clone() };
         };
-        let mut payload = Parcel { incident, ..self.during_outage.clone() };
-        if mounts::point_of(&payload.workdir) == outage.mount {
+        let mut payload = DeliveryPayload { incident, ..self.during_outage.clone() };
+        if mounts::mount_point_of(&payload.workdir) == outage.mount {
             payload.workdir = "/".into();
         }
         payload

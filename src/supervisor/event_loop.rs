@@ -46,7 +46,7 @@ const FIRST_HEAP_TRIM: Duration = Duration::from_secs(5);
 const MAX_HEAP_TRIM_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// What a supervisor returns when it has nothing left to supervise.
-pub struct Finish {
+pub struct SupervisorExit {
     /// The reply to the request that was passed to [`supervise`].
     pub reply: Option<Reply>,
     /// The run as the supervisor left it.
@@ -106,7 +106,7 @@ pub fn supervise(
     lock: SupervisorLock,
     first_request: Option<Request>,
     replace_process: impl Fn(&Variables) -> anyhow::Error,
-) -> Result<Finish> {
+) -> Result<SupervisorExit> {
     abort_on_panic();
     let (inbox, messages) = Inbox::new();
     signals::forward(inbox.clone())?;
@@ -117,7 +117,7 @@ pub fn supervise(
             return Err(error);
         }
     };
-    systemd::say_ready();
+    systemd::notify_ready();
 
     let first_request_id = first_request.as_ref().map(|request| request.id.clone());
     let mut next_message = match first_request {
@@ -129,7 +129,7 @@ pub fn supervise(
     while let Some(message) = next_message {
         let event = supervisor.event_for(message, &replace_process);
         let outcome = supervisor.turn(event);
-        systemd::note_a_turn(!outcome.is_last);
+        systemd::record_loop_iteration(!outcome.is_last);
         if outcome.is_last {
             // This comes before the last replies, so that a caller's next command finds the run free.
             supervisor.release_run(&mut lock);
@@ -149,7 +149,7 @@ pub fn supervise(
     supervisor.exporter.finish();
     supervisor.run_final_maintenance(&messages);
     supervisor.notifier.finish();
-    Ok(Finish { reply: first_reply, run: supervisor.state.run })
+    Ok(SupervisorExit { reply: first_reply, run: supervisor.state.run })
 }
 
 /// Makes a panic on any thread end the process. A supervisor that had lost a thread would only seem to work, whereas a
@@ -173,7 +173,7 @@ impl Supervisor {
     fn start(store: &Store, lock: &SupervisorLock, inbox: &Inbox) -> Result<Self> {
         let host = lock.host().cloned();
         let store = match &host {
-            Some(host) => Store::remembered(store.runtime_dir().into(), host.clone()),
+            Some(host) => Store::from_host_run(store.runtime_dir().into(), host.clone()),
             None => store.clone(),
         };
         let (journal, run, backlog) = Journal::open(&store)?;
@@ -283,8 +283,8 @@ impl Supervisor {
                     Some(outage) => anyhow!("{outage}; send SIGHUP again when it is back"),
                     None => replace_process(&self.pass_env),
                 });
-                let stays = run::SUPERVISOR_STAYS;
-                Event::Trouble(format!("{stays}, since the installed binary cannot take over: {error:#}"))
+                let stays = run::UPGRADE_FAILED_PREFIX;
+                Event::Warning(format!("{stays}, since the installed binary cannot take over: {error:#}"))
             }
             Message::Signal(SIGINT) => stop_request("SIGINT to the supervisor", StopKind::Shutdown),
             Message::Signal(_) => stop_request("SIGTERM to the supervisor", StopKind::Shutdown),
@@ -301,7 +301,7 @@ impl Supervisor {
     fn turn(&mut self, event: Event) -> TurnOutcome {
         let now = Now { wall: Timestamp::now(), uptime: self.started.elapsed() };
         // This comes first, so that the machine already knows of an outage when it hears of a read that has failed.
-        self.state.note_mounts(self.mount_monitor.outage(), now.uptime);
+        self.state.observe_mounts(self.mount_monitor.outage(), now.uptime);
         let actions = run::step(&mut self.state, now, event);
 
         let is_stopping = self.state.run.open_attempt().is_some_and(|attempt| attempt.stop.is_some());
@@ -317,7 +317,7 @@ impl Supervisor {
             match action {
                 Action::OnJob(attempt, operation) => self.dispatch_job_operation(attempt, operation),
                 Action::Scan(attempt, request) => self.scan_worker.submit(attempt, request),
-                Action::Round(attempt, request) => self.maintenance_workers.submit(attempt, request),
+                Action::Maintain(attempt, request) => self.maintenance_workers.submit(attempt, request),
                 Action::Reply { request, reply } => outcome.replies.push((request, reply)),
                 Action::Alert(incident) => self.notifier.queue_alert(*incident),
                 Action::Exit => outcome.is_last = true,
@@ -348,7 +348,7 @@ impl Supervisor {
 
     fn dispatch_job_operation(&mut self, attempt: Box<Attempt>, operation: JobOperation) {
         match operation {
-            JobOperation::Signal { .. } | JobOperation::Vouch | JobOperation::Kill { .. } => {
+            JobOperation::Signal { .. } | JobOperation::ConfirmArmed | JobOperation::Kill { .. } => {
                 self.control_worker.submit(attempt, operation);
             }
             JobOperation::KillDirectly => self.direct_kill_worker.submit(attempt, operation),
@@ -389,7 +389,8 @@ impl Supervisor {
     /// Nobody waits for this: every reply has been sent, and the run is free for its next supervisor.
     fn run_final_maintenance(&self, messages: &Receiver<Message>) {
         let Some(attempt) = &self.state.run.attempt else { return };
-        let saves_to_configured_folder = self.state.checkpoints().is_some_and(|report| report.elsewhere.is_none());
+        let saves_to_configured_folder =
+            self.state.checkpoints().is_some_and(|report| report.saves_elsewhere.is_none());
         let is_needed = self.has_closed_an_attempt && attempt.was_launched() && saves_to_configured_folder;
         if !is_needed || self.state.host_is_going_down {
             return;

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use super::message::Inbox;
 use super::{logging, metrics};
 use crate::config::MetricsConfig;
-use crate::control::View;
+use crate::control::RunView;
 use crate::store::{Snapshot, Store};
 use crate::sys::{files, mounts, parallel};
 
@@ -122,23 +122,23 @@ fn update_textfile(store: &Store, settings: &MetricsConfig, inbox: &Inbox) {
 }
 
 /// Reads the run. While the run's folder is unavailable, it returns the last state that was saved on this host.
-fn read_run(store: &Store) -> Option<View> {
+fn read_run(store: &Store) -> Option<RunView> {
     let view = if mounts::is_local(store.runtime_dir()) {
-        Some(View::of(store))
+        Some(RunView::of(store))
     } else {
         let store = store.clone();
-        parallel::within(MOUNT_TIMEOUT, move || View::of(&store))
+        parallel::with_timeout(MOUNT_TIMEOUT, move || RunView::of(&store))
     };
     match view {
         Some(Ok(view)) => Some(view),
-        Some(Err(_)) | None => View::remembered(&store.host()?),
+        Some(Err(_)) | None => RunView::from_host_cache(&store.host_run()?),
     }
 }
 
 /// Returns `None` if the file's mount does not answer.
 fn write_with_timeout(file: &Path, text: String) -> Option<io::Result<()>> {
     let file = file.to_owned();
-    parallel::within(MOUNT_TIMEOUT, move || files::replace(&file, text.as_bytes(), files::READABLE))
+    parallel::with_timeout(MOUNT_TIMEOUT, move || files::replace(&file, text.as_bytes(), files::READABLE))
 }
 
 /// Binds the address, and serves it in the background until the thread ends.

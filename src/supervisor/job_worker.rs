@@ -22,7 +22,7 @@ use crate::job::{CANCELLED, Job, PollHooks};
 use crate::runtime::Variables;
 use crate::shim::protocol;
 use crate::store::{LogCursor, Store};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::{self, mounts};
 
 /// The names of this thread's work in the [`MountMonitor`].
@@ -91,7 +91,7 @@ impl JobWorker {
                 self.inbox.send_event(Event::CleanedUp(cleaned.map_err(|error| format!("{error:#}"))));
             }
             JobOperation::Signal { .. }
-            | JobOperation::Vouch
+            | JobOperation::ConfirmArmed
             | JobOperation::Kill { .. }
             | JobOperation::KillDirectly => {
                 unreachable!("the event loop gives these to the control workers")
@@ -211,7 +211,7 @@ impl JobWorker {
                 Ok(true) => return Ok(()),
                 Ok(false) => ensure!(!self.is_stop_requested(), CANCELLED),
                 Err(failure) if failure.is_transient => bail!(failure),
-                Err(Unknown { why, .. }) => {
+                Err(ReadError { why, .. }) => {
                     let host = sys::host_name();
                     bail!("cannot write the journal on {host}: {why}; free some space, or move runtime_dir");
                 }
@@ -260,7 +260,7 @@ impl JobWorker {
 
     /// Has the state machine add a record to the journal.
     fn record(&self, record: Record) {
-        self.inbox.send_event(Event::Preparing(Box::new(record)));
+        self.inbox.send_event(Event::CheckpointWork(Box::new(record)));
     }
 }
 
@@ -277,7 +277,7 @@ fn watch_event_files(job: &Job, inbox: Inbox) -> Option<RecommendedWatcher> {
     }
     let on_change = move |change: notify::Result<notify::Event>| {
         if change.is_ok_and(|change| change.kind.is_modify()) {
-            inbox.send_event(Event::Nudge);
+            inbox.send_event(Event::JobChanged);
         }
     };
     let mut watcher = notify::recommended_watcher(on_change).ok()?;

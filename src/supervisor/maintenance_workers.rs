@@ -7,7 +7,7 @@ use super::logging::{self, LogLine};
 use super::message::{Inbox, Message};
 use super::worker::{Work, Worker};
 use crate::checkpoint::HashOptions;
-use crate::checkpoint::manager::{self, CheckpointManager, Hashing, Pruner};
+use crate::checkpoint::manager::{self, BackgroundHasher, CheckpointManager, Pruner};
 use crate::domain::run::{Attempt, Event, MaintenanceReport, MaintenanceRequest, MaintenanceTask, Record, Run};
 use crate::store::{Cache, Snapshot, Store, owner};
 use crate::sys::reading;
@@ -30,7 +30,7 @@ enum Maintenance {
 struct AttemptState {
     attempt_id: String,
     pruner: Pruner,
-    hashing: Hashing,
+    hashing: BackgroundHasher,
 }
 
 impl MaintenanceWorkers {
@@ -59,11 +59,13 @@ fn spawn(store: Store, inbox: Inbox) -> Worker<Maintenance> {
             let state = current.get_or_insert_with(|| AttemptState {
                 attempt_id: attempt.id(),
                 pruner: Pruner::default(),
-                hashing: Hashing::default(),
+                hashing: BackgroundHasher::default(),
             });
             let report = state.perform(&store, &attempt, &request);
             match request {
-                Maintenance::Requested(request) => inbox.send_event(Event::Round(request.task, Box::new(report))),
+                Maintenance::Requested(request) => {
+                    inbox.send_event(Event::MaintenanceDone(request.task, Box::new(report)))
+                }
                 Maintenance::Final => {
                     // This supervisor has released the run, so it may write to the log but not to the journal.
                     for text in report.records.iter().filter_map(Record::describe).chain(report.warnings) {
@@ -94,7 +96,7 @@ impl AttemptState {
             Maintenance::Requested(request) if request.task == MaintenanceTask::Hash => {
                 report.unhashed = self.hashing.hash_one(&manager, attempt, &mut report);
             }
-            Maintenance::Requested(request) => report = self.pruner.make(&manager, request),
+            Maintenance::Requested(request) => report = self.pruner.handle(&manager, request),
             Maintenance::Final => {
                 // Checksums come before pruning here, since no further save needs the disk space.
                 while self.hashing.hash_one(&manager, attempt, &mut report) {}
@@ -113,7 +115,7 @@ fn final_prune(store: &Store, manager: &CheckpointManager, report: &mut Maintena
     }
     match manager.prune(HashOptions { is_cancelled: &is_cancelled, ..HashOptions::BACKGROUND }) {
         Ok(pruned) => {
-            if let Some(record) = manager::record_of(&pruned) {
+            if let Some(record) = manager::prune_record(&pruned) {
                 report.records.push(record);
             }
             report.warnings.extend(pruned.errors.iter().map(|error| format!("{error:#}")));
@@ -131,5 +133,5 @@ fn open_manager(store: &Store, attempt: &Attempt) -> Result<Option<CheckpointMan
     }
     // Use the state machine's copy of the attempt, since the journal lags behind it while the disk is full.
     let run = Run { attempt: Some(attempt.clone()), ..Cache::load(store)?.run };
-    Ok(Some(CheckpointManager::new(&snapshot)?.knowing(store, &run, Some(&snapshot))))
+    Ok(Some(CheckpointManager::new(&snapshot)?.with_job_activity(store, &run, Some(&snapshot))))
 }

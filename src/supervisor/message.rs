@@ -69,6 +69,6 @@ impl Inbox {
 
     /// Reports a problem that the operator should know of. The state machine records it as a warning.
     pub fn warn(&self, message: String) {
-        self.send_event(Event::Trouble(message));
+        self.send_event(Event::Warning(message));
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::run::Phase;
 
 /// The values of `trainctl_state`'s `state` label.
@@ -20,7 +20,7 @@ const STATES: [Phase; 9] = [
 ];
 
 /// Renders all metrics. One whose value is unknown or not finite is left out.
-pub fn render(view: &View) -> String {
+pub fn render(view: &RunView) -> String {
     let name = view.run.spec().map_or("", |spec| &spec.name);
     let run_label = format!("run=\"{}\"", escape_label(name));
     let mut text =
@@ -38,14 +38,14 @@ pub fn render(view: &View) -> String {
 }
 
 /// Each metric's name without its prefix, its help text and its value.
-fn samples(view: &View) -> Vec<(&'static str, &'static str, Option<f64>)> {
+fn samples(view: &RunView) -> Vec<(&'static str, &'static str, Option<f64>)> {
     let attempt = view.run.open_attempt();
     let is_stalled = attempt.is_some_and(|attempt| attempt.stalled.is_some());
     let has_bad_loss = attempt.is_some_and(|attempt| attempt.is_live() && attempt.bad_loss.is_some());
     let checkpoint_step = view.run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
     let saves_left = view.forecast.as_ref().and_then(|forecast| forecast.saves_left);
     let free_bytes = view.forecast.as_ref().map(|forecast| forecast.free_bytes);
-    let last_step_at = view.stepped_at.map(|at| at.as_millisecond() as f64 / 1e3);
+    let last_step_at = view.last_step_at.map(|at| at.as_millisecond() as f64 / 1e3);
     vec![
         ("supervised", "Whether a supervisor is running.", flag(view.supervised)),
         ("attempt", "The latest attempt's number.", view.run.attempt.as_ref().map(|attempt| attempt.number.into())),
@@ -54,7 +54,7 @@ fn samples(view: &View) -> Vec<(&'static str, &'static str, Option<f64>)> {
         ("target_step", "The step at which the run is finished.", integer(view.progress.target)),
         ("loss", "The last training loss.", view.progress.loss),
         ("validation_loss", "This attempt's last validation loss.", view.progress.validation.map(|(_, loss)| loss)),
-        ("step_duration_seconds", "How long a step has taken lately.", view.pace.map(|time| time.step_seconds)),
+        ("step_duration_seconds", "How long a step has taken lately.", view.step_time.map(|time| time.step_seconds)),
         ("tokens_per_second", "Tokens trained on per second, over all ranks.", view.tokens_per_second()),
         ("remaining_seconds", "Estimated time until the last step, at the recent step time.", view.seconds_left()),
         ("last_step_timestamp_seconds", "When the last step was logged.", last_step_at),

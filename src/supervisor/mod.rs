@@ -51,6 +51,6 @@ mod snapshot_worker;
 mod worker;
 mod writer;
 
-pub use delivery::Parcel;
-pub use event_loop::{Finish, supervise};
-pub use signals::keep_signals_for_the_supervisor;
+pub use delivery::DeliveryPayload;
+pub use event_loop::{SupervisorExit, supervise};
+pub use signals::capture_early_signals;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::delivery::{Parcel, Recipients};
+use super::delivery::{DeliveryPayload, Recipients};
 use super::message::Inbox;
 use crate::control::client;
 use crate::domain::run::{Incident, Outage, Run};
@@ -31,7 +31,7 @@ pub struct Notifier {
     /// `None` until the run's config has been loaded.
     recipients: Option<Recipients>,
     unsent: Vec<Incident>,
-    payloads: Sender<Parcel>,
+    payloads: Sender<DeliveryPayload>,
     /// Disconnects when the thread has ended, which is after the last alert's child has.
     thread_ended: Receiver<Infallible>,
     started: Instant,
@@ -45,7 +45,7 @@ impl Notifier {
         let (thread_running, thread_ended) = mpsc::channel();
         let (sharing_files, files_closed) = mpsc::channel::<Infallible>();
         std::thread::spawn(move || {
-            child::leave_the_open_files();
+            child::unshare_file_descriptors();
             drop(sharing_files);
             deliver_all(queue, &store, &log_folder, &inbox);
             drop(thread_running);
@@ -102,7 +102,7 @@ impl Notifier {
 }
 
 /// Starts a child for each payload. Once the queue is closed, it waits for the children that send alerts.
-fn deliver_all(queue: Receiver<Parcel>, store: &Store, log_folder: &Path, inbox: &Inbox) {
+fn deliver_all(queue: Receiver<DeliveryPayload>, store: &Store, log_folder: &Path, inbox: &Inbox) {
     let mut alerts: Vec<Child> = Vec::new();
     let mut heartbeat: Option<Child> = None;
     for payload in queue {
@@ -122,10 +122,10 @@ fn deliver_all(queue: Receiver<Parcel>, store: &Store, log_folder: &Path, inbox:
     }
 }
 
-fn spawn_child(store: &Store, log_folder: &Path, payload: &Parcel) -> Result<Child> {
+fn spawn_child(store: &Store, log_folder: &Path, payload: &DeliveryPayload) -> Result<Child> {
     let mut command = client::hidden_command(store, "deliver", log_folder)?;
     let kind = if payload.incident.is_some() { "alert" } else { "heartbeat" };
-    let mut child = command.args([Parcel::ON_STDIN, kind]).stdin(Stdio::piped()).spawn()?;
+    let mut child = command.args([DeliveryPayload::ON_STDIN, kind]).stdin(Stdio::piped()).spawn()?;
     let json = serde_json::to_vec(payload)?;
     if let Some(mut stdin) = child.stdin.take() {
         stdin.write_all(&json)?;

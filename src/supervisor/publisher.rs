@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use super::message::JobLocation;
 use super::writer::{ActiveFile, Batch};
 use crate::domain::run::{JournalEntry, State};
-use crate::store::{Cache, HostRun, LogCursor, Snapshot, Summary, active_file};
+use crate::store::{Cache, HostRun, LogCursor, RunSummary, Snapshot, active_file};
 use crate::sys::systemd;
 
 /// The cache is rewritten once this many more bytes of the job's logs have been read. For less than that, it is cheaper
@@ -21,9 +21,9 @@ pub struct Publisher {
     /// How far the job's logs have been read.
     pub cursor: LogCursor,
     host: Option<HostRun>,
-    summary: Summary,
+    summary: RunSummary,
     /// The summary as it was last saved on this host.
-    saved_summary: Summary,
+    saved_summary: RunSummary,
     last_cache: Option<Cache>,
     /// `None` until this supervisor has had the file written or removed.
     last_active_file: Option<ActiveFile>,
@@ -37,7 +37,7 @@ impl Publisher {
             location: JobLocation::default(),
             cursor,
             host,
-            summary: Summary { runtime_dir, ..saved_summary.clone() },
+            summary: RunSummary { runtime_dir, ..saved_summary.clone() },
             saved_summary,
             last_cache: None,
             last_active_file: None,
@@ -57,7 +57,7 @@ impl Publisher {
         let line = status_line(state);
         let has_status_changed = line != self.last_status_line;
         if has_status_changed {
-            systemd::say_status(&line);
+            systemd::notify_status(&line);
             self.last_status_line = line;
         }
         let mut cache = None;
@@ -79,7 +79,7 @@ impl Publisher {
         if has_summary_changed && host.save_summary(&self.summary).is_ok() {
             self.saved_summary = self.summary.clone();
         }
-        if (has_state_changed || has_summary_changed) && self.summary.is_on_a_network() {
+        if (has_state_changed || has_summary_changed) && self.summary.uses_network_mounts() {
             let _ = host.save_cache(&self.build_cache(state));
         }
     }

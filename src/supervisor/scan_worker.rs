@@ -16,7 +16,7 @@ use crate::domain::framework::Framework;
 use crate::domain::run::{Attempt, CheckpointReport, Event, ScanRequest, Unreadable};
 use crate::job::Job;
 use crate::store::{LogCursor, Snapshot, Store};
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{disk, mounts};
 
 /// This work's name in the [`MountMonitor`].
@@ -45,8 +45,11 @@ impl ScanWorker {
                 let _span = logging::attempt_span(&attempt).entered();
                 current.take_if(|folder| folder.attempt_id != attempt.id());
                 let report = self.scan(&mut current, &attempt, &request).unwrap_or_else(|error| self.failed(&error));
-                let failure =
-                    report.unreadable.clone().map(|Unreadable { path, why }| Unknown { path, why, is_transient: true });
+                let failure = report.unreadable.clone().map(|Unreadable { path, why }| ReadError {
+                    path,
+                    why,
+                    is_transient: true,
+                });
                 self.mount_monitor.end(TASK, failure.as_ref());
                 self.inbox.send_event(Event::Checkpoints(report));
             }
@@ -65,7 +68,7 @@ impl ScanWorker {
         };
         // A scan from scratch follows the job's end. If a mount caused that, the state machine must know of the outage
         // before it decides on the attempt's result.
-        if request.afresh {
+        if request.recheck_all {
             self.check_mounts(&folder.snapshot)?;
         }
         if let Some(dir) = request.job_saves_to.as_ref().or(folder.snapshot.config.checkpoints.dir.as_ref()) {
@@ -97,7 +100,7 @@ impl ScanWorker {
         // A mount whose storage is down may still list its folders, so try writing too.
         let writable = snapshot.config.checkpoints.state_dir().into_iter().chain([self.store.private_dir()]);
         for folder in writable.filter(|folder| !mounts::is_local(folder)) {
-            reading::of(&folder, disk::try_a_write).unless_transient()?;
+            reading::read_with(&folder, disk::test_write).unless_transient()?;
         }
         Ok(())
     }
@@ -107,7 +110,7 @@ impl ScanWorker {
         let transient = mount_monitor::transient_cause(error, &self.store.private_dir());
         CheckpointReport {
             problem: Some(format!("{error:#}")),
-            unreadable: transient.map(|Unknown { path, why, .. }| Unreadable { path, why }),
+            unreadable: transient.map(|ReadError { path, why, .. }| Unreadable { path, why }),
             ..CheckpointReport::default()
         }
     }

@@ -18,7 +18,7 @@ static EARLY_SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 /// Remembers a SIGTERM or SIGINT that arrives from now on, so that the supervisor acts on it once it has started.
 ///
 /// A command calls this before it gives up its own handlers to become the supervisor.
-pub fn keep_signals_for_the_supervisor() -> Result<()> {
+pub fn capture_early_signals() -> Result<()> {
     for signal in [SIGTERM, SIGINT] {
         signal_hook::flag::register_usize(signal, EARLY_SIGNAL.clone(), signal.try_into()?)?;
     }
@@ -55,5 +55,5 @@ fn handled_signals() -> SigSet {
 }
 
 fn message_for(signal: i32) -> Message {
-    if signal == SIGTERM && systemd::host_is_going_down() { Message::HostShutdown } else { Message::Signal(signal) }
+    if signal == SIGTERM && systemd::host_is_shutting_down() { Message::HostShutdown } else { Message::Signal(signal) }
 }

@@ -12,7 +12,7 @@ use crate::control::mount_monitor::MountMonitor;
 use crate::domain::run::JournalEntry;
 use crate::job::LogSink;
 use crate::store::{Backlog, Cache, HostRun, Journal, Store, active_file};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 
 /// How long the event loop waits for a write before it goes on.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -67,7 +67,7 @@ struct Queue {
     /// How many of those the thread has tried to write, with or without success.
     tried: u64,
     /// Why the last write to the journal failed, if it did.
-    journal_failure: Option<Unknown>,
+    journal_failure: Option<ReadError>,
     is_closed: bool,
 }
 
@@ -123,7 +123,7 @@ impl Writer {
     }
 
     /// Returns whether every record is in the journal, or the error if the last write failed.
-    pub fn has_caught_up(&self) -> Result<bool, Unknown> {
+    pub fn has_caught_up(&self) -> Result<bool, ReadError> {
         let queue = self.lock();
         match &queue.journal_failure {
             Some(failure) => Err(failure.clone()),
@@ -182,7 +182,7 @@ impl Writer {
 
     /// Takes the records that were written off the backlog. If the write failed and the previous one had not, it
     /// returns a message for the log.
-    fn record_journal_result(&self, written: &Backlog, journal_length: &Result<u64, Unknown>) -> Option<String> {
+    fn record_journal_result(&self, written: &Backlog, journal_length: &Result<u64, ReadError>) -> Option<String> {
         let mut queue = self.lock();
         match journal_length {
             Ok(length) => {
@@ -209,7 +209,7 @@ impl Writer {
             ActiveFile::Removed => None,
         };
         let error = active_file::publish(store, text).err()?;
-        let failure = Unknown::new(&active_file::path(store), &error);
+        let failure = ReadError::new(&active_file::path(store), &error);
         if failure.is_transient {
             // A newer update that has been queued in the meantime takes precedence.
             self.lock().active_file.get_or_insert(wanted);

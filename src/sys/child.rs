@@ -11,7 +11,7 @@ use nix::libc;
 ///
 /// The child is then killed, but not waited for, because a faulty driver can block it so that even SIGKILL has no
 /// effect.
-pub fn wait_within(mut child: Child, timeout: Duration) -> io::Result<Option<ExitStatus>> {
+pub fn wait_with_timeout(mut child: Child, timeout: Duration) -> io::Result<Option<ExitStatus>> {
     let started = Instant::now();
     while started.elapsed() < timeout {
         if let Some(status) = child.try_wait()? {
@@ -27,7 +27,7 @@ pub fn wait_within(mut child: Child, timeout: Duration) -> io::Result<Option<Exi
 /// Reads the first MiB of a file that was a child's stdout or stderr.
 ///
 /// Callers give the child a file rather than a pipe, because reading a pipe would hang if the child did.
-pub fn said_in(mut output: File) -> io::Result<String> {
+pub fn read_output(mut output: File) -> io::Result<String> {
     let mut bytes = Vec::new();
     output.rewind()?;
     output.take(1 << 20).read_to_end(&mut bytes)?;
@@ -40,7 +40,7 @@ pub fn said_in(mut output: File) -> io::Result<String> {
 /// Children of this thread have no such files. The thread must own no file when it calls this, and must not be given
 /// one by another thread later.
 #[allow(unsafe_code)]
-pub fn leave_the_open_files() {
+pub fn unshare_file_descriptors() {
     // SAFETY: the call takes only an integer. If it is refused, as in a container, the thread is unchanged.
     if unsafe { libc::unshare(libc::CLONE_FILES) } != 0 {
         return;

@@ -11,7 +11,7 @@ use nix::libc;
 /// Returns the bytes and the inodes that an ordinary user can still use.
 ///
 /// The inodes are `None` if the file system does not count them, and the whole result is `None` if it reports no size.
-pub fn free(path: &Path) -> io::Result<Option<(u64, Option<u64>)>> {
+pub fn free_space(path: &Path) -> io::Result<Option<(u64, Option<u64>)>> {
     let counts = nix::sys::statvfs::statvfs(path)?;
     if counts.blocks() == 0 {
         return Ok(None);
@@ -21,8 +21,8 @@ pub fn free(path: &Path) -> io::Result<Option<(u64, Option<u64>)>> {
     Ok(Some((bytes, inodes)))
 }
 
-/// Writes, syncs and removes a 16 KiB file in `folder`. This detects a full quota, which [`free`] does not show.
-pub fn try_a_write(folder: &Path) -> io::Result<()> {
+/// Writes, syncs and removes a 16 KiB file in `folder`. This detects a full quota, which [`free_space`] does not show.
+pub fn test_write(folder: &Path) -> io::Result<()> {
     // `tempfile` is not used because its errors hide the errno, which callers need to detect an outage.
     let path = folder.join(format!(".trainctl-trial-{}", super::unique_token()));
     let written = std::fs::File::create_new(&path)
@@ -50,7 +50,7 @@ pub fn move_closed(from: &Path, to: &Path) -> io::Result<()> {
 /// Lowers the I/O and CPU priority of the calling thread, permanently.
 ///
 /// It does not use the idle I/O class, in which a busy data loader would starve the thread.
-pub fn give_way() {
+pub fn lower_thread_priority() {
     const THIS_THREAD: libc::c_long = 0;
     const IOPRIO_WHO_PROCESS: libc::c_long = 1;
     const LOWEST_BEST_EFFORT: libc::c_long = 2 << 13 | 7;
@@ -62,7 +62,7 @@ pub fn give_way() {
 }
 
 /// Starts writing a range of `file` to the disk without waiting, so that the final sync has little left to do.
-pub fn write_behind(file: &std::fs::File, start: u64, length: u64) {
+pub fn start_writeback(file: &std::fs::File, start: u64, length: u64) {
     if let (Ok(start), Ok(length @ 1..)) = (start.try_into(), length.try_into()) {
         // SAFETY: the call takes an open descriptor and integers.
         unsafe { libc::sync_file_range(file.as_raw_fd(), start, length, libc::SYNC_FILE_RANGE_WRITE) };

@@ -22,14 +22,14 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
 }
 
 fn create_dir_with_mode(path: &Path, mode: u32) -> io::Result<()> {
-    mounts::require(&paths::resolve(&std::path::absolute(path)?))?;
+    mounts::require_mounted(&paths::resolve(&std::path::absolute(path)?))?;
     DirBuilder::new().recursive(true).mode(mode).create(path)
 }
 
 /// Turns a "no such file" error into `None`, for removing or touching a file that may be gone.
 ///
 /// For reads, use [`super::reading`], which does not take that error on trust.
-pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn ignore_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

@@ -154,6 +154,6 @@ impl Drop for Child {
         let _ = signal::kill(self.pid, Signal::SIGKILL);
         let pid = self.pid;
         // Reap the child, or it would stay a zombie in a container whose PID 1 reaps nothing.
-        super::parallel::within(Duration::from_millis(100), move || nix::sys::wait::waitpid(pid, None));
+        super::parallel::with_timeout(Duration::from_millis(100), move || nix::sys::wait::waitpid(pid, None));
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use procfs::net::{self, TcpState};
 
-use super::procfs::{Process, Table};
+use super::procfs::{Process, ProcessTable};
 use super::user;
 
 /// Describes a process for a message: `python (pid 12, alice)`.
@@ -21,11 +21,11 @@ pub fn describe(pid: u32) -> String {
 
 /// Finds another process that has one of `paths`, or a file below one of them, open or mapped. Returns a description
 /// of the process, and the file.
-pub fn reader_of(paths: &[PathBuf]) -> Option<(String, PathBuf)> {
+pub fn process_using(paths: &[PathBuf]) -> Option<(String, PathBuf)> {
     if paths.is_empty() {
         return None;
     }
-    for process in Table::read().all().filter(|process| process.id.pid != std::process::id()) {
+    for process in ProcessTable::read().all().filter(|process| process.id.pid != std::process::id()) {
         let mut files = mapped_files(process.id.pid);
         files.extend(process.open_files().into_iter().map(|(file, _)| file));
         if let Some(file) = files.into_iter().find(|file| paths.iter().any(|path| file.starts_with(path))) {
@@ -45,7 +45,7 @@ fn mapped_files(pid: u32) -> Vec<PathBuf> {
 }
 
 /// Describes the process that holds the lock on `path`.
-pub fn of_lock(path: &Path) -> String {
+pub fn lock_holder(path: &Path) -> String {
     match pid_holding_lock(path) {
         Some(pid) => describe(pid),
         None => "a process on another host or in another container".to_owned(),
@@ -60,14 +60,14 @@ fn pid_holding_lock(path: &Path) -> Option<u32> {
 }
 
 /// Describes the process that listens on a TCP port. Returns `None` if no process does.
-pub fn of_port(port: u16) -> Option<String> {
+pub fn port_listener(port: u16) -> Option<String> {
     let mut sockets = net::tcp().unwrap_or_default();
     sockets.extend(net::tcp6().unwrap_or_default());
     let listener =
         sockets.iter().find(|socket| socket.state == TcpState::Listen && socket.local_address.port() == port)?;
 
     let link_target = PathBuf::from(format!("socket:[{}]", listener.inode));
-    let table = Table::read();
+    let table = ProcessTable::read();
     match table.all().find(|process| process.open_files().iter().any(|(file, _)| *file == link_target)) {
         Some(holder) => Some(describe(holder.id.pid)),
         None => Some("another user's process".to_owned()),

@@ -19,7 +19,7 @@ const LEGACY_MODE: u32 = 0o666;
 const LEGACY_LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The locks that [`acquire_in_shared_folder`] was able to take. Dropping this releases them.
-pub struct Held {
+pub struct SharedFolderLock {
     _in_place: Option<File>,
     _on_this_host: Option<File>,
 }
@@ -48,7 +48,7 @@ fn lock_exclusively(file: File, timeout: Duration) -> io::Result<Option<File>> {
 ///
 /// The lock always excludes this user's other processes on this host. A caller that must also exclude other users or
 /// other hosts needs a further guard.
-pub fn acquire_in_shared_folder(path: &Path, timeout: Duration) -> io::Result<Option<Held>> {
+pub fn acquire_in_shared_folder(path: &Path, timeout: Duration) -> io::Result<Option<SharedFolderLock>> {
     let folder = path.parent().unwrap_or(path);
 
     // An error from the host lock means that the host folder cannot be written. Only `path` itself is locked then.
@@ -66,14 +66,14 @@ pub fn acquire_in_shared_folder(path: &Path, timeout: Duration) -> io::Result<Op
         give_to_folder_owner(&file, folder);
         lock_exclusively(file, timeout)
     });
-    let in_place = match locked {
+    let at_same_path = match locked {
         Ok(Some(file)) => Some(file),
         Ok(None) => return Ok(None),
         Err(error) if is_unsupported(&error) || is_another_users_lock(&error, path, folder) => None,
         Err(error) => return Err(error),
     };
 
-    if in_place.is_none() && host_lock.is_none() {
+    if at_same_path.is_none() && host_lock.is_none() {
         host_lock = Some(acquire_on_this_host(path, timeout));
     }
     let on_this_host = match host_lock {
@@ -81,7 +81,7 @@ pub fn acquire_in_shared_folder(path: &Path, timeout: Duration) -> io::Result<Op
         Some(Ok(None)) => return Ok(None),
         Some(Err(_)) | None => None,
     };
-    Ok(Some(Held { _in_place: in_place, _on_this_host: on_this_host }))
+    Ok(Some(SharedFolderLock { _in_place: at_same_path, _on_this_host: on_this_host }))
 }
 
 fn has_legacy_mode(path: &Path) -> bool {
@@ -135,7 +135,7 @@ pub fn is_unsupported(error: &io::Error) -> bool {
 ///
 /// On a network file system `false` proves little, because locks may apply to only one host or one mount.
 pub fn is_held(path: &Path) -> io::Result<bool> {
-    let Some(file) = reading::of(path, |path| File::open(path)).known()? else { return Ok(false) };
+    let Some(file) = reading::read_with(path, |path| File::open(path)).known()? else { return Ok(false) };
     match file.try_lock_shared() {
         // Unlock explicitly. A child that another thread has just forked would keep the lock after the file is closed.
         Ok(()) => file.unlock().map(|()| false),
@@ -156,7 +156,7 @@ pub fn wait_for(path: &Path, is_shared: bool, waiting: impl Fn(&str) -> bool) ->
         match locked {
             Ok(()) => return Ok(Some(file)),
             Err(TryLockError::Error(error)) if !is_unsupported(&error) => return Err(error),
-            Err(TryLockError::WouldBlock) if waiting(&holders::of_lock(path)) => {
+            Err(TryLockError::WouldBlock) if waiting(&holders::lock_holder(path)) => {
                 std::thread::sleep(Duration::from_millis(100))
             }
             Err(_) => return Ok(None),

@@ -87,7 +87,7 @@ pub fn is_local(path: &Path) -> bool {
 }
 
 /// Returns the mount point that `path` belongs below, whether or not the file system is mounted now.
-pub fn point_of(path: &Path) -> PathBuf {
+pub fn mount_point_of(path: &Path) -> PathBuf {
     let table = MountTable::recent();
     if let Some(missing) = table.missing(path) {
         return missing.point.clone();
@@ -96,14 +96,14 @@ pub fn point_of(path: &Path) -> PathBuf {
 }
 
 /// Fails if `path` belongs on a file system that is not mounted.
-pub fn require(path: &Path) -> Result<(), NotMounted> {
+pub fn require_mounted(path: &Path) -> Result<(), NotMounted> {
     match MountTable::read().missing(path) {
         Some(missing) => Err(missing.clone()),
         None => Ok(()),
     }
 }
 
-/// Records the mount that contains `path`, so that [`require`] expects it even if no system file lists it.
+/// Records the mount that contains `path`, so that [`require_mounted`] expects it even if no system file lists it.
 pub fn remember(path: &Path) -> io::Result<()> {
     let table = MountTable::read();
     let Some(mount) = table.containing(path) else { return Ok(()) };

@@ -15,7 +15,7 @@ use nix::fcntl::OFlag;
 use nix::libc;
 
 /// Returns the size of a page in bytes.
-pub fn size() -> u64 {
+pub fn page_size() -> u64 {
     procfs::page_size()
 }
 
@@ -52,11 +52,11 @@ impl Mapping {
 
     /// Returns how many of the mapped bytes are in the page cache.
     fn resident(&self) -> io::Result<u64> {
-        let mut pages = vec![0_u8; self.length.div_ceil(size().try_into().map_err(io::Error::other)?)];
+        let mut pages = vec![0_u8; self.length.div_ceil(page_size().try_into().map_err(io::Error::other)?)];
         // SAFETY: the range is this mapping's, and `pages` has a byte for each of its pages.
         Errno::result(unsafe { libc::mincore(self.address, self.length, pages.as_mut_ptr()) })?;
         let resident_pages = pages.iter().filter(|page| **page & 1 == 1).count() as u64;
-        Ok((resident_pages * size()).min(self.length as u64))
+        Ok((resident_pages * page_size()).min(self.length as u64))
     }
 
     /// Fills `into` with the bytes at `offset`. The kernel copies them through a pipe, so a failed page is an error.
@@ -94,7 +94,7 @@ pub fn can_map(file: &File) -> io::Result<bool> {
 pub fn resident(file: &File, start: u64, length: u64) -> io::Result<Option<u64>> {
     let measure = |start, length| Mapping::new(file, start, length)?.map_or(Ok(0), |mapping| mapping.resident());
     // For a file that this user may not write to, the kernel reports every page as cached, even far beyond the end.
-    let beyond_the_end = (file.metadata()?.len() + (1 << 30)).next_multiple_of(size());
+    let beyond_the_end = (file.metadata()?.len() + (1 << 30)).next_multiple_of(page_size());
     if measure(beyond_the_end, 1)? > 0 {
         return Ok(None);
     }
@@ -103,7 +103,7 @@ pub fn resident(file: &File, start: u64, length: u64) -> io::Result<Option<u64>>
 
 /// Loads a range of a file into the page cache. Returns the number of bytes loaded, which is zero if the file cannot be
 /// mapped.
-pub fn read_in(file: &File, start: u64, length: u64) -> io::Result<u64> {
+pub fn load_into_cache(file: &File, start: u64, length: u64) -> io::Result<u64> {
     let Some(mapping) = Mapping::new(file, start, length)? else { return Ok(0) };
     mapping.advise(libc::MADV_SEQUENTIAL);
     // Linux before 5.14 has no MADV_POPULATE_READ. If it failed for another reason, the copy will report the error.
@@ -117,8 +117,8 @@ pub fn read_in(file: &File, start: u64, length: u64) -> io::Result<u64> {
     Ok(length)
 }
 
-/// Like [`read_in`], but faster, for a file on a local disk. It sends the bytes to `/dev/null`, which copies nothing.
-pub fn read_in_from_a_disk(file: &File, start: u64, length: u64) -> io::Result<u64> {
+/// Like [`load_into_cache`], but faster, for a file on a local disk. It sends the bytes to `/dev/null`, which copies nothing.
+pub fn load_into_cache_from_local_disk(file: &File, start: u64, length: u64) -> io::Result<u64> {
     let null = File::options().write(true).open("/dev/null")?;
     let mut done = 0;
     while done < length {
@@ -127,7 +127,7 @@ pub fn read_in_from_a_disk(file: &File, start: u64, length: u64) -> io::Result<u
         match nix::sys::sendfile::sendfile(&null, file, Some(&mut position), count) {
             Ok(0) => break,
             Ok(sent) => done += sent as u64,
-            Err(_) => return read_in(file, start, length),
+            Err(_) => return load_into_cache(file, start, length),
         }
     }
     Ok(done)
@@ -135,11 +135,11 @@ pub fn read_in_from_a_disk(file: &File, start: u64, length: u64) -> io::Result<u
 
 /// Like `read_exact_at`, but does not drop cached pages that a running job may have mapped. The range must lie within
 /// the file.
-pub fn read_gently(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
+pub fn read_without_evicting(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
     if into.is_empty() {
         return Ok(());
     }
-    let skipped = offset % size();
+    let skipped = offset % page_size();
     match Mapping::new(file, offset - skipped, skipped + into.len() as u64)? {
         Some(mapping) => mapping.copy(skipped.try_into().map_err(io::Error::other)?, into),
         None => file.read_exact_at(into, offset),
@@ -194,10 +194,10 @@ mod tests {
         let bytes: Vec<u8> = (0..=250).cycle().take(300_000).collect();
         file.write_all_at(&bytes, 0).unwrap();
         let mut read = vec![0; 200_000];
-        read_gently(&file, &mut read, 5000).unwrap();
+        read_without_evicting(&file, &mut read, 5000).unwrap();
         assert!(read == bytes[5000..205_000]);
         file.set_len(10).unwrap();
-        assert_eq!(read_gently(&file, &mut read, 0).unwrap_err().raw_os_error(), Some(libc::EIO));
-        assert_eq!(read_in(&file, 0, 300_000).unwrap_err().raw_os_error(), Some(libc::EIO));
+        assert_eq!(read_without_evicting(&file, &mut read, 0).unwrap_err().raw_os_error(), Some(libc::EIO));
+        assert_eq!(load_into_cache(&file, 0, 300_000).unwrap_err().raw_os_error(), Some(libc::EIO));
     }
 }

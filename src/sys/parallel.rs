@@ -57,7 +57,7 @@ pub fn on_a_new_thread<R: Send>(work: impl Fn() -> R + Sync) -> R {
 /// Until that thread finishes, further calls from the same call site return `None` at once. So a hung mount ties up one
 /// thread for each call site, however often it is polled.
 #[track_caller]
-pub fn within<R: Send + 'static>(timeout: Duration, work: impl FnOnce() -> R + Send + 'static) -> Option<R> {
+pub fn with_timeout<R: Send + 'static>(timeout: Duration, work: impl FnOnce() -> R + Send + 'static) -> Option<R> {
     static OVERDUE: Mutex<Vec<(&Location<'_>, JoinHandle<()>)>> = Mutex::new(Vec::new());
     let overdue = || OVERDUE.lock().unwrap_or_else(PoisonError::into_inner);
     let caller = Location::caller();
@@ -103,7 +103,7 @@ mod tests {
             let (hold, held) = mpsc::channel::<()>();
             let started = started.clone();
             holds.push(hold);
-            assert!(within(Duration::from_millis(1), move || (started.send(()), held.recv())).is_none());
+            assert!(with_timeout(Duration::from_millis(1), move || (started.send(()), held.recv())).is_none());
         }
         drop((started, holds));
         assert_eq!(starts.iter().count(), 1);

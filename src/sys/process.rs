@@ -29,7 +29,7 @@ pub fn with_many_open_files<T>(work: impl FnOnce() -> T) -> T {
 
 /// Runs `work`, and returns `None` if it panics. The panic is not printed. Use this for a library that panics on
 /// damaged input.
-pub fn without_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     thread_local!(static IS_EXPECTED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
     static HOOK: std::sync::Once = std::sync::Once::new();
     HOOK.call_once(|| {

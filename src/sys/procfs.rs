@@ -109,7 +109,7 @@ impl Process {
     }
 
     /// Whether the process's executable has been deleted or replaced since it started, as by an upgrade.
-    pub fn runs_a_replaced_program(&self) -> bool {
+    pub fn has_replaced_executable(&self) -> bool {
         self.link("exe").is_some_and(|program| program.to_string_lossy().ends_with(" (deleted)"))
     }
 
@@ -149,7 +149,7 @@ impl Process {
     }
 
     /// Returns the name of the kernel function in which the process is sleeping.
-    pub fn waits_in(&self) -> String {
+    pub fn wait_channel(&self) -> String {
         fs::read_to_string(file(self.id.pid, "wchan")).unwrap_or_default()
     }
 
@@ -196,15 +196,15 @@ impl Process {
 }
 
 /// A snapshot of all running processes. Reading it takes time, so it may not be exactly consistent.
-pub struct Table {
+pub struct ProcessTable {
     processes: HashMap<u32, Process>,
     children: HashMap<u32, Vec<u32>>,
 }
 
-impl Table {
+impl ProcessTable {
     pub fn read() -> Self {
         let mut table = Self { processes: HashMap::new(), children: HashMap::new() };
-        for process in highest_first() {
+        for process in processes_by_descending_pid() {
             table.children.entry(process.parent).or_default().push(process.id.pid);
             table.processes.insert(process.id.pid, process);
         }
@@ -224,7 +224,7 @@ impl Table {
 
     /// Returns those of `roots` that are running, and all their descendants, in breadth-first order. Each process
     /// appears once.
-    pub fn family(&self, roots: &[ProcessId]) -> Vec<&Process> {
+    pub fn with_descendants(&self, roots: &[ProcessId]) -> Vec<&Process> {
         let running = roots.iter().filter(|root| self.get(root.pid).is_some_and(|process| process.id == **root));
         let mut queue: VecDeque<u32> = running.map(|root| root.pid).collect();
         let mut seen = HashSet::new();
@@ -260,7 +260,7 @@ impl Table {
 
 /// Iterates over the running processes from the highest pid down. Each process is read only when the iterator reaches
 /// it.
-pub fn highest_first() -> impl Iterator<Item = Process> {
+pub fn processes_by_descending_pid() -> impl Iterator<Item = Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids: Vec<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
     pids.into_iter().rev().filter_map(Process::read)

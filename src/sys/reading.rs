@@ -37,13 +37,13 @@ pub enum Reading<T> {
     Present(T),
     /// The file is known not to exist.
     Absent,
-    Unknown(Unknown),
+    Unknown(ReadError),
 }
 
 /// The error for a read that failed. It is no evidence about whether the file exists or what it holds.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("cannot read {}: {why}", path.display())]
-pub struct Unknown {
+pub struct ReadError {
     pub path: PathBuf,
     pub why: String,
     /// The file system may be at fault, so a later read may succeed. If this is false, somebody has to repair the file
@@ -53,7 +53,7 @@ pub struct Unknown {
 
 impl<T> Reading<T> {
     /// Converts to a `Result`, in which an absent file is `None` and any failed read is an error.
-    pub fn known(self) -> Result<Option<T>, Unknown> {
+    pub fn known(self) -> Result<Option<T>, ReadError> {
         match self {
             Self::Present(value) => Ok(Some(value)),
             Self::Absent => Ok(None),
@@ -62,21 +62,21 @@ impl<T> Reading<T> {
     }
 
     /// Like [`Self::known`], for an optional file: a permanent failure, such as another user's file, is `None` too.
-    pub fn unless_transient(self) -> Result<Option<T>, Unknown> {
+    pub fn unless_transient(self) -> Result<Option<T>, ReadError> {
         match self.known() {
             Err(unknown) if !unknown.is_transient => Ok(None),
             other => other,
         }
     }
 
-    pub fn exists(self) -> Result<bool, Unknown> {
+    pub fn exists(self) -> Result<bool, ReadError> {
         Ok(self.known()?.is_some())
     }
 }
 
 /// Applies `read` to `path`, and classifies the outcome. If `read` reports "no such file" although the folder lists the
 /// file, `read` is called a second time.
-pub fn of<T>(path: &Path, mut read: impl FnMut(&Path) -> io::Result<T>) -> Reading<T> {
+pub fn read_with<T>(path: &Path, mut read: impl FnMut(&Path) -> io::Result<T>) -> Reading<T> {
     let mut result = read(path);
     if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         match confirm_absent(path) {
@@ -90,43 +90,43 @@ pub fn of<T>(path: &Path, mut read: impl FnMut(&Path) -> io::Result<T>) -> Readi
         Ok(value) => Reading::Present(value),
         // The file may have been removed after it was listed.
         Err(error) if error.kind() == ErrorKind::NotFound && confirm_absent(path) == Ok(true) => Reading::Absent,
-        Err(error) => Reading::Unknown(Unknown::new(path, &error)),
+        Err(error) => Reading::Unknown(ReadError::new(path, &error)),
     }
 }
 
 /// Reads a whole file.
 pub fn bytes(path: &Path) -> Reading<Vec<u8>> {
-    of(path, |path| fs::read(path))
+    read_with(path, |path| fs::read(path))
 }
 
 /// Reads a whole file as text, replacing invalid UTF-8.
 pub fn text(path: &Path) -> Reading<String> {
-    of(path, |path| Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
+    read_with(path, |path| Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
 }
 
 /// Reads the metadata of `path`, without following a link.
-pub fn entry(path: &Path) -> Reading<Metadata> {
-    of(path, |path| fs::symlink_metadata(path))
+pub fn symlink_metadata(path: &Path) -> Reading<Metadata> {
+    read_with(path, |path| fs::symlink_metadata(path))
 }
 
 /// Lists a folder. The outcome is unknown if the listing breaks off, or if it is empty because a mount is missing.
 pub fn listing(path: &Path) -> Reading<Vec<fs::DirEntry>> {
-    match of(path, |path| fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()) {
-        Reading::Present(entries) if entries.is_empty() => match mounts::require(path) {
+    match read_with(path, |path| fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()) {
+        Reading::Present(entries) if entries.is_empty() => match mounts::require_mounted(path) {
             Ok(()) => Reading::Present(entries),
-            Err(missing) => Reading::Unknown(Unknown::new(path, &missing.into())),
+            Err(missing) => Reading::Unknown(ReadError::new(path, &missing.into())),
         },
         other => other,
     }
 }
 
 /// Checks a "no such file" answer for `path` against the listing of the nearest folder above it that exists.
-fn confirm_absent(path: &Path) -> Result<bool, Unknown> {
-    let path = &std::path::absolute(path).map_err(|error| Unknown::new(path, &error))?;
+fn confirm_absent(path: &Path) -> Result<bool, ReadError> {
+    let path = &std::path::absolute(path).map_err(|error| ReadError::new(path, &error))?;
     if mounts::is_local(path) {
         return Ok(true);
     }
-    mounts::require(path).map_err(|missing| Unknown::new(path, &missing.into()))?;
+    mounts::require_mounted(path).map_err(|missing| ReadError::new(path, &missing.into()))?;
     for (child, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
         let listed = fs::read_dir(folder).and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
         match listed {
@@ -138,7 +138,7 @@ fn confirm_absent(path: &Path) -> Result<bool, Unknown> {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             // This user may enter the folder but not list it, so the first answer has to be accepted.
             Err(error) if error.kind() == ErrorKind::PermissionDenied && mode_denies_reading(folder) => break,
-            Err(error) => return Err(Unknown::new(folder, &error)),
+            Err(error) => return Err(ReadError::new(folder, &error)),
         }
     }
     Ok(true)
@@ -154,7 +154,7 @@ fn mode_denies_reading(path: &Path) -> bool {
     user::permission_bits(&metadata) & needed != needed
 }
 
-impl Unknown {
+impl ReadError {
     /// Classifies the error from any call on `path`, including a call on a file that is already open.
     pub fn new(path: &Path, error: &io::Error) -> Self {
         if let Some(inner) = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()) {
@@ -176,8 +176,8 @@ impl Unknown {
     }
 }
 
-impl From<Unknown> for io::Error {
-    fn from(unknown: Unknown) -> Self {
+impl From<ReadError> for io::Error {
+    fn from(unknown: ReadError) -> Self {
         Self::other(unknown)
     }
 }
@@ -187,7 +187,7 @@ fn is_outage(error: &io::Error) -> bool {
         (Some(number), _) => OUTAGE_ERRNOS.contains(&Errno::from_raw(number)),
         (None, Some(inner)) => {
             inner.is::<mounts::NotMounted>()
-                || inner.downcast_ref::<Unknown>().is_some_and(|unknown| unknown.is_transient)
+                || inner.downcast_ref::<ReadError>().is_some_and(|unknown| unknown.is_transient)
         }
         (None, None) => false,
     }
@@ -197,7 +197,7 @@ fn is_outage(error: &io::Error) -> bool {
 pub fn is_transient(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| {
         cause.is::<mounts::NotMounted>()
-            || cause.downcast_ref::<Unknown>().is_some_and(|unknown| unknown.is_transient)
+            || cause.downcast_ref::<ReadError>().is_some_and(|unknown| unknown.is_transient)
             || cause.downcast_ref::<io::Error>().is_some_and(is_outage)
     })
 }
@@ -213,7 +213,7 @@ mod tests {
         assert_eq!(text(&folder.path().join("file")).known(), Ok(Some("text".to_owned())));
         assert_eq!(text(&folder.path().join("no/such/file")).known(), Ok(None));
         assert!(!text(folder.path()).known().unwrap_err().is_transient);
-        let stale = of(folder.path(), |_| Err::<(), _>(Errno::ESTALE.into())).known().unwrap_err();
+        let stale = read_with(folder.path(), |_| Err::<(), _>(Errno::ESTALE.into())).known().unwrap_err();
         assert!(is_transient(&anyhow::Error::from(io::Error::from(stale)).context("while launching")));
     }
 }

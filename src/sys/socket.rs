@@ -12,7 +12,7 @@ use super::files;
 
 /// Listens on the socket `name` in `folder`. It replaces a socket that an earlier listener has left behind.
 pub fn listen(folder: &Path, name: &str) -> io::Result<UnixListener> {
-    files::optional(fs::remove_file(folder.join(name)))?;
+    files::ignore_not_found(fs::remove_file(folder.join(name)))?;
     at_short_path(folder, name, UnixListener::bind)
 }
 

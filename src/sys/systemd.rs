@@ -39,7 +39,7 @@ static LAST_ITERATION: Mutex<Option<Instant>> = Mutex::new(None);
 
 /// Notifies systemd that the service is ready, and starts a thread that pings systemd's watchdog. The pings stop if the
 /// event loop stalls.
-pub fn say_ready() {
+pub fn notify_ready() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let _ = sd_notify::notify(&[NotifyState::Ready]);
@@ -57,7 +57,7 @@ pub fn say_ready() {
 
 /// Records that the event loop has completed an iteration. After the last one, systemd is notified that the service is
 /// stopping.
-pub fn note_a_turn(is_continuing: bool) {
+pub fn record_loop_iteration(is_continuing: bool) {
     *LAST_ITERATION.lock().unwrap_or_else(PoisonError::into_inner) = is_continuing.then(Instant::now);
     if !is_continuing {
         // The last checkpoint may still have to be hashed. A `systemctl start` during that time waits and then starts
@@ -67,7 +67,7 @@ pub fn note_a_turn(is_continuing: bool) {
 }
 
 /// Sets the line that `systemctl status` shows.
-pub fn say_status(line: &str) {
+pub fn notify_status(line: &str) {
     let _ = sd_notify::notify(&[NotifyState::Status(&line.replace(char::is_control, " "))]);
 }
 
@@ -95,7 +95,7 @@ fn trigger_file() -> Option<PathBuf> {
 /// Finds out why `unit` is starting or stopping, and stores the answer for the service to read.
 ///
 /// systemd runs this as root before each start and stop, because the service's own user could ask only through D-Bus.
-pub fn note_the_occasion(unit: &str) -> io::Result<()> {
+pub fn record_trigger(unit: &str) -> io::Result<()> {
     let trigger = detect_trigger(unit);
     let file = trigger_file().ok_or_else(|| io::Error::other("the systemd service sets no RUNTIME_DIRECTORY"))?;
     if let Some(folder) = file.parent() {
@@ -137,7 +137,7 @@ pub fn is_started_by_hand() -> bool {
 }
 
 /// Whether the host is shutting down or rebooting.
-pub fn host_is_going_down() -> bool {
+pub fn host_is_shutting_down() -> bool {
     if stored_trigger().is_some_and(|trigger| trigger == Trigger::Shutdown.as_str()) {
         return true;
     }

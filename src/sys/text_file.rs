@@ -8,7 +8,7 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8};
 
-use super::reading::Unknown;
+use super::reading::ReadError;
 
 const DEFAULT_LIMIT_MIB: u64 = 4;
 
@@ -28,7 +28,7 @@ pub fn read_up_to(path: &Path, limit_mib: u64) -> Result<String, String> {
 pub fn try_read(path: &Path) -> io::Result<Result<String, String>> {
     let bytes = read_bytes(path, DEFAULT_LIMIT_MIB)?;
     if bytes.as_ref().is_some_and(|bytes| bytes.starts_with(&[0; 4])) {
-        return Err(Unknown::implausible(path, "it reads as zeros").into());
+        return Err(ReadError::implausible(path, "it reads as zeros").into());
     }
     Ok(to_text(bytes, DEFAULT_LIMIT_MIB))
 }

@@ -239,17 +239,17 @@ impl Verifier<'_> {
         const END_SIGNATURE: &[u8] = b"PK\x05\x06";
         const END_RECORD_BYTES: usize = 22;
         let ArchiveSample { bytes, is_zip } =
-            match network_fs::of_listed(&file.path, |path| sample_archive(path, file.size)) {
+            match network_fs::read_listed(&file.path, |path| sample_archive(path, file.size)) {
                 Ok(sample) => sample,
                 Err(error) if error.is_transient => return Err(error.into()),
                 // A file that only the job's user may read is given the benefit of the doubt.
                 Err(_) => return Ok(false),
             };
         if bytes.is_empty() && file.size > 0 && !mounts::is_local(&file.path) {
-            return Err(network_fs::ends_early(&file.path).into());
+            return Err(network_fs::short_read_error(&file.path).into());
         }
         let is_megatron_state = matches!(self.layout.weights, WeightsFormat::Megatron) && file.name == TRAIN_STATE;
-        if (is_zip || is_megatron_state) && network_fs::are_doubtful_zeros(&file.path, &bytes) {
+        if (is_zip || is_megatron_state) && network_fs::are_suspect_zeros(&file.path, &bytes) {
             return Err(Flaw::Zeros(file.path.clone()));
         }
         Ok(is_zip
@@ -269,14 +269,14 @@ fn contents_of(shards: Shards) -> Contents {
 }
 
 fn read_settings(file: &CheckpointFile) -> Result<DeclaredSettings, Flaw> {
-    let bytes = network_fs::of_listed(&file.path, |path| network_fs::read_up_to(path, MAX_SETTINGS_BYTES))?;
-    if network_fs::are_doubtful_zeros(&file.path, &bytes) {
+    let bytes = network_fs::read_listed(&file.path, |path| network_fs::read_up_to(path, MAX_SETTINGS_BYTES))?;
+    if network_fs::are_suspect_zeros(&file.path, &bytes) {
         return Err(Flaw::Zeros(file.path.clone()));
     }
     if bytes.last().is_some_and(|last| *last != b'\n') && file.size < MAX_SETTINGS_BYTES {
         return Err(Flaw::Unfinished(format!("{MEGATRON_SETTINGS} is cut short")));
     }
-    Ok(framework::settings_in(&String::from_utf8_lossy(&bytes)))
+    Ok(framework::settings_in_yaml(&String::from_utf8_lossy(&bytes)))
 }
 
 /// The last KiB of a zip archive, or the first four bytes of any other file.
@@ -296,9 +296,9 @@ fn sample_archive(path: &Path, size: u64) -> io::Result<ArchiveSample> {
         filled = file.read_at(&mut bytes, size.saturating_sub(1024))?;
     }
     bytes.truncate(filled);
-    if network_fs::are_doubtful_zeros(path, &bytes) {
+    if network_fs::are_suspect_zeros(path, &bytes) {
         // Drop the zeros from the page cache, so that the next read asks the server.
-        network_fs::forget(&file);
+        network_fs::drop_cached_pages(&file);
     }
     Ok(ArchiveSample { bytes, is_zip })
 }

@@ -5,7 +5,7 @@ use super::inventory::Inventory;
 use crate::checkpoint::folder::CheckpointFolder;
 use crate::checkpoint::records::checksums::{self, ChecksumRecord, FileChecksum, unix_time};
 use crate::domain::health::{CheckpointDir, Flaw};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 
 /// How often a checkpoint that keeps growing is examined before the result is returned as it is.
 const MAX_TRIES: usize = 8;
@@ -43,7 +43,7 @@ fn examine_once(folder: &CheckpointFolder, checkpoint: &CheckpointDir, logged_fo
         Ok(inventory) => inventory,
         Err(flaw) => return failed(flaw),
     };
-    let record = match checksums::load(folder, checkpoint).map_err(anyhow::Error::downcast::<Unknown>) {
+    let record = match checksums::load(folder, checkpoint).map_err(anyhow::Error::downcast::<ReadError>) {
         Ok(record) => record,
         Err(Ok(read_error)) => return failed(read_error.into()),
         Err(Err(other)) => return failed(Flaw::Unreadable(format!("{other:#}"))),

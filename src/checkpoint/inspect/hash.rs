@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
 
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::{disk, mounts, network_fs, parallel};
 
 /// The size of a segment. It is a power of two, so that each segment is a whole subtree of its file's hash.
@@ -42,7 +42,7 @@ impl HashOptions<'_> {
     pub const BACKGROUND: HashOptions<'static> =
         HashOptions { in_background: true, progress: &|_, _, _| (), is_cancelled: &|| false };
     /// For hashing at full speed, when a launch or a user is waiting.
-    pub const FULL: HashOptions<'static> = HashOptions { in_background: false, ..Self::BACKGROUND };
+    pub const FULL_SPEED: HashOptions<'static> = HashOptions { in_background: false, ..Self::BACKGROUND };
 
     /// Fails if the work has been cancelled.
     pub(in crate::checkpoint) fn check_cancelled(&self) -> io::Result<()> {
@@ -125,12 +125,12 @@ fn reread_zeros(segments: &[Segment<'_>], hashes: &mut [io::Result<SegmentHash>]
     // If the work is cancelled during this sleep, the reads below report it.
     let _ = options.sleep(REREAD_DELAY);
     for of_one_file in doubtful.chunk_by(|a, b| a.path == b.path) {
-        network_fs::forget_path(of_one_file[0].path);
+        network_fs::drop_cached_pages_of(of_one_file[0].path);
     }
     for (index, second) in indices.into_iter().zip(hash_segments(&doubtful, options, &|_| ())) {
         match second {
             Ok(second) if hashes[index].as_ref().is_ok_and(|first| *first == second) => {}
-            Ok(_) => hashes[index] = Err(Unknown::implausible(segments[index].path, "two reads of it differ").into()),
+            Ok(_) => hashes[index] = Err(ReadError::implausible(segments[index].path, "two reads of it differ").into()),
             Err(error) => hashes[index] = Err(error),
         }
     }
@@ -144,7 +144,7 @@ fn hash_segments(
 ) -> Vec<io::Result<SegmentHash>> {
     let start_thread = || {
         if options.in_background {
-            disk::give_way();
+            disk::lower_thread_priority();
         }
         vec![0; BUFFER_BYTES]
     };
@@ -234,7 +234,7 @@ mod tests {
             3 * SEGMENT_BYTES,
             5 * SEGMENT_BYTES + 3,
         ];
-        let sums = hash_files(1, &lengths.map(|length| (path.clone(), length)), HashOptions::FULL);
+        let sums = hash_files(1, &lengths.map(|length| (path.clone(), length)), HashOptions::FULL_SPEED);
         assert!(sums[0].is_err());
         for (length, sum) in lengths.into_iter().zip(sums).skip(1) {
             assert_eq!(

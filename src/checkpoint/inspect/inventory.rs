@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use crate::domain::health::{CheckpointDir, Flaw};
 use crate::domain::space::Space;
 use crate::sys::network_fs;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// Disk usage is estimated by rounding each size up to a multiple of this.
 const BLOCK_BYTES: u64 = 4096;
@@ -44,10 +44,10 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn of(checkpoint: &CheckpointDir) -> Result<Self, Flaw> {
-        let root = match reading::of(&checkpoint.path, |path| fs::metadata(path)).known()? {
+        let root = match reading::read_with(&checkpoint.path, |path| fs::metadata(path)).known()? {
             Some(root) => root,
             None if checkpoint.is_link => return Err(Flaw::Unreadable("it is a broken symlink".to_owned())),
-            None => network_fs::of_listed(&checkpoint.path, |path| fs::metadata(path))?,
+            None => network_fs::read_listed(&checkpoint.path, |path| fs::metadata(path))?,
         };
         let mut inventory = Self { root: checkpoint.path.clone(), is_a_folder: root.is_dir(), ..Self::default() };
         let name = if root.is_dir() { String::new() } else { checkpoint.name() };
@@ -55,7 +55,7 @@ impl Inventory {
         for path in &checkpoint.loader_state {
             let parent = path.parent().and_then(Path::file_name).unwrap_or_default();
             let name = format!("../{}/{}", parent.display(), checkpoint.name());
-            inventory.add(path.clone(), name, &network_fs::of_listed(path, |path| fs::metadata(path))?, 0)?;
+            inventory.add(path.clone(), name, &network_fs::read_listed(path, |path| fs::metadata(path))?, 0)?;
         }
         inventory.files.sort_by(|a, b| a.name.cmp(&b.name));
         inventory.last_write = inventory.files.iter().map(|file| file.modified).max().or(root.modified().ok());
@@ -72,9 +72,11 @@ impl Inventory {
         if depth > MAX_DEPTH {
             return Err(Flaw::Unreadable("it cannot be read: its folders are nested too deeply".to_owned()));
         }
-        for child in network_fs::of_listed(&path, |path| fs::read_dir(path)?.collect::<Result<Vec<_>, _>>())? {
+        for child in network_fs::read_listed(&path, |path| fs::read_dir(path)?.collect::<Result<Vec<_>, _>>())? {
             // A save in progress may have renamed the entry since it was listed.
-            let Some(child_metadata) = reading::of(&child.path(), |_| child.metadata()).known()? else { continue };
+            let Some(child_metadata) = reading::read_with(&child.path(), |_| child.metadata()).known()? else {
+                continue;
+            };
             self.has_a_mount |= child_metadata.is_dir() && child_metadata.dev() != metadata.dev();
             let mut child_name = child.file_name().to_string_lossy().into_owned();
             if name.is_empty() {
@@ -90,12 +92,12 @@ impl Inventory {
     /// A symlink to a file is followed, as the trainer would follow it. A symlink to a folder is ignored.
     fn add_file(&mut self, path: PathBuf, name: String, metadata: &Metadata) -> Result<(), Flaw> {
         let target = if metadata.is_symlink() {
-            reading::of(&path, |path| fs::metadata(path)).unless_transient()?
+            reading::read_with(&path, |path| fs::metadata(path)).unless_transient()?
         } else {
             Some(metadata.clone())
         };
         if let Some(file) = target.filter(Metadata::is_file) {
-            let modified = file.modified().map_err(|error| Unknown::new(&path, &error))?;
+            let modified = file.modified().map_err(|error| ReadError::new(&path, &error))?;
             self.files.push(CheckpointFile { name, path, size: file.len(), modified });
         }
         Ok(())
@@ -107,7 +109,7 @@ impl Inventory {
 
     /// Fails if the walk missed this file although it exists, which can happen on a network file system. Call it before
     /// reporting a file as missing.
-    pub fn confirm_missing(&self, name: &str) -> Result<(), Unknown> {
+    pub fn confirm_missing(&self, name: &str) -> Result<(), ReadError> {
         let is_listed = self.get(name).is_some() || self.top_level_names.iter().any(|listed| listed == name);
         if is_listed || !self.is_a_folder { Ok(()) } else { network_fs::confirm_unlisted(&self.root.join(name)) }
     }

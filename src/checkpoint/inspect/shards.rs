@@ -68,8 +68,8 @@ fn read_metadata(inventory: &Inventory) -> Result<Vec<u8>, Flaw> {
     if file.size > MAX_METADATA_BYTES {
         return Err(Flaw::Unreadable(format!("its {METADATA} is over the limit of 1 GiB")));
     }
-    let bytes = network_fs::of_listed(&file.path, |path| network_fs::read_up_to(path, MAX_METADATA_BYTES))?;
-    if network_fs::are_doubtful_zeros(&file.path, &bytes) {
+    let bytes = network_fs::read_listed(&file.path, |path| network_fs::read_up_to(path, MAX_METADATA_BYTES))?;
+    if network_fs::are_suspect_zeros(&file.path, &bytes) {
         return Err(Flaw::Zeros(file.path.clone()));
     }
     Ok(bytes)

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::CheckpointManager;
 use crate::domain::space::Space;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 use crate::sys::{disk, mounts, network_fs};
 
 /// The space that a test write needs.
@@ -25,15 +25,15 @@ impl CheckpointManager {
     /// The free space as the file system reports it, or `None` if it does not report any.
     pub(super) fn reported_free_space(&self) -> Result<Option<Space>> {
         let exists = network_fs::exists(&self.folder.dir)?;
-        let dir = match self.config.checkpoint_home() {
+        let dir = match self.config.checkpoint_dir_to_create() {
             Some(home) if !exists => home,
             _ => &self.folder.dir,
         };
-        let free = disk::free(dir)
-            .map_err(|error| network_fs::of_a_write(dir, error))
+        let free = disk::free_space(dir)
+            .map_err(|error| network_fs::classify_write_error(dir, error))
             .with_context(|| format!("cannot read the free space of {}", dir.display()))?;
         // If the mount is missing, the figure is that of the disk underneath it.
-        mounts::require(dir)?;
+        mounts::require_mounted(dir)?;
         Ok(free.map(|(bytes, inodes)| Space { bytes, inodes: inodes.unwrap_or(u64::MAX) }))
     }
 
@@ -52,9 +52,9 @@ impl CheckpointManager {
 
     /// Writes a small file in the state folder, and returns the reason if that is refused. An `Err` means that the file
     /// system is unavailable, which says nothing about its free space.
-    pub(super) fn test_write_error(&self) -> Result<Option<io::Error>, Unknown> {
+    pub(super) fn test_write_error(&self) -> Result<Option<io::Error>, ReadError> {
         let dir = &self.folder.state_dir;
-        let Err(error) = disk::try_a_write(dir) else { return Ok(None) };
+        let Err(error) = disk::test_write(dir) else { return Ok(None) };
         if !self.folder.is_on_a_network() {
             return Ok(Some(error));
         }
@@ -63,9 +63,9 @@ impl CheckpointManager {
             error.kind(),
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::ReadOnlyFilesystem | ErrorKind::FileTooLarge
         );
-        if is_a_refusal || !reading::entry(dir).exists()? {
+        if is_a_refusal || !reading::symlink_metadata(dir).exists()? {
             return Ok(Some(error));
         }
-        Err(Unknown::implausible(dir, &error.to_string()))
+        Err(ReadError::implausible(dir, &error.to_string()))
     }
 }

@@ -8,12 +8,12 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::CheckpointManager;
-use crate::checkpoint::checksums::{self, Pass, Verdict};
-use crate::checkpoint::flaw::failed_read;
+use crate::checkpoint::checksums::{self, HashMode, HashOutcome};
+use crate::checkpoint::flaw::transient_read_error;
 use crate::checkpoint::{CatalogEntry, HashOptions};
 use crate::domain::retention;
 use crate::domain::run::{Attempt, MaintenanceReport, Record};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 
 /// How long to wait after each transient failure in a row. After the last wait, hashing is left until the next save.
 const RETRY_DELAY_SECONDS: [u64; 5] = [1, 2, 4, 8, 15];
@@ -24,18 +24,18 @@ const MAX_TRIES: usize = 3 * RETRY_DELAY_SECONDS.len();
 type SaveKey = (PathBuf, Option<Timestamp>);
 
 fn save_key(entry: &CatalogEntry) -> SaveKey {
-    (entry.found.path.clone(), entry.saved_at)
+    (entry.dir.path.clone(), entry.saved_at)
 }
 
 /// The state of one attempt's background hashing. Each save is tried once, unless it is on a network file system and
 /// the result may have been caused by an outage.
 #[derive(Default)]
-pub struct Hashing {
+pub struct BackgroundHasher {
     tries: HashMap<SaveKey, usize>,
     consecutive_failures: usize,
 }
 
-impl Hashing {
+impl BackgroundHasher {
     /// Hashes the next checkpoint that needs it, and adds the outcome to `report`. Returns whether to call again.
     pub fn hash_one(&mut self, manager: &CheckpointManager, attempt: &Attempt, report: &mut MaintenanceReport) -> bool {
         let earlier_failures = std::mem::take(&mut self.consecutive_failures);
@@ -63,23 +63,24 @@ impl Hashing {
         entry: &CatalogEntry,
         report: &mut MaintenanceReport,
     ) -> Result<()> {
-        let result = checksums::deep_pass(&manager.folder, &entry.found, Pass::Compare, HashOptions::BACKGROUND);
+        let result =
+            checksums::hash_checkpoint(&manager.folder, &entry.dir, HashMode::Compare, HashOptions::BACKGROUND);
         let may_be_an_outage = match &result {
-            Ok(Verdict::Recorded | Verdict::Intact) => false,
-            Ok(Verdict::Damaged(_) | Verdict::Changing) => manager.folder.is_on_a_network(),
+            Ok(HashOutcome::Recorded | HashOutcome::Intact) => false,
+            Ok(HashOutcome::Damaged(_) | HashOutcome::Changing) => manager.folder.is_on_a_network(),
             Err(error) => manager.should_retry(error),
         };
         let tries = self.tries.entry(save_key(entry)).or_default();
         *tries = if may_be_an_outage { *tries + 1 } else { MAX_TRIES };
-        let step = entry.found.step;
+        let step = entry.dir.step;
         match result? {
-            Verdict::Recorded => report.records.push(Record::ChecksumsRecorded { step }),
+            HashOutcome::Recorded => report.records.push(Record::ChecksumsRecorded { step }),
             // The catalog found the checkpoint good a moment ago, so one of the two reads was wrong.
-            Verdict::Damaged(why) if may_be_an_outage => bail!(Unknown::implausible(&entry.found.path, &why)),
-            Verdict::Damaged(why) => {
+            HashOutcome::Damaged(why) if may_be_an_outage => bail!(ReadError::implausible(&entry.dir.path, &why)),
+            HashOutcome::Damaged(why) => {
                 report.warnings.push(format!("the checkpoint of step {step} does not count as good: {why}"));
             }
-            Verdict::Intact | Verdict::Changing => {}
+            HashOutcome::Intact | HashOutcome::Changing => {}
         }
         Ok(())
     }
@@ -91,9 +92,9 @@ impl Hashing {
             return Ok(None);
         }
         let catalog = manager.catalog()?;
-        let newest_good = retention::anchor(&catalog.facts()).map(|index| catalog.entries[index].found.step);
+        let newest_good = retention::newest_good(&catalog.facts()).map(|index| catalog.entries[index].dir.step);
         let needs_checksums = |entry: &&CatalogEntry| {
-            let step = Some(entry.found.step);
+            let step = Some(entry.dir.step);
             let is_of_this_attempt = step >= attempt.resumes_from && !attempt.attached;
             let has_tries_left = self.tries.get(&save_key(entry)).is_none_or(|tries| *tries < MAX_TRIES);
             (step == newest_good || is_of_this_attempt) && !entry.has_checksums && has_tries_left
@@ -103,7 +104,7 @@ impl Hashing {
             return Ok(Some((*entry).clone()));
         }
         // A checkpoint that could not be read may turn out to be good, so the caller should try again.
-        match candidates.iter().find_map(|entry| failed_read(entry.flaw.as_ref()?)) {
+        match candidates.iter().find_map(|entry| transient_read_error(entry.flaw.as_ref()?)) {
             Some(error) => Err(error.into()),
             None => Ok(None),
         }

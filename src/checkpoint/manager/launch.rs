@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::{CheckpointManager, maintenance};
 use crate::checkpoint::operations::resume;
 use crate::checkpoint::{HashOptions, JobActivity};
-use crate::domain::retention::{DROP_IS_BELIEVED_AFTER, Forecast, Outlook, SaveRate};
+use crate::domain::retention::{CONFIRM_DROP_AFTER, Forecast, Outlook, SaveRate};
 use crate::domain::run::{Attempt, Record, ResumePoint};
 use crate::sys::network_fs;
 
@@ -34,7 +34,7 @@ impl CheckpointManager {
         if self.config.checkpoints.stop_when_full {
             self.require_space(hash_options, journal)?;
         }
-        self.folder.follow(&JobActivity { logs, ..self.activity.clone() })?;
+        self.folder.update_loss_history(&JobActivity { logs, ..self.activity.clone() })?;
         Ok(resume_point)
     }
 
@@ -45,7 +45,7 @@ impl CheckpointManager {
             return Ok(());
         }
         let pruned = self.prune(hash_options)?;
-        if let Some(record) = maintenance::record_of(&pruned) {
+        if let Some(record) = maintenance::prune_record(&pruned) {
             journal(record);
         }
         if let Some(error) = pruned.errors.into_iter().find(|error| self.should_retry(error)) {
@@ -54,11 +54,11 @@ impl CheckpointManager {
         // A network file system must report the shortage for a while before it is believed.
         let started = Instant::now();
         while let Some(shortage) = self.shortage()? {
-            if shortage.is_certain || started.elapsed() >= DROP_IS_BELIEVED_AFTER {
+            if shortage.is_certain || started.elapsed() >= CONFIRM_DROP_AFTER {
                 let warning = shortage.forecast.warning().unwrap_or_default();
                 bail!("{warning}. To launch anyway, set checkpoints.stop_when_full = false");
             }
-            hash_options.sleep(network_fs::PAUSE)?;
+            hash_options.sleep(network_fs::CACHE_EXPIRY)?;
         }
         Ok(())
     }
@@ -66,7 +66,7 @@ impl CheckpointManager {
     fn shortage(&self) -> Result<Option<Shortage>> {
         let catalog = self.catalog()?;
         let Some(free) = self.free_space()? else { return Ok(None) };
-        let newest_step = catalog.entries.last().map(|entry| entry.found.step);
+        let newest_step = catalog.entries.last().map(|entry| entry.dir.step);
         let target = catalog.target_step().filter(|target| Some(*target) > newest_step);
         let forecast =
             self.forecast_from(&catalog, &catalog.facts(), free.space, SaveRate { target, ..SaveRate::default() });
@@ -74,7 +74,7 @@ impl CheckpointManager {
             return Ok(None);
         }
         // A checkpoint that cannot be read now cannot be pruned, which makes the space look tighter than it is.
-        if let Some(error) = catalog.gap()
+        if let Some(error) = catalog.transient_error()
             && self.folder.is_on_a_network()
         {
             return Err(error.into());

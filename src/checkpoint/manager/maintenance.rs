@@ -45,15 +45,15 @@ struct ExpectedSpace {
 }
 
 /// The journal record for a prune, if it removed anything.
-pub fn record_of(pruned: &Pruned) -> Option<Record> {
-    let steps: Vec<u64> = pruned.removed().map(|entry| entry.found.step).collect();
+pub fn prune_record(pruned: &Pruned) -> Option<Record> {
+    let steps: Vec<u64> = pruned.removed().map(|entry| entry.dir.step).collect();
     let bytes = pruned.removed().map(|entry| entry.facts.bytes).sum();
     (!steps.is_empty()).then_some(Record::Pruned { steps, bytes })
 }
 
 impl Pruner {
     /// Carries out one request. It always forecasts the disk space, and prunes first unless nothing has changed.
-    pub fn make(&mut self, manager: &CheckpointManager, request: &MaintenanceRequest) -> MaintenanceReport {
+    pub fn handle(&mut self, manager: &CheckpointManager, request: &MaintenanceRequest) -> MaintenanceReport {
         let mut report = MaintenanceReport::default();
         match self.maintain(manager, request, &mut report) {
             Ok(forecast) => {
@@ -109,7 +109,7 @@ impl Pruner {
             // The disk needs a forecast all the more when nothing can be removed.
             Err(error) => prune::after_failure(&manager.folder, &manager.activity, error)?,
         };
-        if let Some(record) = record_of(&pruned) {
+        if let Some(record) = prune_record(&pruned) {
             report.records.push(record);
         }
         // A transient error hides what can be pruned, so at first no forecast is made. If the error lasts, the forecast
@@ -124,13 +124,13 @@ impl Pruner {
             report.warnings.push(format!("{error:#}"));
         }
 
-        let newest_step = pruned.kept().last().map(|entry| entry.found.step);
+        let newest_step = pruned.kept().last().map(|entry| entry.dir.step);
         self.expected_space.take_if(|expected| expected.newest_step != newest_step);
         if let Some(free_before) = free_before
             && pruned.removes_any()
             && pruned.errors.is_empty()
         {
-            let space = pruned.removed().fold(free_before, |free, entry| free.plus(entry.facts.room));
+            let space = pruned.removed().fold(free_before, |free, entry| free.plus(entry.facts.space));
             self.expected_space = Some(ExpectedSpace { space, newest_step, pruned_at: Instant::now() });
         }
         self.last_prune = Some(pruned);
@@ -150,7 +150,7 @@ impl Pruner {
         let space = self.expected_space.as_ref().map_or(free.space, |expected| expected.space);
 
         let kept: Vec<CheckpointFacts> = pruned.kept().map(|entry| entry.facts.clone()).collect();
-        let used = kept.iter().fold(Space::default(), |used, facts| used.plus(facts.room));
+        let used = kept.iter().fold(Space::default(), |used, facts| used.plus(facts.space));
         let rate = SaveRate {
             seconds_per_step,
             target: request.target,
@@ -162,7 +162,7 @@ impl Pruner {
         let trusted_space = if free.is_certain {
             Some(self.free_space_filter.accept(space, used))
         } else {
-            self.free_space_filter.believe(now, space, used, |space| forecast_with(space).outlook)
+            self.free_space_filter.filter(now, space, used, |space| forecast_with(space).outlook)
         };
         Ok(trusted_space.map(|space| Forecast { write_error, ..forecast_with(space) }))
     }
@@ -192,5 +192,5 @@ fn take_transient_error(manager: &CheckpointManager, pruned: &mut Pruned) -> Opt
     if let Some(error) = pruned.errors.extract_if(.., |error| manager.should_retry(error)).last() {
         return Some(error);
     }
-    pruned.catalog.gap().map(anyhow::Error::from).filter(|error| manager.should_retry(error))
+    pruned.catalog.transient_error().map(anyhow::Error::from).filter(|error| manager.should_retry(error))
 }

@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use hashing::Hashing;
-pub use maintenance::{Pruner, record_of};
+pub use hashing::BackgroundHasher;
+pub use maintenance::{Pruner, prune_record};
 
 use crate::checkpoint::prune::{self, Pruned};
 use crate::checkpoint::{Catalog, CheckpointFolder, HashOptions, JobActivity};
@@ -30,11 +30,11 @@ use crate::domain::health::{CheckpointFacts, Health};
 use crate::domain::retention::{self, Forecast, SaveRate};
 use crate::domain::run::{Run, StopOutcome};
 use crate::domain::space::Space;
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::runtime::{attached, docker};
 use crate::store::{Snapshot, Store, owner};
 use crate::sys::mounts;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// An unfinished checkpoint that has not been written to for this long is not a save in progress.
 const SAVE_IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -47,20 +47,20 @@ pub struct CheckpointManager {
 }
 
 impl CheckpointManager {
-    /// Creates a manager that assumes that no job is running. Use [`Self::knowing`] if one may be.
+    /// Creates a manager that assumes that no job is running. Use [`Self::with_job_activity`] if one may be.
     pub fn new(snapshot: &Snapshot) -> Result<Self> {
         let config = snapshot.config.clone();
         let (Some(dir), Some(state_dir)) = (config.checkpoints.dir.clone(), config.checkpoints.state_dir()) else {
-            return Err(Refusal::Usage(
+            return Err(ExitError::Usage(
                 "the config names no checkpoint folder; set `dir` under [checkpoints]".to_owned(),
             )
             .into());
         };
-        let activity = JobActivity { named: entries_named_by_job(&config, &dir), ..JobActivity::default() };
-        let mut folder = CheckpointFolder::new(framework::of(&config.job)?, dir, state_dir);
+        let activity = JobActivity { named_entries: entries_named_by_job(&config, &dir), ..JobActivity::default() };
+        let mut folder = CheckpointFolder::new(framework::for_job(&config.job)?, dir, state_dir);
         if config.docker.is_some() {
             let snapshot = snapshot.clone();
-            folder.chown = Some(Arc::new(move |path, scope| docker::take_over(&snapshot, path, scope)));
+            folder.chown = Some(Arc::new(move |path, scope| docker::take_ownership(&snapshot, path, scope)));
         }
         Ok(Self { folder, config, activity })
     }
@@ -68,22 +68,22 @@ impl CheckpointManager {
     /// Adds what is known about the jobs that use the checkpoint folder. The run's latest attempt counts if
     /// `launched_as`, the config that it was launched with, has the same folder. If that attempt is not running, this
     /// also searches for other jobs.
-    pub fn knowing(mut self, store: &Store, run: &Run, launched_as: Option<&Snapshot>) -> Self {
+    pub fn with_job_activity(mut self, store: &Store, run: &Run, launched_as: Option<&Snapshot>) -> Self {
         if let Some(attempt) = &run.attempt
             && let Some(snapshot) = launched_as
             && snapshot.config.checkpoints.dir == self.config.checkpoints.dir
         {
             let activity = &mut self.activity;
-            activity.live = attempt.is_live();
+            activity.is_running = attempt.is_live();
             activity.logs = if attempt.was_launched() { store.log_paths(snapshot, attempt) } else { Vec::new() };
-            activity.loading = if activity.live && !attempt.has_trained() { attempt.resumes_from } else { None };
+            activity.loading = if activity.is_running && !attempt.has_trained() { attempt.resumes_from } else { None };
             activity.stopped_at = match &run.last_stop {
                 Some((_, receipt)) if receipt.outcome == StopOutcome::Saved => receipt.step,
                 _ => None,
             };
             activity.finished = run.checkpoint.as_ref().map(|checkpoint| checkpoint.step);
         }
-        if !self.activity.live {
+        if !self.activity.is_running {
             self.detect_other_writers(store);
         }
         self
@@ -91,17 +91,17 @@ impl CheckpointManager {
 
     /// Checks for a job that trainctl did not launch, and for another run that holds the owner record.
     fn detect_other_writers(&mut self, store: &Store) {
-        let clues = attached::Clues::of_run(store, &self.config);
+        let clues = attached::RunMarkers::of_run(store, &self.config);
         let mut jobs = attached::candidates();
-        jobs.retain(|job| job.matches(&clues) || job.may_use(&clues));
+        jobs.retain(|job| job.matches(&clues) || job.may_use_folders_of(&clues));
         let may_be_owned_by_another_run = match owner::holder(&self.folder.state_dir) {
             Ok(Some(owner)) => owner.runtime_dir != store.runtime_dir(),
             Ok(None) => false,
             // An owner record that cannot be read may belong to a running job.
             Err(_) => true,
         };
-        self.activity.live = !jobs.is_empty() || may_be_owned_by_another_run;
-        if let Some(log) = jobs.iter().find_map(|job| attached::log_of_saves_to(job, &self.folder.dir)) {
+        self.activity.is_running = !jobs.is_empty() || may_be_owned_by_another_run;
+        if let Some(log) = jobs.iter().find_map(|job| attached::log_if_saving_to(job, &self.folder.dir)) {
             self.activity.logs = vec![log];
         }
     }
@@ -115,7 +115,7 @@ impl CheckpointManager {
     pub fn prune(&self, hash_options: HashOptions<'_>) -> Result<Pruned> {
         // Storing the loss history only saves reading the log again. It fails on a full disk, when pruning matters
         // most.
-        let _ = self.folder.follow(&self.activity);
+        let _ = self.folder.update_loss_history(&self.activity);
         prune::prune(&self.folder, &self.activity, &self.config.checkpoints, hash_options)
     }
 
@@ -123,7 +123,7 @@ impl CheckpointManager {
     /// are.
     fn should_retry(&self, error: &anyhow::Error) -> bool {
         let is_from_a_network = |cause: &(dyn std::error::Error + 'static)| {
-            cause.downcast_ref::<Unknown>().is_some_and(|unknown| !mounts::is_local(&unknown.path))
+            cause.downcast_ref::<ReadError>().is_some_and(|unknown| !mounts::is_local(&unknown.path))
         };
         reading::is_transient(error) && (self.folder.is_on_a_network() || error.chain().any(is_from_a_network))
     }
@@ -146,9 +146,9 @@ impl CheckpointManager {
     ) -> Forecast {
         let (in_progress, finished): (Vec<CheckpointFacts>, Vec<CheckpointFacts>) =
             checkpoints.iter().cloned().partition(is_being_saved);
-        let free = in_progress.iter().fold(free, |free, facts| free.plus(facts.room));
+        let free = in_progress.iter().fold(free, |free, facts| free.plus(facts.space));
         let steps_per_save = catalog.settings().find_map(|settings| settings.save_interval);
-        let rate = SaveRate { steps_per_save, job_prunes: self.upstream_retention(catalog).is_some(), ..rate };
+        let rate = SaveRate { steps_per_save, job_prunes: self.job_retention_warning(catalog).is_some(), ..rate };
         retention::forecast(&finished, &self.config.checkpoints, catalog.bad_loss(), free, rate)
     }
 }

@@ -15,7 +15,7 @@ impl CheckpointManager {
         let catalog = &pruned.catalog;
         let relies_on_trainctl = self.config.checkpoints.prunes() || pruned.kept().any(|entry| entry.facts.pinned);
         let mut warnings = Vec::new();
-        if relies_on_trainctl && let Some(warning) = self.upstream_retention(catalog) {
+        if relies_on_trainctl && let Some(warning) = self.job_retention_warning(catalog) {
             warnings.push(warning);
         }
         if let Some(warning) = self.tracker_warning(catalog) {
@@ -31,7 +31,7 @@ impl CheckpointManager {
     /// Warns if the tracker files are wrong. It does not while a job is running, because they disagree with each other
     /// for an instant during every save.
     pub fn tracker_warning(&self, catalog: &Catalog) -> Option<String> {
-        if self.activity.live {
+        if self.activity.is_running {
             return None;
         }
         let problem = catalog.tracker_problem.as_ref()?;
@@ -39,8 +39,8 @@ impl CheckpointManager {
     }
 
     /// Warns if the job deletes old checkpoints itself, according to its arguments or its printed or saved settings.
-    pub fn upstream_retention(&self, catalog: &Catalog) -> Option<String> {
-        let in_arguments = framework::settings_among(self.config.job.args.iter().map(|word| word.0.as_str()));
+    pub fn job_retention_warning(&self, catalog: &Catalog) -> Option<String> {
+        let in_arguments = framework::settings_in_arguments(self.config.job.args.iter().map(|word| word.0.as_str()));
         let setting = in_arguments.own_retention.or_else(|| catalog.settings().next()?.own_retention.clone())?;
         Some(format!(
             "the job prunes too ({setting}), and ignores pins, the keep_* keys and damage; turn that setting off"
@@ -56,7 +56,7 @@ impl CheckpointManager {
             return None;
         }
         let problem = entry.problem().unwrap_or_default();
-        Some(format!("the checkpoint of step {} does not count as good: {problem}", entry.found.step))
+        Some(format!("the checkpoint of step {} does not count as good: {problem}", entry.dir.step))
     }
 
     /// Several damaged checkpoints and no good one suggest that they are being checked against the wrong layout.

@@ -11,8 +11,8 @@ use super::moves;
 use crate::checkpoint::catalog::Catalog;
 use crate::checkpoint::folder::{CheckpointFolder, Lock};
 use crate::checkpoint::records;
-use crate::checkpoint::records::groups::{self, Item, MANIFEST, PUTTING_BACK, exists};
-pub use crate::checkpoint::records::groups::{Batch, Cause, batches, home};
+use crate::checkpoint::records::groups::{self, GroupItem, MANIFEST, PUTTING_BACK, exists};
+pub use crate::checkpoint::records::groups::{Group, SetAsideCause, groups_dir, list_groups};
 use crate::checkpoint::records::loss_history::{LossHistory, StepHistory};
 use crate::domain::health::CatalogEntry;
 use crate::store::state_dir;
@@ -25,21 +25,21 @@ pub(super) fn set_aside(
     lock: &Lock,
     catalog: &Catalog,
     entries: &[&CatalogEntry],
-    cause: Cause,
+    cause: SetAsideCause,
     base: Option<u64>,
-) -> Result<(Option<Batch>, LossHistory)> {
-    if let Some(previous) = batches(folder)?.last() {
+) -> Result<(Option<Group>, LossHistory)> {
+    if let Some(previous) = list_groups(folder)?.last() {
         finish_moves(folder, lock, previous)?;
     }
     let mut loss_history = catalog.loss_history.clone();
     if entries.is_empty() {
-        if cause == Cause::Fresh {
+        if cause == SetAsideCause::Fresh {
             loss_history.steps = StepHistory::default();
             loss_history.save(folder, lock)?;
         }
         return Ok((None, loss_history));
     }
-    let root = home(&folder.state_dir);
+    let root = groups_dir(&folder.state_dir);
     records::create_subfolder(folder, &root)?;
     let number = groups::numbered_folders(folder)?.last().map_or(1, |(last, _)| last.saturating_add(1));
     let path = root.join(number.to_string());
@@ -47,7 +47,7 @@ pub(super) fn set_aside(
     network_fs::confirm_unlisted(&path)?;
     let items = entries.iter().map(|entry| item_for(folder, entry)).collect();
     let history = loss_history.steps.split_off(base);
-    let group = Batch { number, path, at: Timestamp::now(), cause, base, items, history };
+    let group = Group { number, path, at: Timestamp::now(), cause, base, items, history };
     records::store(folder, lock, &group.path.join(MANIFEST), &group)?;
     // The newest goes first, so that a trainer without tracker files never sees a checkpoint whose predecessors are
     // gone.
@@ -62,10 +62,10 @@ pub(super) fn set_aside(
     Ok((Some(group), loss_history))
 }
 
-fn item_for(folder: &CheckpointFolder, entry: &CatalogEntry) -> Item {
-    let checkpoint = &entry.found;
+fn item_for(folder: &CheckpointFolder, entry: &CatalogEntry) -> GroupItem {
+    let checkpoint = &entry.dir;
     let paths = std::iter::once(&checkpoint.path).chain(&checkpoint.loader_state);
-    Item {
+    GroupItem {
         step: checkpoint.step,
         kind: checkpoint.kind,
         bytes: entry.facts.bytes,
@@ -77,7 +77,7 @@ fn item_for(folder: &CheckpointFolder, entry: &CatalogEntry) -> Item {
 
 /// Finishes a [`set_aside`] that was interrupted after it had moved a checkpoint, by moving that checkpoint's other
 /// parts. If the job has saved the same step again since, those parts belong to the new save and are left alone.
-pub(super) fn finish_moves(folder: &CheckpointFolder, _: &Lock, group: &Batch) -> Result<()> {
+pub(super) fn finish_moves(folder: &CheckpointFolder, _: &Lock, group: &Group) -> Result<()> {
     for item in &group.items {
         let parts = group.parts(folder, item);
         let Some(checkpoint) = parts.first() else { continue };
@@ -102,12 +102,12 @@ pub(super) fn finish_moves(folder: &CheckpointFolder, _: &Lock, group: &Batch) -
 pub(super) fn put_back(
     folder: &CheckpointFolder,
     lock: &Lock,
-    group: &Batch,
+    group: &Group,
     mut loss_history: LossHistory,
 ) -> Result<()> {
     // The marker is empty, so that it fits on a full disk.
     fs::File::create(group.path.join(PUTTING_BACK))
-        .map_err(|error| network_fs::of_a_write(&group.path, error))
+        .map_err(|error| network_fs::classify_write_error(&group.path, error))
         .with_context(|| folder.unwritable_message())?;
     for item in &group.items {
         for part in group.parts(folder, item).iter().rev() {
@@ -126,14 +126,14 @@ pub(super) fn put_back(
     }
     files::sync_folder(&folder.dir);
     // Damaged checkpoints return into the current line of training, whose history stays as it is.
-    if group.cause != Cause::Damaged {
+    if group.cause != SetAsideCause::Damaged {
         loss_history.steps.put_back(group.history.clone());
     }
     loss_history.save(folder, lock)
 }
 
 /// Removes the marker that [`put_back`] left, and removes the group's folder if only the manifest is left in it.
-pub(super) fn close(group: &Batch) -> Result<()> {
+pub(super) fn close(group: &Group) -> Result<()> {
     let marker = group.path.join(PUTTING_BACK);
     // This must succeed. If the marker stayed, every later launch would rewrite the tracker files.
     if exists(&marker)? {

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Result, bail};
 
-use crate::checkpoint::flaw::failed_read;
+use crate::checkpoint::flaw::transient_read_error;
 use crate::checkpoint::folder::CheckpointFolder;
 use crate::checkpoint::inspect::contents::{self, Contents};
 use crate::checkpoint::inspect::examination::{self, Examination};
@@ -14,11 +14,11 @@ use crate::checkpoint::records;
 use crate::checkpoint::records::checksums::{self, ChecksumRecord, FileChecksum, unix_time};
 use crate::domain::health::{CheckpointDir, Flaw};
 use crate::sys::network_fs;
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 
 /// The result of hashing a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum HashOutcome {
     /// Every file matches its checksum.
     Intact,
     /// The checkpoint's checksums have been recorded.
@@ -31,31 +31,31 @@ pub enum Verdict {
 
 /// What to do with a checkpoint that already has checksums. One that has none always gets them recorded.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Pass {
+pub enum HashMode {
     /// Compare the files with the checksums.
     Compare,
     /// Replace the checksums, because the user vouches for the files as they are.
-    RecordAnew,
+    Replace,
 }
 
 /// Reads every byte of a checkpoint, and records or compares its checksums. Call it only for a save that has finished.
-pub fn deep_pass(
+pub fn hash_checkpoint(
     folder: &CheckpointFolder,
     checkpoint: &CheckpointDir,
-    mode: Pass,
+    mode: HashMode,
     options: HashOptions<'_>,
-) -> Result<Verdict> {
+) -> Result<HashOutcome> {
     let Examination { inventory, contents, checksums } = examination::examine(folder, checkpoint, None);
     let contents = match contents {
         Ok(contents) => contents,
-        Err(_) if !network_fs::exists(&checkpoint.path)? => return Ok(Verdict::Changing),
-        Err(Flaw::Unknown { path, why }) => bail!(Unknown { path, why, is_transient: true }),
+        Err(_) if !network_fs::exists(&checkpoint.path)? => return Ok(HashOutcome::Changing),
+        Err(Flaw::Unknown { path, why }) => bail!(ReadError { path, why, is_transient: true }),
         Err(Flaw::Unreadable(why)) => bail!("{}: {why}", checkpoint.path.display()),
-        Err(flaw) => return Ok(Verdict::Damaged(flaw.to_string())),
+        Err(flaw) => return Ok(HashOutcome::Damaged(flaw.to_string())),
     };
     let hasher = CheckpointHasher { folder, checkpoint, inventory, contents, options };
     match checksums {
-        Some(record) if mode == Pass::Compare => hasher.compare(record),
+        Some(record) if mode == HashMode::Compare => hasher.compare(record),
         _ => hasher.record(mode),
     }
 }
@@ -78,7 +78,7 @@ struct Mismatch<'a> {
 }
 
 impl CheckpointHasher<'_> {
-    fn record(&self, mode: Pass) -> Result<Verdict> {
+    fn record(&self, mode: HashMode) -> Result<HashOutcome> {
         let files = self.covered_files(&self.inventory);
         let hashes = self.hash(&files);
         // A network file system can wrongly give a size of 0, which would be recorded forever. Let it correct itself.
@@ -87,12 +87,12 @@ impl CheckpointHasher<'_> {
         }
         // A change to the checkpoint would explain a failed read, so it is checked for first.
         if !self.is_unchanged()? {
-            return Ok(Verdict::Changing);
+            return Ok(HashOutcome::Changing);
         }
         let mut checksums = Vec::new();
         for (file, hash) in files.iter().zip(hashes?) {
-            if hash.is_all_zeros && mode == Pass::Compare && contents::is_never_zeros(&file.name) {
-                return Err(Unknown::implausible(&file.path, "it reads as zeros").into());
+            if hash.is_all_zeros && mode == HashMode::Compare && contents::is_never_zeros(&file.name) {
+                return Err(ReadError::implausible(&file.path, "it reads as zeros").into());
             }
             checksums.push(FileChecksum {
                 name: file.name.clone(),
@@ -102,19 +102,19 @@ impl CheckpointHasher<'_> {
             });
         }
         let record = ChecksumRecord { save_id: self.contents.save_id.clone(), files: checksums, damage: None };
-        Ok(if self.store_if_unchanged(&record)? { Verdict::Recorded } else { Verdict::Changing })
+        Ok(if self.store_if_unchanged(&record)? { HashOutcome::Recorded } else { HashOutcome::Changing })
     }
 
-    fn compare(&self, record: ChecksumRecord) -> Result<Verdict> {
+    fn compare(&self, record: ChecksumRecord) -> Result<HashOutcome> {
         if let Some(why) = examination::missing_or_resized_file(&record, &self.inventory) {
-            return Ok(Verdict::Damaged(why));
+            return Ok(HashOutcome::Damaged(why));
         }
         let files: Vec<&CheckpointFile> =
             record.files.iter().filter_map(|recorded| self.inventory.get(&recorded.name)).collect();
         let hashes = self.hash(&files);
         // A change to the checkpoint would explain a failed read, so it is checked for first.
         if !self.is_unchanged()? {
-            return Ok(Verdict::Changing);
+            return Ok(HashOutcome::Changing);
         }
         let mut mismatches = Vec::new();
         for ((file, recorded), actual) in files.iter().zip(&record.files).zip(hashes?) {
@@ -138,22 +138,22 @@ impl CheckpointHasher<'_> {
             // A failure to store this is harmless, because every decision that depends on it hashes the files again.
             let _ = self.store_if_unchanged(&ChecksumRecord { damage: damage.clone(), ..record });
         }
-        Ok(damage.map_or(Verdict::Intact, Verdict::Damaged))
+        Ok(damage.map_or(HashOutcome::Intact, HashOutcome::Damaged))
     }
 
     /// Reads the mismatched files again from the server, and keeps those that give the same wrong hash.
     fn confirm<'m>(&self, mismatches: Vec<Mismatch<'m>>) -> Result<Vec<Mismatch<'m>>> {
-        self.options.sleep(network_fs::PAUSE)?;
+        self.options.sleep(network_fs::CACHE_EXPIRY)?;
         let files: Vec<&CheckpointFile> = mismatches.iter().map(|mismatch| mismatch.file).collect();
         for file in &files {
-            network_fs::forget_path(&file.path);
+            network_fs::drop_cached_pages_of(&file.path);
         }
         let mut confirmed = Vec::new();
         for (mismatch, second) in mismatches.into_iter().zip(self.hash(&files)?) {
             if second.blake3 == mismatch.actual.blake3 {
                 confirmed.push(mismatch);
             } else if second.blake3 != mismatch.recorded {
-                return Err(Unknown::implausible(&mismatch.file.path, "two reads of it differ").into());
+                return Err(ReadError::implausible(&mismatch.file.path, "two reads of it differ").into());
             }
         }
         Ok(confirmed)
@@ -173,11 +173,11 @@ impl CheckpointHasher<'_> {
     }
 
     /// Whether the covered files still have the names, sizes and times that they had before hashing began.
-    fn is_unchanged(&self) -> Result<bool, Unknown> {
+    fn is_unchanged(&self) -> Result<bool, ReadError> {
         match Inventory::of(self.checkpoint) {
             Ok(now) => Ok(self.covered_files(&now) == self.covered_files(&self.inventory)),
             Err(_) if !network_fs::exists(&self.checkpoint.path)? => Ok(false),
-            Err(flaw) => failed_read(&flaw).map_or(Ok(false), Err),
+            Err(flaw) => transient_read_error(&flaw).map_or(Ok(false), Err),
         }
     }
 
@@ -193,10 +193,10 @@ impl CheckpointHasher<'_> {
     }
 }
 
-fn read_error(file: &CheckpointFile, error: io::Error) -> Unknown {
-    match error.downcast::<Unknown>() {
+fn read_error(file: &CheckpointFile, error: io::Error) -> ReadError {
+    match error.downcast::<ReadError>() {
         Ok(unknown) => unknown,
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => network_fs::ends_early(&file.path),
-        Err(error) => Unknown::new(&file.path, &error),
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => network_fs::short_read_error(&file.path),
+        Err(error) => ReadError::new(&file.path, &error),
     }
 }

@@ -23,7 +23,7 @@ pub fn with_access(
     let denied = match change() {
         Ok(()) => return Ok(()),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => error,
-        Err(error) => return Err(network_fs::of_a_write(parent, error).into()),
+        Err(error) => return Err(network_fs::classify_write_error(parent, error).into()),
     };
     // A network file system may deny access during an outage. This must be judged before the owners change.
     let is_transient = denial_is_transient(parent)
@@ -51,12 +51,12 @@ fn take_ownership(chown: &Chown, parent: &Path, item: Option<&Path>) -> Result<(
     // The parent is taken only from root. A job that runs as root can still write there, but any other job could not.
     let is_read_only = nix::unistd::access(parent, nix::unistd::AccessFlags::W_OK).is_err();
     if is_read_only && owner_of_folder(parent) == Some(0) {
-        chown(parent, ChownScope::Itself)?;
+        chown(parent, ChownScope::FolderOnly)?;
     }
     if let Some(item) = item
         && owner_of_folder(item).is_some()
     {
-        chown(item, ChownScope::AllBelow)?;
+        chown(item, ChownScope::Recursive)?;
     }
     Ok(())
 }
@@ -68,7 +68,7 @@ fn owner_of_folder(path: &Path) -> Option<u32> {
 
 /// A "permission denied" for a write to `dir`, marked as transient if the folder's permissions do not explain it.
 fn denial(dir: &Path) -> io::Error {
-    network_fs::of_a_write(dir, nix::errno::Errno::EACCES.into())
+    network_fs::classify_write_error(dir, nix::errno::Errno::EACCES.into())
 }
 
 fn denial_is_transient(dir: &Path) -> bool {
@@ -77,11 +77,11 @@ fn denial_is_transient(dir: &Path) -> bool {
 
 /// Renames `from` to `to`, and never replaces anything at `to`. Returns false if `from` does not exist.
 pub fn rename(folder: &CheckpointFolder, from: &Path, to: &Path) -> Result<bool> {
-    if !reading::entry(from).exists()? {
+    if !reading::symlink_metadata(from).exists()? {
         return Ok(false);
     }
     let context = format!("cannot move {} into {}", from.display(), to.parent().unwrap_or(to).display());
-    if reading::entry(to).unless_transient()?.is_some() {
+    if reading::symlink_metadata(to).unless_transient()?.is_some() {
         return Err(anyhow!("{} already exists; move it out of the way", to.display()).context(context));
     }
     // Only the end of the move that is in the checkpoint folder can belong to the job.
@@ -91,9 +91,11 @@ pub fn rename(folder: &CheckpointFolder, from: &Path, to: &Path) -> Result<bool>
         return Ok(true);
     };
     match error.downcast_ref::<io::Error>().map(io::Error::kind) {
-        Some(ErrorKind::NotFound) if !reading::entry(from).exists()? => Ok(false),
+        Some(ErrorKind::NotFound) if !reading::symlink_metadata(from).exists()? => Ok(false),
         // A network file system may carry out a rename and then lose its reply.
-        Some(_) if folder.is_on_a_network() && !reading::entry(from).exists()? => Ok(reading::entry(to).exists()?),
+        Some(_) if folder.is_on_a_network() && !reading::symlink_metadata(from).exists()? => {
+            Ok(reading::symlink_metadata(to).exists()?)
+        }
         Some(ErrorKind::CrossesDevices) => Err(error.context(format!(
             "{context}; set checkpoints.state_dir to a folder on the checkpoints' file system, such as {}",
             folder.dir.join(".trainctl").display()
@@ -104,11 +106,11 @@ pub fn rename(folder: &CheckpointFolder, from: &Path, to: &Path) -> Result<bool>
 
 /// Deletes a file or folder that is in the trash, without following symlinks. Another process may be deleting it too.
 pub fn delete(folder: &CheckpointFolder, path: &Path) -> Result<()> {
-    let Some(metadata) = reading::entry(path).known()? else { return Ok(()) };
+    let Some(metadata) = reading::symlink_metadata(path).known()? else { return Ok(()) };
     let remove = || {
         let result = if metadata.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
         match result {
-            Err(error) if error.kind() == ErrorKind::NotFound && !reading::entry(path).exists()? => Ok(()),
+            Err(error) if error.kind() == ErrorKind::NotFound && !reading::symlink_metadata(path).exists()? => Ok(()),
             result => result,
         }
     };

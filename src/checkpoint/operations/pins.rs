@@ -46,7 +46,7 @@ pub fn unpin(folder: &CheckpointFolder, step: u64) -> Result<bool> {
     let mut pin_files: Vec<PathBuf> =
         keys.iter().filter(|key| folder.step_of_key(key) == Some(step)).map(|key| pins::path(folder, key)).collect();
     if pin_files.is_empty() {
-        for group in groups::batches(folder)? {
+        for group in groups::list_groups(folder)? {
             for item in &group.items {
                 if item.step == step && group.is_pinned(item)? {
                     pin_files.push(group.pin_path(item));

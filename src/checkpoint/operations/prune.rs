@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::checksums::{self, Pass, Verdict};
+use super::checksums::{self, HashMode, HashOutcome};
 use super::trash;
 use crate::checkpoint::activity::JobActivity;
 use crate::checkpoint::catalog::Catalog;
@@ -22,7 +22,7 @@ use crate::config::CheckpointsConfig;
 use crate::domain::health::{CatalogEntry, CheckpointDir, Flaw, Health};
 use crate::domain::retention::{self, Decision};
 use crate::sys::network_fs;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 /// What a prune did, or what a dry run would do.
 pub struct Pruned {
@@ -72,7 +72,7 @@ pub(in crate::checkpoint) fn after_failure(
 }
 
 fn decide(folder: &CheckpointFolder, catalog: Catalog, policy: &CheckpointsConfig) -> Pruned {
-    let plan = if folder.is_on_a_network() { retention::plan_in_doubt } else { retention::plan };
+    let plan = if folder.is_on_a_network() { retention::plan_if_reads_may_be_wrong } else { retention::plan };
     let decisions = plan(&catalog.facts(), policy, catalog.bad_loss());
     Pruned { catalog, decisions, errors: Vec::new() }
 }
@@ -99,19 +99,19 @@ pub fn prune(
 
     if folder.is_on_a_network() {
         // Let the client's cache expire, so that the second plan does not rest on the same answers.
-        hash_options.sleep(network_fs::PAUSE)?;
+        hash_options.sleep(network_fs::CACHE_EXPIRY)?;
     }
     let lock = folder.lock()?;
     hash_options.check_cancelled()?;
     let mut pruned = dry_run(folder, activity, policy)?;
     // The time tells a checkpoint from a new save of the same step.
-    let in_first_plan: HashSet<_> = first_plan.removed().map(|entry| (&entry.found.path, entry.saved_at)).collect();
+    let in_first_plan: HashSet<_> = first_plan.removed().map(|entry| (&entry.dir.path, entry.saved_at)).collect();
     for (entry, decision) in pruned.catalog.entries.iter().zip(&mut pruned.decisions) {
         if decision.keep {
             continue;
         }
-        let was_removed = if in_first_plan.contains(&(&entry.found.path, entry.saved_at)) {
-            remove_if_still_safe(folder, &lock, &entry.found, anchor.as_deref(), &pruned.catalog.trackers)
+        let was_removed = if in_first_plan.contains(&(&entry.dir.path, entry.saved_at)) {
+            remove_if_still_safe(folder, &lock, &entry.dir, anchor.as_deref(), &pruned.catalog.trackers)
         } else {
             Ok(false)
         };
@@ -142,7 +142,7 @@ fn remove_if_still_safe(
 ) -> Result<bool> {
     let Some(anchor) = anchor else { return Ok(false) };
     let is_safe = network_fs::exists(anchor)?
-        && !reading::entry(&records::pins::path(folder, &checkpoint.key())).exists()?
+        && !reading::symlink_metadata(&records::pins::path(folder, &checkpoint.key())).exists()?
         && trackers_are_same_or_newer(folder, trackers)?;
     if !is_safe {
         return Ok(false);
@@ -150,7 +150,7 @@ fn remove_if_still_safe(
     trash::put_checkpoint(folder, lock, checkpoint)
 }
 
-fn trackers_are_same_or_newer(folder: &CheckpointFolder, before: &Trackers) -> Result<bool, Unknown> {
+fn trackers_are_same_or_newer(folder: &CheckpointFolder, before: &Trackers) -> Result<bool, ReadError> {
     let now = if folder.layout.has_trackers() { Trackers::read(&folder.dir)? } else { Trackers::default() };
     Ok(now == *before || now.text_step() > before.text_step())
 }
@@ -162,24 +162,24 @@ pub(super) fn verify_anchor(
     catalog: &mut Catalog,
     hash_options: HashOptions<'_>,
 ) -> Result<Option<PathBuf>> {
-    while let Some(index) = retention::anchor(&catalog.facts()) {
+    while let Some(index) = retention::newest_good(&catalog.facts()) {
         let entry = &mut catalog.entries[index];
         if entry.has_checksums {
-            match checksums::deep_pass(folder, &entry.found, Pass::Compare, hash_options)? {
-                Verdict::Intact | Verdict::Recorded => {}
-                Verdict::Damaged(why) => {
+            match checksums::hash_checkpoint(folder, &entry.dir, HashMode::Compare, hash_options)? {
+                HashOutcome::Intact | HashOutcome::Recorded => {}
+                HashOutcome::Damaged(why) => {
                     entry.facts.health = Health::Corrupt;
                     entry.flaw = Some(Flaw::Damaged(why));
                     continue;
                 }
-                Verdict::Changing => {
+                HashOutcome::Changing => {
                     entry.facts.health = Health::Writing;
                     continue;
                 }
             }
         }
-        flush_to_disk(&entry.found);
-        return Ok(Some(entry.found.path.clone()));
+        flush_to_disk(&entry.dir);
+        return Ok(Some(entry.dir.path.clone()));
     }
     Ok(None)
 }
@@ -195,9 +195,9 @@ fn flush_to_disk(checkpoint: &CheckpointDir) {
 /// Removes the checksums of checkpoints that no longer exist. A listing on a network file system may omit a checkpoint,
 /// so there it removes only the checksums of those that this prune has removed.
 fn remove_stale_checksums(folder: &CheckpointFolder, _: &Lock, pruned: &Pruned) {
-    let kept: HashSet<String> = pruned.kept().map(|entry| entry.found.key()).collect();
+    let kept: HashSet<String> = pruned.kept().map(|entry| entry.dir.key()).collect();
     let candidates = if folder.is_on_a_network() {
-        pruned.removed().map(|entry| entry.found.key()).collect()
+        pruned.removed().map(|entry| entry.dir.key()).collect()
     } else {
         records::checksums::keys(folder).unwrap_or_default()
     };

@@ -10,7 +10,7 @@ use crate::checkpoint::catalog::Catalog;
 use crate::checkpoint::folder::{CheckpointFolder, Lock};
 use crate::checkpoint::inspect::hash::HashOptions;
 use crate::checkpoint::inspect::shards::METADATA;
-use crate::checkpoint::records::groups::{self, Batch, Cause, Item};
+use crate::checkpoint::records::groups::{self, Group, GroupItem, SetAsideCause};
 use crate::domain::health::CheckpointKind;
 use crate::domain::retention;
 use crate::sys::{network_fs, reading};
@@ -18,21 +18,21 @@ use crate::sys::{network_fs, reading};
 /// What became of one set-aside checkpoint.
 pub struct Reclaimed {
     /// The group that held the checkpoint.
-    pub batch: Batch,
-    pub item: Item,
+    pub group: Group,
+    pub item: GroupItem,
     /// Why the checkpoint was kept, or `None` if it was deleted.
-    pub kept: Option<Kept>,
+    pub kept: Option<KeptBecause>,
 }
 
 /// Why a set-aside checkpoint is not deleted.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kept {
+pub enum KeptBecause {
     Pinned,
     /// The checkpoint folder has no good checkpoint, so this one may be the last that can be used.
-    NoOtherGoodOne,
+    NoOtherGoodCheckpoint,
 }
 
-/// Deletes every set-aside checkpoint that need not be [`Kept`]. Without `hash_options` it is a dry run, which hashes
+/// Deletes every set-aside checkpoint that need not be [`KeptBecause`]. Without `hash_options` it is a dry run, which hashes
 /// and changes nothing.
 pub fn reclaim(
     folder: &CheckpointFolder,
@@ -46,14 +46,15 @@ pub fn reclaim(
         return Ok(Vec::new());
     }
     let mut catalog = Catalog::read(folder, activity)?;
-    catalog.entries.retain(|entry| entry.found.step > 0 && entry.found.kind == CheckpointKind::Persistent);
+    catalog.entries.retain(|entry| entry.dir.step > 0 && entry.dir.kind == CheckpointKind::Persistent);
     match hash_options {
         Some(hash_options) => {
             let anchor = prune::verify_anchor(folder, &mut catalog, hash_options)?;
             delete(folder, anchor.as_deref())
         }
         None => {
-            let anchor = retention::anchor(&catalog.facts()).map(|index| catalog.entries[index].found.path.as_path());
+            let anchor =
+                retention::newest_good(&catalog.facts()).map(|index| catalog.entries[index].dir.path.as_path());
             dry_run(folder, anchor)
         }
     }
@@ -61,7 +62,7 @@ pub fn reclaim(
 
 fn dry_run(folder: &CheckpointFolder, anchor: Option<&Path>) -> Result<Vec<Reclaimed>> {
     let mut outcomes = Vec::new();
-    for group in groups::batches(folder)? {
+    for group in groups::list_groups(folder)? {
         for item in &group.items {
             outcomes.push(decide(&group, item, anchor)?);
         }
@@ -72,7 +73,7 @@ fn dry_run(folder: &CheckpointFolder, anchor: Option<&Path>) -> Result<Vec<Recla
 fn delete(folder: &CheckpointFolder, anchor: Option<&Path>) -> Result<Vec<Reclaimed>> {
     let lock = folder.lock()?;
     let mut outcomes = Vec::new();
-    for group in groups::batches(folder)? {
+    for group in groups::list_groups(folder)? {
         aside::finish_moves(folder, &lock, &group)?;
         for item in &group.items {
             let outcome = decide(&group, item, anchor)?;
@@ -91,19 +92,20 @@ fn delete(folder: &CheckpointFolder, anchor: Option<&Path>) -> Result<Vec<Reclai
 }
 
 /// Decides whether to keep one checkpoint. `anchor` is the newest good checkpoint in the checkpoint folder.
-fn decide(group: &Batch, item: &Item, anchor: Option<&Path>) -> Result<Reclaimed> {
-    let is_intact = item.problem.is_none() || group.cause == Cause::Suspect;
+fn decide(group: &Group, item: &GroupItem, anchor: Option<&Path>) -> Result<Reclaimed> {
+    let is_intact = item.problem.is_none() || group.cause == SetAsideCause::Suspect;
     // If there is nothing better, a damaged checkpoint whose weights were all written may be worth repairing.
-    let may_be_usable = is_intact || reading::entry(&group.path_of(item).join(METADATA)).exists() != Ok(false);
+    let may_be_usable =
+        is_intact || reading::symlink_metadata(&group.path_of(item).join(METADATA)).exists() != Ok(false);
     let may_be_the_last = may_be_usable && !anchor.map_or(Ok(false), network_fs::exists)?;
     let kept = if group.is_pinned(item)? {
-        Some(Kept::Pinned)
+        Some(KeptBecause::Pinned)
     } else if may_be_the_last {
-        Some(Kept::NoOtherGoodOne)
+        Some(KeptBecause::NoOtherGoodCheckpoint)
     } else {
         None
     };
-    Ok(Reclaimed { batch: group.clone(), item: item.clone(), kept })
+    Ok(Reclaimed { group: group.clone(), item: item.clone(), kept })
 }
 
 /// Moves the loader state and the records of deleted checkpoints to the trash, and removes empty groups. This comes
@@ -113,7 +115,7 @@ fn remove_remaining_parts(folder: &CheckpointFolder, lock: &Lock, outcomes: &[Re
         for item in &group.items {
             let path = group.path_of(item);
             let was_kept =
-                outcomes.iter().any(|outcome| outcome.kept.is_some() && outcome.batch.path_of(&outcome.item) == path);
+                outcomes.iter().any(|outcome| outcome.kept.is_some() && outcome.group.path_of(&outcome.item) == path);
             if was_kept || group.holds(item)? {
                 continue;
             }

@@ -7,13 +7,13 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail};
 
 use super::moves;
-use crate::checkpoint::flaw::failed_read;
+use crate::checkpoint::flaw::transient_read_error;
 use crate::checkpoint::folder::{CheckpointFolder, Lock, RELEASE};
 use crate::checkpoint::inspect::examination;
 use crate::checkpoint::listing::Listing;
 use crate::checkpoint::trackers::{self, STATE_TRACKER, TEXT_TRACKER, TRAIN_STATE};
 use crate::domain::health::{CheckpointDir, CheckpointKind};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::{files, network_fs, user};
 
 /// Points the tracker files of both kinds of checkpoint at their targets. Call it after all unfit checkpoints have been
@@ -38,7 +38,7 @@ fn newest_intact_non_persistent(folder: &CheckpointFolder) -> Result<Option<Chec
     let newest_first = Listing::of_all_kinds(folder)?.checkpoints.into_iter().rev();
     for checkpoint in newest_first.filter(|checkpoint| checkpoint.kind == CheckpointKind::NonPersistent) {
         let Some(flaw) = examination::examine(folder, &checkpoint, None).flaw() else { return Ok(Some(checkpoint)) };
-        if let Some(error) = failed_read(&flaw) {
+        if let Some(error) = transient_read_error(&flaw) {
             return Err(error.into());
         }
     }
@@ -86,7 +86,7 @@ fn state_tracker_for(folder: &CheckpointFolder, target: &CheckpointDir) -> Resul
     let state = trackers::read_rejecting_zeros(&path).known()?;
     let is_required = folder.layout.requires_state_tracker() && target.kind != CheckpointKind::Release;
     if is_required && state.as_ref().is_none_or(Vec::is_empty) && folder.is_on_a_network() {
-        bail!(Unknown::implausible(&path, "it was there a moment ago"));
+        bail!(ReadError::implausible(&path, "it was there a moment ago"));
     }
     Ok(state)
 }
@@ -99,8 +99,8 @@ struct JobUser {
 }
 
 impl JobUser {
-    fn who_wrote(checkpoint: &CheckpointDir) -> Result<Self, Unknown> {
-        let metadata = network_fs::of_listed(&checkpoint.path, |path| fs::metadata(path))?;
+    fn who_wrote(checkpoint: &CheckpointDir) -> Result<Self, ReadError> {
+        let metadata = network_fs::read_listed(&checkpoint.path, |path| fs::metadata(path))?;
         Ok(Self { uid: metadata.uid(), gid: metadata.gid() })
     }
 }

@@ -16,13 +16,13 @@ use crate::checkpoint::catalog::Catalog;
 use crate::checkpoint::folder::{CheckpointFolder, Lock};
 use crate::checkpoint::inspect::hash::HashOptions;
 use crate::checkpoint::records::checksums;
-use crate::checkpoint::records::groups::{Cause, Item};
+use crate::checkpoint::records::groups::{GroupItem, SetAsideCause};
 use crate::domain::health::{CatalogEntry, CheckpointDir, Flaw};
 use crate::domain::loss_watch::LossWatch;
-use crate::domain::resume::{self, Choice, Doubt, Evidence, Need, Patience, Resumption, Wait};
+use crate::domain::resume::{self, Choice, Confirmation, Evidence, Need, ResumePlan, Risk, Wait};
 use crate::domain::run::{Record, ResumeContext, ResumePoint, SetAside};
 use crate::sys::network_fs;
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::text;
 
 /// The reason that the journal gives for setting aside a checkpoint with nothing wrong with it.
@@ -68,15 +68,15 @@ pub fn prepare(
 }
 
 /// Whether `current` resumes from the same checkpoints as `earlier`, and changes nothing that `earlier` would not.
-fn is_covered_by(current: &Resumption, earlier: &Resumption) -> bool {
+fn is_covered_by(current: &ResumePlan, earlier: &ResumePlan) -> bool {
     current.persistent == earlier.persistent
         && current.non_persistent == earlier.non_persistent
-        && current.leaving.keys().all(|path| earlier.leaving.contains_key(path))
+        && current.to_set_aside.keys().all(|path| earlier.to_set_aside.contains_key(path))
         && (!current.repairs_trackers || earlier.repairs_trackers)
 }
 
 fn keeps_changing(folder: &CheckpointFolder) -> anyhow::Error {
-    Unknown::implausible(&folder.dir, "its contents keep changing; stop whatever else writes to it").into()
+    ReadError::implausible(&folder.dir, "its contents keep changing; stop whatever else writes to it").into()
 }
 
 /// The state of one call of [`prepare`].
@@ -96,19 +96,19 @@ impl Chooser<'_> {
     /// Chooses once on a local disk. On a network file system, it chooses repeatedly until the result can be trusted.
     fn stable_choice(&mut self) -> Result<Choice> {
         let started = Instant::now();
-        let mut patience = Patience::default();
+        let mut patience = Confirmation::default();
         let mut has_warned = false;
         loop {
             let (_, choice, doubt) = self.choose()?;
             if !self.folder.is_on_a_network() {
                 return Ok(choice);
             }
-            let pause = match patience.weigh(started.elapsed(), &choice, doubt) {
+            let pause = match patience.observe(started.elapsed(), &choice, doubt) {
                 Wait::Over => return Ok(choice),
-                Wait::InVain => return Err(keeps_changing(self.folder)),
-                Wait::LookAgainIn(pause) => pause,
+                Wait::GiveUp => return Err(keeps_changing(self.folder)),
+                Wait::RecheckIn(pause) => pause,
             };
-            if doubt == Doubt::Grave && !has_warned {
+            if doubt == Risk::High && !has_warned {
                 has_warned = true;
                 (self.journal)(Record::Warning { message: self.waiting_message() });
             }
@@ -123,12 +123,12 @@ impl Chooser<'_> {
             "a checkpoint in {} looked damaged or missing; the mount may be at fault, so trainctl keeps checking for {} before \
              it acts on that",
             self.folder.dir.display(),
-            text::span(resume::A_LOSS_IS_BELIEVED_AFTER)
+            text::format_duration(resume::CONFIRM_LOSS_AFTER)
         )
     }
 
     /// Reads the folder once, and makes a choice from what it finds.
-    fn choose(&mut self) -> Result<(Catalog, Choice, Doubt)> {
+    fn choose(&mut self) -> Result<(Catalog, Choice, Risk)> {
         let Self { folder, resume_context, fresh, .. } = *self;
         let catalog = Catalog::read(folder, &JobActivity::default())?;
         if let Some(error) = &catalog.tracker_read_error
@@ -145,12 +145,12 @@ impl Chooser<'_> {
         loop {
             let evidence = Evidence {
                 dir: &folder.dir,
-                is_megatron: folder.layout.dead_saves_are_recognisable,
+                dead_saves_are_recognisable: folder.layout.dead_saves_are_recognisable,
                 has_trackers: folder.layout.has_trackers(),
                 entries: &catalog.entries,
                 persistent: &catalog.persistent,
                 non_persistent: &catalog.non_persistent,
-                trackers_are_at_odds: catalog.tracker_problem.is_some(),
+                trackers_are_inconsistent: catalog.tracker_problem.is_some(),
                 saving: catalog.loss_history.progress.saving,
                 lasting_nan: catalog.loss_history.steps.losses.lasting_nan(),
                 hashed_steps: &hashed_steps,
@@ -160,7 +160,7 @@ impl Chooser<'_> {
             };
             match resume::choose(&evidence) {
                 Ok(choice) => {
-                    let doubt = Doubt::of(&choice, &evidence);
+                    let doubt = Risk::of(&choice, &evidence);
                     return Ok((catalog, choice, doubt));
                 }
                 Err((entry, need)) => self.verify(&entry.clone(), need)?,
@@ -170,7 +170,7 @@ impl Chooser<'_> {
 
     /// Fails if the catalog omits a checkpoint that exists. It looks up by name those that the journal or the stored
     /// checksums know of.
-    fn confirm_nothing_is_omitted(&self, catalog: &Catalog, hashed_keys: &[String]) -> Result<(), Unknown> {
+    fn confirm_nothing_is_omitted(&self, catalog: &Catalog, hashed_keys: &[String]) -> Result<(), ReadError> {
         let folder = self.folder;
         let in_journal = self.resume_context.checkpoint.iter().map(|checkpoint| checkpoint.path.clone());
         let in_journal = in_journal.filter(|path| path.parent() == Some(&folder.dir));
@@ -184,7 +184,7 @@ impl Chooser<'_> {
 
     /// Compares a checkpoint with its checksums, or fails with the reason why it cannot be judged.
     fn verify(&mut self, entry: &CatalogEntry, need: Need) -> Result<()> {
-        let checkpoint = &entry.found;
+        let checkpoint = &entry.dir;
         if need == Need::Comparison && self.announced.insert(checkpoint.path.clone()) {
             (self.journal)(Record::Verifying { step: checkpoint.step, bytes: entry.facts.bytes });
         }
@@ -195,7 +195,7 @@ impl Chooser<'_> {
         Ok(())
     }
 
-    fn apply(&self, lock: &Lock, catalog: &Catalog, chosen: &Resumption) -> Result<ResumePoint> {
+    fn apply(&self, lock: &Lock, catalog: &Catalog, chosen: &ResumePlan) -> Result<ResumePoint> {
         self.set_aside(lock, catalog, chosen)?;
         let persistent = chosen.persistent.as_ref();
         let non_persistent = chosen.non_persistent.as_ref();
@@ -219,22 +219,22 @@ impl Chooser<'_> {
         })
     }
 
-    fn set_aside(&self, lock: &Lock, catalog: &Catalog, chosen: &Resumption) -> Result<()> {
+    fn set_aside(&self, lock: &Lock, catalog: &Catalog, chosen: &ResumePlan) -> Result<()> {
         // The group's manifest records the problem that the choice found, which the catalog may not know of.
         let mut entries = Vec::new();
         for entry in &catalog.entries {
-            if let Some(problem) = chosen.leaving.get(&entry.found.path) {
+            if let Some(problem) = chosen.to_set_aside.get(&entry.dir.path) {
                 entries.push(CatalogEntry { flaw: problem.clone().map(Flaw::Damaged), ..entry.clone() });
             }
         }
         let cause = if self.fresh {
-            Cause::Fresh
-        } else if chosen.leaves_a_suspect {
-            Cause::Suspect
-        } else if chosen.leaving.values().any(Option::is_none) {
-            Cause::Abandoned
+            SetAsideCause::Fresh
+        } else if chosen.skips_a_suspect {
+            SetAsideCause::Suspect
+        } else if chosen.to_set_aside.values().any(Option::is_none) {
+            SetAsideCause::Abandoned
         } else {
-            Cause::Damaged
+            SetAsideCause::Damaged
         };
         let base = if self.fresh { None } else { chosen.step() };
         let (group, _) = aside::set_aside(self.folder, lock, catalog, &Vec::from_iter(&entries), cause, base)?;
@@ -245,7 +245,7 @@ impl Chooser<'_> {
         Ok(())
     }
 
-    fn describe(&self, item: &Item) -> SetAside {
+    fn describe(&self, item: &GroupItem) -> SetAside {
         let why = if self.fresh { "--fresh" } else { item.problem.as_deref().unwrap_or(ABANDONED) };
         SetAside { step: item.step, why: why.to_owned() }
     }

@@ -23,7 +23,7 @@ use crate::checkpoint::folder::CheckpointFolder;
 use crate::domain::health::CheckpointKind;
 use crate::store::state_dir;
 use crate::sys::paths::stays_inside;
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 const SUBFOLDER: &str = "set-aside";
 pub const MANIFEST: &str = "batch.json";
@@ -34,7 +34,7 @@ pub const PUTTING_BACK: &str = "putting-back";
 /// Why a group was set aside.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Cause {
+pub enum SetAsideCause {
     /// The user rolled the run back to an earlier step.
     Rollback,
     /// The user started the run again from step 0.
@@ -51,7 +51,7 @@ pub enum Cause {
 
 /// A group of checkpoints that were set aside together. It is stored as the group's manifest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Batch {
+pub struct Group {
     #[serde(skip)]
     pub number: u64,
     /// The group's folder.
@@ -59,10 +59,10 @@ pub struct Batch {
     pub path: PathBuf,
     /// When the group was set aside.
     pub at: Timestamp,
-    pub cause: Cause,
+    pub cause: SetAsideCause,
     /// The step from which the run continued, or `None` if it started again from step 0.
     pub base: Option<u64>,
-    pub items: Vec<Item>,
+    pub items: Vec<GroupItem>,
     /// The history of the steps after `base`.
     #[serde(rename = "notes")]
     pub(in crate::checkpoint) history: StepHistory,
@@ -70,7 +70,7 @@ pub struct Batch {
 
 /// One checkpoint in a group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Item {
+pub struct GroupItem {
     pub step: u64,
     pub kind: CheckpointKind,
     pub bytes: u64,
@@ -90,29 +90,29 @@ pub struct Part {
     pub in_group: PathBuf,
 }
 
-impl Batch {
+impl Group {
     /// Where the group keeps this checkpoint.
-    pub fn path_of(&self, item: &Item) -> PathBuf {
+    pub fn path_of(&self, item: &GroupItem) -> PathBuf {
         self.path.join(&item.key)
     }
 
     /// Whether the checkpoint was pinned when it was set aside, and still is.
-    pub fn is_pinned(&self, item: &Item) -> Result<bool, Unknown> {
+    pub fn is_pinned(&self, item: &GroupItem) -> Result<bool, ReadError> {
         exists(&self.pin_path(item))
     }
 
-    pub(in crate::checkpoint) fn pin_path(&self, item: &Item) -> PathBuf {
+    pub(in crate::checkpoint) fn pin_path(&self, item: &GroupItem) -> PathBuf {
         self.path.join(format!("{}.pin", item.key))
     }
 
     /// Whether the checkpoint is in the group's folder now.
-    pub(in crate::checkpoint) fn holds(&self, item: &Item) -> Result<bool, Unknown> {
+    pub(in crate::checkpoint) fn holds(&self, item: &GroupItem) -> Result<bool, ReadError> {
         exists(&self.path_of(item))
     }
 
     /// The checkpoint, its loader state, its checksums and its pin, in that order. The checkpoint leaves first and
     /// returns last, so that a crash never leaves it in the checkpoint folder without the other parts.
-    pub(in crate::checkpoint) fn parts(&self, folder: &CheckpointFolder, item: &Item) -> Vec<Part> {
+    pub(in crate::checkpoint) fn parts(&self, folder: &CheckpointFolder, item: &GroupItem) -> Vec<Part> {
         let part =
             |original, suffix: &str| Part { original, in_group: self.path.join(format!("{}{suffix}", item.key)) };
         let mut parts = Vec::new();
@@ -126,7 +126,7 @@ impl Batch {
     }
 }
 
-impl Item {
+impl GroupItem {
     /// Whether its paths stay inside their folders. A damaged manifest must not make trainctl move anything else.
     fn has_safe_paths(&self) -> bool {
         self.original_paths.iter().all(|path| stays_inside(path)) && stays_inside(Path::new(&self.key))
@@ -134,18 +134,18 @@ impl Item {
 }
 
 /// Whether anything is at `path`. A broken symlink counts.
-pub fn exists(path: &Path) -> Result<bool, Unknown> {
-    reading::entry(path).exists()
+pub fn exists(path: &Path) -> Result<bool, ReadError> {
+    reading::symlink_metadata(path).exists()
 }
 
 /// The folder that holds all groups.
-pub fn home(state_dir: &Path) -> PathBuf {
+pub fn groups_dir(state_dir: &Path) -> PathBuf {
     state_dir.join(SUBFOLDER)
 }
 
 /// The number and the folder of each group, oldest first.
 pub fn numbered_folders(folder: &CheckpointFolder) -> Result<Vec<(u64, PathBuf)>> {
-    let root = home(&folder.state_dir);
+    let root = groups_dir(&folder.state_dir);
     let names = state_dir::names_in(&root)?;
     let mut folders: Vec<(u64, PathBuf)> =
         names.iter().filter_map(|name| Some((name.parse().ok()?, root.join(name)))).collect();
@@ -154,7 +154,7 @@ pub fn numbered_folders(folder: &CheckpointFolder) -> Result<Vec<(u64, PathBuf)>
 }
 
 /// Every group, oldest first, as its manifest describes it. Some of its checkpoints may have gone since.
-pub fn manifests(folder: &CheckpointFolder) -> Result<Vec<Batch>> {
+pub fn manifests(folder: &CheckpointFolder) -> Result<Vec<Group>> {
     let mut folders = Vec::new();
     for (number, path) in numbered_folders(folder)? {
         if !state_dir::is_a_link(&path)? {
@@ -163,15 +163,15 @@ pub fn manifests(folder: &CheckpointFolder) -> Result<Vec<Batch>> {
     }
     let mut groups = Vec::new();
     for (number, path) in folders {
-        let Some(mut group) = super::load::<Batch>(&path.join(MANIFEST))? else { continue };
-        group.items.retain(Item::has_safe_paths);
-        groups.push(Batch { number, path, ..group });
+        let Some(mut group) = super::load::<Group>(&path.join(MANIFEST))? else { continue };
+        group.items.retain(GroupItem::has_safe_paths);
+        groups.push(Group { number, path, ..group });
     }
     Ok(groups)
 }
 
 /// The groups that still hold a checkpoint, oldest first, each with only the checkpoints that it still holds.
-pub fn batches(folder: &CheckpointFolder) -> Result<Vec<Batch>> {
+pub fn list_groups(folder: &CheckpointFolder) -> Result<Vec<Group>> {
     let mut groups = manifests(folder)?;
     for group in &mut groups {
         for item in std::mem::take(&mut group.items) {
@@ -185,7 +185,7 @@ pub fn batches(folder: &CheckpointFolder) -> Result<Vec<Batch>> {
 }
 
 /// The newest group that was being put back when trainctl was interrupted.
-pub fn half_put_back(folder: &CheckpointFolder) -> Result<Option<Batch>> {
+pub fn half_put_back(folder: &CheckpointFolder) -> Result<Option<Group>> {
     let mut newest = None;
     for group in manifests(folder)? {
         if exists(&group.path.join(PUTTING_BACK))? {

@@ -12,7 +12,7 @@ use crate::checkpoint::folder::{CheckpointFolder, Lock};
 use crate::domain::framework::{self, Progress};
 use crate::domain::loss_watch::LossWatch;
 use crate::shim::log;
-use crate::sys::reading::{self, Reading, Unknown};
+use crate::sys::reading::{self, ReadError, Reading};
 use crate::sys::{mounts, network_fs};
 
 const FILE: &str = "losses.json";
@@ -75,7 +75,7 @@ impl LossHistory {
         self.log.is_some()
     }
 
-    fn read_new_lines(&mut self, folder: &CheckpointFolder) -> Result<(), Unknown> {
+    fn read_new_lines(&mut self, folder: &CheckpointFolder) -> Result<(), ReadError> {
         let Self { log: Some(log), offset, other_logs, progress, steps } = self else { return Ok(()) };
         let mut on_line = |line: &str| {
             let previous_loss = progress.loss_line;
@@ -101,8 +101,8 @@ impl LossHistory {
 }
 
 /// Passes each line after `offset` to `on_line`, and advances `offset`.
-fn read_log(path: &Path, offset: &mut u64, on_line: &mut impl FnMut(&str)) -> Result<(), Unknown> {
-    match reading::of(path, |path| log::read_lines(path, *offset, false, &mut *on_line)) {
+fn read_log(path: &Path, offset: &mut u64, on_line: &mut impl FnMut(&str)) -> Result<(), ReadError> {
+    match reading::read_with(path, |path| log::read_lines(path, *offset, false, &mut *on_line)) {
         Reading::Present(end) => *offset = end,
         // The unread lines may hold a NaN or the best validation loss, so nothing may be decided without them.
         Reading::Unknown(unknown) if unknown.is_transient && !mounts::is_local(path) => return Err(unknown),
@@ -114,7 +114,7 @@ fn read_log(path: &Path, offset: &mut u64, on_line: &mut impl FnMut(&str)) -> Re
 
 impl CheckpointFolder {
     /// Brings the stored loss history up to date, and has it follow the job's current logs from now on.
-    pub fn follow(&self, activity: &JobActivity) -> Result<()> {
+    pub fn update_loss_history(&self, activity: &JobActivity) -> Result<()> {
         if activity.logs.is_empty() && !network_fs::exists(&self.state_dir.join(FILE))? {
             return Ok(());
         }
@@ -124,13 +124,13 @@ impl CheckpointFolder {
 
     /// Records that the user chose the checkpoint of `step`. The next launch then resumes from it even if the loss was
     /// already NaN at that step.
-    pub fn accept(&self, step: u64) -> Result<()> {
+    pub fn accept_loss_at(&self, step: u64) -> Result<()> {
         let lock = self.lock()?;
         let mut history = LossHistory::read(self, &JobActivity::default())?;
         if history.steps.losses.lasting_nan().is_none() {
             return Ok(());
         }
-        history.steps.losses.accept(step);
+        history.steps.losses.forget_nan_up_to(step);
         history.save(self, &lock)
     }
 }

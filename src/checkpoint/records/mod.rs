@@ -51,7 +51,7 @@ pub fn store<T: Serialize>(folder: &CheckpointFolder, _: &Lock, path: &Path, con
     }
     let bytes = serde_json::to_vec(&Versioned { format: FORMAT, content })?;
     files::replace_durably(path, &bytes, files::READABLE)
-        .map_err(|error| network_fs::of_a_write(parent, error))
+        .map_err(|error| network_fs::classify_write_error(parent, error))
         .with_context(|| folder.unwritable_message())
 }
 
@@ -60,7 +60,7 @@ pub fn store<T: Serialize>(folder: &CheckpointFolder, _: &Lock, path: &Path, con
 pub fn create_subfolder(folder: &CheckpointFolder, path: &Path) -> Result<()> {
     let is_allowed = !state_dir::is_a_link(path)? && path.parent().map_or(Ok(false), network_fs::exists)?;
     // In both of those cases, a plain `mkdir` gives the right error.
-    let created = if is_allowed { state_dir::create_for_the_owner(path) } else { fs::create_dir(path) };
+    let created = if is_allowed { state_dir::create_with_parents_owner(path) } else { fs::create_dir(path) };
     created.with_context(|| folder.unwritable_message())
 }
 

@@ -74,13 +74,13 @@ fn a_save_over_an_old_one_is_writing_although_the_old_metadata_fits() {
 #[test]
 fn changed_bytes_make_a_checkpoint_corrupt_until_they_are_restored() {
     let fixture = TestFolder::bridge(&[10]);
-    assert_eq!([fixture.hash(10), fixture.hash(10)], [Verdict::Recorded, Verdict::Intact]);
+    assert_eq!([fixture.hash(10), fixture.hash(10)], [HashOutcome::Recorded, HashOutcome::Intact]);
     fixture.corrupt_shard(10);
     assert_eq!(fixture.entry(10).facts.health, Complete);
-    assert_eq!(fixture.hash(10), Verdict::Damaged(format!("{SHARD} has changed since it was saved")));
+    assert_eq!(fixture.hash(10), HashOutcome::Damaged(format!("{SHARD} has changed since it was saved")));
     assert_eq!(fixture.entry(10).facts.health, Corrupt);
     fixture.write(&format!("iter_0000010/{SHARD}"), [7; 100]);
-    assert_eq!((fixture.hash(10), fixture.entry(10).facts.health), (Verdict::Intact, Complete));
+    assert_eq!((fixture.hash(10), fixture.entry(10).facts.health), (HashOutcome::Intact, Complete));
 }
 
 #[test]
@@ -88,11 +88,11 @@ fn checksums_belong_to_a_save_and_not_to_its_step() {
     let fixture = TestFolder::bridge(&[10]);
     fixture.hash(10);
     fixture.write(&format!("iter_0000010/{SHARD}"), [1; 100]);
-    assert!(matches!(fixture.hash(10), Verdict::Damaged(_)));
+    assert!(matches!(fixture.hash(10), HashOutcome::Damaged(_)));
     for (name, _) in SaveFormat::Bridge.files(10) {
         fixture.set_modified(&name, SystemTime::now() + Duration::from_secs(5));
     }
-    assert_eq!((fixture.entry(10).has_checksums, fixture.hash(10)), (false, Verdict::Recorded));
+    assert_eq!((fixture.entry(10).has_checksums, fixture.hash(10)), (false, HashOutcome::Recorded));
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn loader_state_is_covered_and_what_a_user_adds_is_not() {
     for name in ["iter_0000010/hf/config.json", "iter_0000010/notes.txt"] {
         fixture.write(name, "another");
     }
-    assert_eq!(fixture.hash(10), Verdict::Intact);
+    assert_eq!(fixture.hash(10), HashOutcome::Intact);
     fixture.change(loader_state, None);
     assert!(fixture.entry(10).problem().unwrap().contains("train_dataloader_dprank000.pt is missing"));
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
-use super::checksums::{self, Pass, Verdict};
+use super::checksums::{self, HashMode, HashOutcome};
 use super::inspect::shards::tests::metadata;
 use super::trackers::{STATE_TRACKER, TEXT_TRACKER};
 use super::*;
@@ -21,8 +21,14 @@ use crate::config::{CheckpointsConfig, JobConfig};
 use crate::domain::health::Health::{self, Complete, Corrupt, Incomplete, Writing};
 
 const SHARD: &str = "__0_0.distcp";
-const RUNNING_JOB: JobActivity =
-    JobActivity { live: true, logs: Vec::new(), loading: None, stopped_at: None, finished: None, named: Vec::new() };
+const RUNNING_JOB: JobActivity = JobActivity {
+    is_running: true,
+    logs: Vec::new(),
+    loading: None,
+    stopped_at: None,
+    finished: None,
+    named_entries: Vec::new(),
+};
 
 /// A set of files that a save consists of. `TorchDist` and `Legacy` are Megatron-LM's, and the others are Bridge's.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -90,7 +96,7 @@ impl TestFolder {
         let root = TempDir::new().unwrap();
         let [dir, state_dir] = ["ckpt", "ckpt.trainctl"].map(|name| root.path().canonicalize().unwrap().join(name));
         fs::create_dir(&dir).unwrap();
-        let framework = crate::domain::framework::of(&JobConfig { framework, ..JobConfig::default() }).unwrap();
+        let framework = crate::domain::framework::for_job(&JobConfig { framework, ..JobConfig::default() }).unwrap();
         Self { folder: CheckpointFolder::new(framework, dir, state_dir), _root: root }
     }
 
@@ -164,22 +170,23 @@ impl TestFolder {
     }
 
     fn entry(&self, step: u64) -> CatalogEntry {
-        self.catalog().entries.into_iter().find(|entry| entry.found.step == step).unwrap()
+        self.catalog().entries.into_iter().find(|entry| entry.dir.step == step).unwrap()
     }
 
     fn steps(&self) -> Vec<u64> {
-        self.catalog().entries.iter().map(|entry| entry.found.step).collect()
+        self.catalog().entries.iter().map(|entry| entry.dir.step).collect()
     }
 
     fn health_of_each(&self, activity: &JobActivity) -> Vec<Health> {
         Catalog::read(&self.folder, activity).unwrap().entries.iter().map(|entry| entry.facts.health).collect()
     }
 
-    fn hash(&self, step: u64) -> Verdict {
-        checksums::deep_pass(&self.folder, &self.entry(step).found, Pass::Compare, HashOptions::FULL).unwrap()
+    fn hash(&self, step: u64) -> HashOutcome {
+        checksums::hash_checkpoint(&self.folder, &self.entry(step).dir, HashMode::Compare, HashOptions::FULL_SPEED)
+            .unwrap()
     }
 
     fn set_aside_steps(&self) -> Vec<u64> {
-        aside::batches(&self.folder).unwrap().iter().flat_map(|group| &group.items).map(|item| item.step).collect()
+        aside::list_groups(&self.folder).unwrap().iter().flat_map(|group| &group.items).map(|item| item.step).collect()
     }
 }

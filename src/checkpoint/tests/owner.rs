@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::store::owner::{self, Owner};
-use crate::sys::reading::{self, Unknown};
+use crate::sys::reading::{self, ReadError};
 
 fn attempt(name: &str) -> Owner {
     Owner::new("host".to_owned(), "/run".into(), name.to_owned(), None)
@@ -23,6 +23,6 @@ fn a_claim_can_be_repeated_by_its_own_attempt_alone() {
 fn a_failure_to_check_whether_the_owner_is_running_is_transient() {
     let fixture = TestFolder::bridge(&[]);
     owner::claim(&fixture.folder.state_dir, &attempt("1-a"), |_| Ok(false)).unwrap();
-    let stale = |_: &Owner| Err(Unknown::new("/run".as_ref(), &nix::errno::Errno::ESTALE.into()).into());
+    let stale = |_: &Owner| Err(ReadError::new("/run".as_ref(), &nix::errno::Errno::ESTALE.into()).into());
     assert!(reading::is_transient(&owner::claim(&fixture.folder.state_dir, &attempt("2-a"), stale).unwrap_err()));
 }

@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 
 use super::*;
 use crate::checkpoint::operations::{prune, reclaim, resume, trash};
-use crate::checkpoint::reclaim::Kept;
+use crate::checkpoint::reclaim::KeptBecause;
 use crate::domain::run::{ResumeContext, SetAsideFrom};
 
 fn keep_last(count: usize) -> CheckpointsConfig {
@@ -13,7 +13,7 @@ fn keep_last(count: usize) -> CheckpointsConfig {
 
 /// Prunes with `keep_last = 1`, and returns the steps that are left.
 fn pruned(fixture: &TestFolder, activity: &JobActivity) -> Vec<u64> {
-    let errors = prune::prune(&fixture.folder, activity, &keep_last(1), HashOptions::FULL).unwrap().errors;
+    let errors = prune::prune(&fixture.folder, activity, &keep_last(1), HashOptions::FULL_SPEED).unwrap().errors;
     assert!(errors.is_empty(), "{errors:?}");
     assert!(trash::contents(&fixture.folder).unwrap().is_empty());
     fixture.steps()
@@ -56,7 +56,7 @@ fn links_referenced_checkpoints_and_other_files_are_kept() {
     for name in others {
         fixture.write(name, "x");
     }
-    let activity = JobActivity { named: vec!["iter_0000030".to_owned()], ..JobActivity::default() };
+    let activity = JobActivity { named_entries: vec!["iter_0000030".to_owned()], ..JobActivity::default() };
     assert_eq!(pruned(&fixture, &activity), [0, 5, 7, 20, 30, 44, 50]);
     assert!(others.iter().all(|name| fixture.path(name).exists()) && fixture.entry(5).problem().is_none());
 }
@@ -101,16 +101,17 @@ fn a_checkpoint_with_no_seal_replaces_none_until_the_job_is_past_it() {
 fn reclaiming_spares_pins_and_what_may_be_the_last_good_checkpoint() {
     let fixture = TestFolder::bridge(&[10, 20, 30]);
     pins::pin(&fixture.folder, 30).unwrap();
-    rollback::to_step(&fixture.folder, 10, HashOptions::FULL).unwrap();
+    rollback::to_step(&fixture.folder, 10, HashOptions::FULL_SPEED).unwrap();
     let reclaim = || {
-        let reclaimed = reclaim::reclaim(&fixture.folder, &JobActivity::default(), Some(HashOptions::FULL)).unwrap();
+        let reclaimed =
+            reclaim::reclaim(&fixture.folder, &JobActivity::default(), Some(HashOptions::FULL_SPEED)).unwrap();
         reclaimed.iter().map(|outcome| outcome.kept).collect::<Vec<_>>()
     };
     fixture.corrupt_shard(10);
     fixture.change("iter_0000010/__1_0.distcp", None);
-    assert!(reclaim() == [Some(Kept::NoOtherGoodOne), Some(Kept::Pinned)]);
+    assert!(reclaim() == [Some(KeptBecause::NoOtherGoodCheckpoint), Some(KeptBecause::Pinned)]);
     fixture.save(SaveFormat::Bridge, "", 10);
-    assert!(reclaim() == [None, Some(Kept::Pinned)]);
+    assert!(reclaim() == [None, Some(KeptBecause::Pinned)]);
     assert_eq!(fixture.set_aside_steps(), [30]);
 }
 
@@ -119,9 +120,9 @@ fn reclaiming_spares_a_suspect_that_may_be_the_last_whole_one() {
     let fixture = TestFolder::with(SaveFormat::Legacy, &[10, 20]);
     let avoid = Some(SetAsideFrom { from: 20, why: "it failed twice".to_owned() });
     let resume_context = ResumeContext { avoid, ..Default::default() };
-    resume::prepare(&fixture.folder, &resume_context, false, HashOptions::FULL, &drop).unwrap();
+    resume::prepare(&fixture.folder, &resume_context, false, HashOptions::FULL_SPEED, &drop).unwrap();
     fs::remove_dir_all(fixture.path("iter_0000010")).unwrap();
-    reclaim::reclaim(&fixture.folder, &JobActivity::default(), Some(HashOptions::FULL)).unwrap();
+    reclaim::reclaim(&fixture.folder, &JobActivity::default(), Some(HashOptions::FULL_SPEED)).unwrap();
     assert_eq!(fixture.set_aside_steps(), [20]);
 }
 

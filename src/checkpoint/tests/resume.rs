@@ -5,7 +5,7 @@ use crate::checkpoint::operations::resume;
 use crate::domain::run::{Checkpoint, ResumeContext, ResumePoint};
 
 fn prepare(fixture: &TestFolder, resume_context: &ResumeContext) -> Result<ResumePoint, String> {
-    resume::prepare(&fixture.folder, resume_context, false, HashOptions::FULL, &drop)
+    resume::prepare(&fixture.folder, resume_context, false, HashOptions::FULL_SPEED, &drop)
         .map_err(|error| format!("{error:#}"))
 }
 
@@ -15,8 +15,8 @@ fn resumed(fixture: &TestFolder) -> Option<u64> {
     let step = prepare(fixture, &ResumeContext::default()).unwrap().checkpoint.map(|checkpoint| checkpoint.step);
     let catalog = fixture.catalog();
     let tracked =
-        catalog.entries.iter().filter(|entry| entry.facts.tracked && entry.found.kind == CheckpointKind::Persistent);
-    assert_eq!(tracked.map(|entry| entry.found.step).collect::<Vec<_>>(), Vec::from_iter(step));
+        catalog.entries.iter().filter(|entry| entry.facts.tracked && entry.dir.kind == CheckpointKind::Persistent);
+    assert_eq!(tracked.map(|entry| entry.dir.step).collect::<Vec<_>>(), Vec::from_iter(step));
     assert_eq!(catalog.tracker_problem, None);
     step
 }
@@ -30,7 +30,10 @@ fn a_death_at_any_point_of_a_save_resumes_from_a_whole_checkpoint() {
             for (name, bytes) in &files[..written] {
                 fixture.write(name, bytes);
             }
-            fixture.folder.follow(&fixture.job_with_log("saving checkpoint at iteration 20 to x")).unwrap();
+            fixture
+                .folder
+                .update_loss_history(&fixture.job_with_log("saving checkpoint at iteration 20 to x"))
+                .unwrap();
             let resume_context = ResumeContext { began_at_step_0: true, ..ResumeContext::default() };
             let step = prepare(&fixture, &resume_context).unwrap().checkpoint.map(|checkpoint| checkpoint.step);
             // The legacy format has only its tracker to show that it is whole.
@@ -87,7 +90,7 @@ fn with_no_good_checkpoint_a_launch_refuses_unless_it_is_fresh() {
     assert!(prepare(&fixture, &ResumeContext::default()).unwrap_err().contains("--fresh"));
     assert_eq!(fixture.steps(), [10]);
     assert_eq!(
-        resume::prepare(&fixture.folder, &ResumeContext::default(), true, HashOptions::FULL, &drop).unwrap(),
+        resume::prepare(&fixture.folder, &ResumeContext::default(), true, HashOptions::FULL_SPEED, &drop).unwrap(),
         ResumePoint::default()
     );
     assert_eq!((resumed(&fixture), fixture.set_aside_steps()), (None, vec![10]));
@@ -115,7 +118,7 @@ fn putting_back_a_damaged_one_keeps_what_is_known_of_later_steps() {
     }
     fixture
         .folder
-        .follow(&fixture.job_with_log(" validation loss at iteration 30 | lm loss value: 2.5E+00 | "))
+        .update_loss_history(&fixture.job_with_log(" validation loss at iteration 30 | lm loss value: 2.5E+00 | "))
         .unwrap();
     rollback::undo(&fixture.folder, Some(1)).unwrap();
     assert_eq!(fixture.catalog().loss_history.steps.validation.get(&30), Some(&2.5));
@@ -156,7 +159,7 @@ fn a_checkpoint_with_no_seal_is_not_resumed_if_the_job_died_in_it() {
 fn a_cancelled_check_moves_nothing() {
     let fixture = TestFolder::bridge(&[10, 20]);
     fixture.hash(20);
-    let hash_options = HashOptions { is_cancelled: &|| true, ..HashOptions::FULL };
+    let hash_options = HashOptions { is_cancelled: &|| true, ..HashOptions::FULL_SPEED };
     assert!(resume::prepare(&fixture.folder, &ResumeContext::default(), false, hash_options, &drop).is_err());
     assert_eq!((fixture.steps(), resumed(&fixture)), (vec![10, 20], Some(20)));
 }
@@ -169,7 +172,7 @@ fn a_first_or_fresh_launch_starts_from_release() {
     assert_eq!((resumed(&fixture), tracker().as_str()), (None, "release"));
     fixture.save(SaveFormat::Legacy, "", 10);
     assert_eq!(resumed(&fixture), Some(10));
-    resume::prepare(&fixture.folder, &ResumeContext::default(), true, HashOptions::FULL, &drop).unwrap();
+    resume::prepare(&fixture.folder, &ResumeContext::default(), true, HashOptions::FULL_SPEED, &drop).unwrap();
     assert_eq!((fixture.steps(), tracker().as_str()), (vec![0], "release"));
 }
 
@@ -189,7 +192,7 @@ fn a_non_persistent_checkpoint_wins_only_while_it_is_good_and_not_rolled_back() 
     assert_eq!(non_persistent_step(), Some(24));
     fixture.change("non_persistent/iter_0000024/__1_0.distcp", None);
     assert_eq!(non_persistent_step(), Some(22));
-    rollback::to_step(&fixture.folder, 20, HashOptions::FULL).unwrap();
+    rollback::to_step(&fixture.folder, 20, HashOptions::FULL_SPEED).unwrap();
     assert_eq!(non_persistent_step(), None);
 }
 
@@ -199,7 +202,7 @@ fn an_undo_swaps_the_branches_with_their_pins_checksums_and_loader_state() {
     fixture.write("energon/iter_0000020/train_dataloader_dprank000.pt", "first");
     pins::pin(&fixture.folder, 20).unwrap();
     fixture.hash(20);
-    rollback::to_step(&fixture.folder, 10, HashOptions::FULL).unwrap();
+    rollback::to_step(&fixture.folder, 10, HashOptions::FULL_SPEED).unwrap();
     assert!(!fixture.path("energon/iter_0000020").exists());
     for step in [20, 25] {
         fixture.save(SaveFormat::Bridge, "", step);
@@ -211,7 +214,7 @@ fn an_undo_swaps_the_branches_with_their_pins_checksums_and_loader_state() {
         (resumed(&fixture), fixture.steps(), fixture.set_aside_steps()),
         (Some(30), vec![10, 20, 30], vec![20, 25])
     );
-    assert!(fixture.entry(20).facts.pinned && fixture.hash(20) == Verdict::Intact);
+    assert!(fixture.entry(20).facts.pinned && fixture.hash(20) == HashOutcome::Intact);
     rollback::undo(&fixture.folder, None).unwrap();
     assert_eq!((resumed(&fixture), fixture.set_aside_steps()), (Some(25), vec![20, 30]));
 }
@@ -222,7 +225,7 @@ fn a_rollback_to_a_damaged_or_missing_step_names_the_choices_and_moves_nothing()
     fixture.hash(20);
     fixture.corrupt_shard(20);
     for step in [20, 21] {
-        let error = rollback::to_step(&fixture.folder, step, HashOptions::FULL).err().unwrap().to_string();
+        let error = rollback::to_step(&fixture.folder, step, HashOptions::FULL_SPEED).err().unwrap().to_string();
         assert!(error.contains("steps 10 and 30"), "{error}");
     }
     assert_eq!(fixture.steps(), [10, 20, 30]);

@@ -11,7 +11,7 @@ fn scanner(fixture: &TestFolder) -> Scanner {
 }
 
 fn afresh() -> ScanRequest {
-    ScanRequest { afresh: true, ..ScanRequest::default() }
+    ScanRequest { recheck_all: true, ..ScanRequest::default() }
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn a_scan_reports_the_problem_and_the_last_good_checkpoint() {
 fn a_save_under_way_is_measured_and_not_trusted() {
     let fixture = TestFolder::bridge(&[10, 20]);
     fixture.write("iter_0000030/__0_0.distcp", [0; 42]);
-    let report = scanner(&fixture).scan(&ScanRequest { measure: true, ..afresh() });
+    let report = scanner(&fixture).scan(&ScanRequest { measure_bytes: true, ..afresh() });
     assert_eq!((report.good.unwrap().step, report.unfinished, report.bytes), (20, vec![30], 42));
 }
 
@@ -50,8 +50,9 @@ fn a_checkpoint_with_no_seal_counts_once_the_job_is_past_it() {
         fixture.write(name, "x");
     }
     let mut scanner = scanner(&fixture);
-    let mut good =
-        |step| scanner.scan(&ScanRequest { settled_through: Some(step), ..afresh() }).good.map(|good| good.step);
+    let mut good = |step| {
+        scanner.scan(&ScanRequest { assume_complete_through: Some(step), ..afresh() }).good.map(|good| good.step)
+    };
     assert_eq!([good(4), good(9), good(10)], [None, Some(5), Some(10)]);
 }
 

@@ -47,7 +47,7 @@ fn pin(selection: &Selection, step: u64) -> Result<()> {
     }
     // A pin does not protect a checkpoint from the job's own pruning.
     if let Ok(catalog) = manager.catalog()
-        && let Some(warning) = manager.upstream_retention(&catalog)
+        && let Some(warning) = manager.job_retention_warning(&catalog)
     {
         output::warn(warning);
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::list;
-use crate::checkpoint::checksums::Pass;
+use crate::checkpoint::checksums::HashMode;
 use crate::cli::output::Format;
 use crate::cli::project::Selection;
 use crate::cli::terminal::Terminal;
@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
-    let checksums = if args.accept { Some(Pass::RecordAnew) } else { args.deep.then_some(Pass::Compare) };
+    let checksums = if args.accept { Some(HashMode::Replace) } else { args.deep.then_some(HashMode::Compare) };
     let outcome = verify::verify(selection, &Options { steps: args.steps.clone(), checksums }, &Terminal)?;
     list::print(&outcome.checkpoints.manager, &outcome.catalog, &outcome.summaries, &args.format)?;
     if !outcome.problems.is_empty() {

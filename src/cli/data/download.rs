@@ -8,8 +8,8 @@ use bytesize::ByteSize;
 use crate::cli::console::Console;
 use crate::cli::output::{self, Format};
 use crate::config::{DownloadConfig, ShardRanges};
-use crate::data::download::{self, Fetched};
-use crate::error::Refusal;
+use crate::data::download::{self, DownloadSummary};
+use crate::error::ExitError;
 use crate::text;
 
 #[derive(clap::Args)]
@@ -65,17 +65,17 @@ impl Args {
 pub fn run(args: &Args) -> Result<()> {
     let config = args.to_config();
     if let Some(problem) = config.problems().next() {
-        bail!(Refusal::Usage(problem.to_owned()));
+        bail!(ExitError::Usage(problem.to_owned()));
     }
     let fetched = download::fetch(&config, &Console::catching_signals()?)?;
     if args.format.json {
         return output::json(&fetched);
     }
-    let Fetched { output, files, downloaded, bytes } = fetched;
+    let DownloadSummary { output, files, downloaded, bytes } = fetched;
     output::print(format_args!(
         "{} has {} ({}), {downloaded} of them new.",
         output.display(),
-        text::count(files, "file"),
+        text::pluralize(files, "file"),
         ByteSize(bytes)
     ))
 }

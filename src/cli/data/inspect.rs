@@ -56,7 +56,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
         Some(path) => Some(Tokenizer::load(path)?),
         None => configured_tokenizer(selection),
     };
-    let mismatch = tokenizer.as_ref().and_then(|tokenizer| datasets::mismatch(&dataset, tokenizer, None));
+    let mismatch = tokenizer.as_ref().and_then(|tokenizer| datasets::tokenizer_mismatch(&dataset, tokenizer, None));
     let document = if args.document.is_some() || summary.documents > 0 {
         Some(read_document(&dataset, args.document, tokenizer.as_ref())?)
     } else {
@@ -81,7 +81,7 @@ fn configured_tokenizer(selection: &Selection) -> Option<Tokenizer> {
 fn read_document(dataset: &Dataset, requested: Option<u64>, tokenizer: Option<&Tokenizer>) -> Result<Document> {
     let index = requested.unwrap_or(0);
     let ids = match dataset.document(index, u64::MAX) {
-        Err(error) if !user_paths::has_failed(&error) => {
+        Err(error) if !user_paths::is_read_failure(&error) => {
             return Err(error.context(format!("there is no document {index}")));
         }
         result => result?,
@@ -96,20 +96,25 @@ impl fmt::Display for Report {
         let Summary { prefix, dtype, documents, sequences, tokens, empty_documents, longest_sequence, .. } =
             &self.summary;
         writeln!(f, "{} passed the check: its .idx is valid, and matches the size of its .bin.", prefix.display())?;
-        writeln!(f, "  tokens     {} ({dtype})", text::grouped(*tokens))?;
-        writeln!(f, "  documents  {} ({} empty)", text::grouped(*documents), text::grouped(*empty_documents))?;
+        writeln!(f, "  tokens     {} ({dtype})", text::with_thousands_separators(*tokens))?;
+        writeln!(
+            f,
+            "  documents  {} ({} empty)",
+            text::with_thousands_separators(*documents),
+            text::with_thousands_separators(*empty_documents)
+        )?;
         write!(
             f,
             "  sequences  {} (the longest has {} tokens)",
-            text::grouped(*sequences),
-            text::grouped(*longest_sequence)
+            text::with_thousands_separators(*sequences),
+            text::with_thousands_separators(*longest_sequence)
         )?;
         let Some(Document { index, ids, text, is_requested }) = &self.document else { return Ok(()) };
         let more = if ids.len() > IDS_SHOWN { " ..." } else { "" };
         write!(
             f,
             "\nDocument {index} has {}: {:?}{more}",
-            text::count(ids.len() as u64, "token"),
+            text::pluralize(ids.len() as u64, "token"),
             &ids[..ids.len().min(IDS_SHOWN)]
         )?;
         match text {

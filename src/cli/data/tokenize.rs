@@ -13,7 +13,7 @@ use crate::cli::output::Format;
 use crate::data::convert::{self, Conversion, ConvertOptions, Converted, OutputKey};
 use crate::data::indexed::{self, Writer};
 use crate::data::{StagingDir, Tokenizer, sources, user_paths};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::progress_sink::ProgressSink;
 use crate::sys::holders;
 use crate::text;
@@ -86,7 +86,7 @@ pub fn run(args: &Args) -> Result<()> {
         tokenizer: &tokenizer,
         dtype: tokenizer.dtype(),
         add_special_tokens: !args.tokenizer_hf_no_include_special_tokens,
-        eod: if args.append_eod { Some(tokenizer.eod(args.eod_token.as_deref(), "--eod-token")?) } else { None },
+        eod: if args.append_eod { Some(tokenizer.eod_id(args.eod_token.as_deref(), "--eod-token")?) } else { None },
         skip_bad_rows: args.skip_bad_rows,
         skip_option: "--skip-bad-rows",
         workers: args.workers.map(usize::from),
@@ -112,7 +112,7 @@ pub fn run(args: &Args) -> Result<()> {
         datasets.push(dataset);
     }
     if let Some(first) = first_skipped {
-        console.warn(&format!("skipped {}, the first at {first}", text::count(skipped_rows, "bad row")));
+        console.warn(&format!("skipped {}, the first at {first}", text::pluralize(skipped_rows, "bad row")));
     }
     console.clear();
     // Freeing the tokenizer takes a while, and the process is about to exit.
@@ -122,14 +122,14 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn check_args(args: &Args) -> Result<()> {
     if args.tokenizer_type != "HuggingFaceTokenizer" {
-        bail!(Refusal::Usage(format!(
+        bail!(ExitError::Usage(format!(
             "{} is not supported; use HuggingFaceTokenizer, with its tokenizer.json",
             args.tokenizer_type
         )));
     }
     for (index, key) in args.json_keys.iter().enumerate() {
         if key.contains('/') || args.json_keys[..index].contains(key) {
-            bail!(Refusal::Usage(
+            bail!(ExitError::Usage(
                 "each of --json-keys becomes part of a file name, so the keys must differ and contain no slash"
                     .to_owned()
             ));
@@ -180,11 +180,11 @@ fn open_staging(prefix: &Path) -> Result<StagingDir> {
 fn check_not_being_read(prefixes: &[PathBuf]) -> Result<()> {
     let mut files = Vec::new();
     for file in prefixes.iter().flat_map(|prefix| indexed::files_of(prefix)) {
-        if let Some(existing) = user_paths::with(&file, Path::canonicalize)? {
+        if let Some(existing) = user_paths::read_with(&file, Path::canonicalize)? {
             files.push(existing);
         }
     }
-    match holders::reader_of(&files) {
+    match holders::process_using(&files) {
         Some((reader, file)) => bail!("{reader} is reading {}; choose another --output-prefix", file.display()),
         None => Ok(()),
     }
@@ -197,8 +197,8 @@ impl fmt::Display for Report {
                 f,
                 "{}: {} documents, {} tokens",
                 prefix.display(),
-                text::grouped(*documents),
-                text::grouped(*tokens)
+                text::with_thousands_separators(*documents),
+                text::with_thousands_separators(*tokens)
             )?;
         }
         write!(f, "Done in {:.1}s.", self.seconds)

@@ -17,7 +17,7 @@ use super::output::{self, Format};
 use super::project::{Project, Selection};
 use super::{checkpoints, events, logs, prepare, prune, start, status, stop, wait};
 use crate::config::{self, Override};
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::run::Phase;
 use crate::store::Store;
 use crate::sys::procfs::ProcessId;
@@ -47,7 +47,7 @@ pub fn run(selection: &Selection, args: &Args) -> Result<()> {
     ))?;
     let store = Project::find(&demo)?.store();
     if let Err(error) = run_commands(&demo, &store) {
-        if View::of(&store).is_ok_and(|view| view.phase().is_active()) {
+        if RunView::of(&store).is_ok_and(|view| view.phase().is_active()) {
             stop::kill(&demo, &Format::default())?;
         }
         logs::show_last_lines(&store);
@@ -131,9 +131,9 @@ fn announce(why: &str, command: &str) -> Result<()> {
     output::print(format_args!("\n# {why}\n$ trainctl {command}"))
 }
 
-fn wait_for_step(store: &Store, step: u64) -> Result<View> {
+fn wait_for_step(store: &Store, step: u64) -> Result<RunView> {
     loop {
-        let view = View::of(store)?;
+        let view = RunView::of(store)?;
         if view.phase() == Phase::Training && view.step() >= Some(step) {
             return Ok(view);
         }

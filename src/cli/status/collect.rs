@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{LastIncident, OutageStatus, RankStatus, Status, StopHandler};
 use crate::checkpoint::manager::CheckpointManager;
-use crate::control::{FOLDER_ANSWERS_WITHIN, View};
+use crate::control::{FOLDER_TIMEOUT, RunView};
 use crate::domain::framework::optimizer;
 use crate::domain::retention::{Forecast, Outlook};
 use crate::domain::run::{Attempt, Phase};
@@ -15,7 +15,7 @@ use crate::sys::parallel;
 use crate::sys::procfs::Process;
 
 /// Adds a disk forecast to the view of a run that is not active. An active run has its supervisor's forecast.
-pub fn with_a_forecast(mut view: View) -> View {
+pub fn with_forecast(mut view: RunView) -> RunView {
     if !view.phase().is_active() {
         view.forecast = compute_forecast(&view);
     }
@@ -23,9 +23,9 @@ pub fn with_a_forecast(mut view: View) -> View {
 }
 
 /// `None` if the checkpoint folder does not answer quickly.
-fn compute_forecast(view: &View) -> Option<Forecast> {
+fn compute_forecast(view: &RunView) -> Option<Forecast> {
     let manager = CheckpointManager::new(view.snapshot.as_ref()?).ok()?;
-    let mut forecast = parallel::within(FOLDER_ANSWERS_WITHIN, move || manager.forecast())?.ok()??;
+    let mut forecast = parallel::with_timeout(FOLDER_TIMEOUT, move || manager.forecast())?.ok()??;
     // A run that has finished will save nothing more, so a full disk is no concern of its own.
     if view.phase() == Phase::Finished {
         forecast.outlook = Outlook::Ample;
@@ -35,7 +35,7 @@ fn compute_forecast(view: &View) -> Option<Forecast> {
 
 impl Status {
     /// The status of the run in `view`. `name` is used only for a run that has never been started.
-    pub fn of(view: &View, name: Option<String>) -> Self {
+    pub fn of(view: &RunView, name: Option<String>) -> Self {
         let run = &view.run;
         let phase = view.phase();
         let attempt = run.attempt.as_ref();
@@ -59,7 +59,7 @@ impl Status {
             checkpoint: checkpoint.map(|checkpoint| checkpoint.path.clone()),
             checkpoint_saved_at: view.checkpoint_saved_at().and_then(|at| at.try_into().ok()),
             steps_at_risk: steps_at_risk(view),
-            seconds_per_step: view.pace.map(|step_time| step_time.step_seconds),
+            seconds_per_step: view.step_time.map(|step_time| step_time.step_seconds),
             tokens_per_second: view.tokens_per_second(),
             seconds_left: view.seconds_left(),
             finishes_at: view.seconds_left().and_then(seconds_from_now),
@@ -92,11 +92,11 @@ impl Status {
 }
 
 /// The attempt whose job is running now.
-fn running_attempt(view: &View) -> Option<&Attempt> {
+fn running_attempt(view: &RunView) -> Option<&Attempt> {
     view.run.open_attempt().filter(|attempt| attempt.is_live())
 }
 
-fn steps_at_risk(view: &View) -> Option<u64> {
+fn steps_at_risk(view: &RunView) -> Option<u64> {
     // While the log cannot grow, the job may be far past its last logged step.
     if running_attempt(view).is_none() || view.log_is_full {
         return None;
@@ -109,14 +109,14 @@ fn seconds_from_now(seconds: f64) -> Option<Timestamp> {
     Timestamp::now().checked_add(Duration::try_from_secs_f64(seconds).ok()?).ok()
 }
 
-fn ranks(view: &View) -> Vec<RankStatus> {
+fn ranks(view: &RunView) -> Vec<RankStatus> {
     view.ranks
         .iter()
         .map(|rank| RankStatus { rank: rank.rank, node: view.nodes.get(rank.node).cloned(), pid: rank.host_pid })
         .collect()
 }
 
-fn stop_handler(view: &View) -> Option<StopHandler> {
+fn stop_handler(view: &RunView) -> Option<StopHandler> {
     if view.run.open_attempt()?.no_handler.is_some() {
         Some(StopHandler::Missing)
     } else if view.armed {
@@ -126,7 +126,7 @@ fn stop_handler(view: &View) -> Option<StopHandler> {
     }
 }
 
-fn is_troubled(view: &View) -> bool {
+fn is_troubled(view: &RunView) -> bool {
     let has_bad_save = view.run.restart_state.bad_save.is_some();
     let job_is_troubled = running_attempt(view)
         .is_some_and(|attempt| attempt.stalled.is_some() || attempt.bad_loss.is_some() || has_bad_save);
@@ -134,7 +134,7 @@ fn is_troubled(view: &View) -> bool {
 }
 
 /// The warnings in the order in which they are shown: first those about the job, then those about its supervision.
-fn warnings(view: &View) -> Vec<String> {
+fn warnings(view: &RunView) -> Vec<String> {
     let mut warnings = job_warnings(view);
     if let Some(warning) = view.forecast.as_ref().and_then(Forecast::warning) {
         warnings.push(warning);
@@ -143,14 +143,14 @@ fn warnings(view: &View) -> Vec<String> {
         warnings
             .push("the disk of the job's log is full, so the job may be past this step; free some space".to_owned());
     }
-    if view.is_remembered {
+    if view.is_from_host_cache {
         warnings.push("the run's folder cannot be read, so this is what the supervisor last saw".to_owned());
     }
     if view.run.open_attempt().is_some() && !view.supervised && view.other_host.is_none() {
         warnings.push("no supervisor is watching the job; `trainctl start` adopts it".to_owned());
     }
     if let Some(pid) = view.supervisor_pid
-        && Process::read(pid).is_some_and(|process| process.runs_a_replaced_program())
+        && Process::read(pid).is_some_and(|process| process.has_replaced_executable())
     {
         warnings.push(format!(
             "the supervisor runs a binary that has been replaced; `kill -HUP {pid}` starts the new one, and \
@@ -160,7 +160,7 @@ fn warnings(view: &View) -> Vec<String> {
     warnings
 }
 
-fn job_warnings(view: &View) -> Vec<String> {
+fn job_warnings(view: &RunView) -> Vec<String> {
     let run = &view.run;
     let running = running_attempt(view);
     let mut warnings = Vec::new();
@@ -187,7 +187,7 @@ fn job_warnings(view: &View) -> Vec<String> {
     }
     if running.is_some()
         && let Some(snapshot) = &view.snapshot
-        && let Some(warning) = optimizer::warning_of_a_drop(&snapshot.config)
+        && let Some(warning) = optimizer::dropped_state_warning(&snapshot.config)
     {
         warnings.push(warning);
     }

@@ -20,7 +20,7 @@ impl Status {
             return output::json(self);
         }
         let mut lines = vec![(self.headline(), self.tone())];
-        for (label, value, tone) in self.vitals().into_iter().chain(self.detail_rows()).chain(self.warnings()) {
+        for (label, value, tone) in self.summary_rows().into_iter().chain(self.detail_rows()).chain(self.warnings()) {
             // During the preparation, all other rows describe the attempt before.
             if self.preparing.is_none() || label == "preparing" {
                 lines.push((format!("  {label:<13}{value}"), tone));
@@ -55,7 +55,7 @@ impl Status {
     }
 
     /// The most important rows: progress, the checkpoint, and any trouble. A row whose value is unknown is left out.
-    pub fn vitals(&self) -> Vec<Row> {
+    pub fn summary_rows(&self) -> Vec<Row> {
         let rows = [
             ("outage", self.outage_text(), Tone::Bad),
             ("preparing", self.preparing.clone(), Tone::Plain),
@@ -117,9 +117,9 @@ impl Status {
     }
 
     fn throughput_text(&self) -> Option<String> {
-        let mut value = format!("{} s a step", text::figure(self.seconds_per_step?));
+        let mut value = format!("{} s a step", text::format_number(self.seconds_per_step?));
         if let Some(tokens) = self.tokens_per_second {
-            value += &format!(", {} tokens/s", text::figure(tokens));
+            value += &format!(", {} tokens/s", text::format_number(tokens));
         }
         Some(value)
     }
@@ -134,7 +134,7 @@ impl Status {
 
     fn at_risk_text(&self) -> Option<String> {
         let steps = self.steps_at_risk?;
-        let mut value = format!("{} would be lost if it died now", text::count(steps, "step"));
+        let mut value = format!("{} would be lost if it died now", text::pluralize(steps, "step"));
         if let Some(seconds_per_step) = self.seconds_per_step {
             value += &format!(" ({})", span(steps as f64 * seconds_per_step));
         }
@@ -173,7 +173,7 @@ impl Status {
 }
 
 fn span(seconds: f64) -> String {
-    text::span(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    text::format_duration(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
 fn ago(at: Timestamp) -> String {

@@ -13,13 +13,13 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
 
-pub use collect::with_a_forecast;
+pub use collect::with_forecast;
 pub use display::Row;
 
 use super::mount_guard;
 use super::output::{self, Format};
 use super::project::{Project, Selection};
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::retention::Forecast;
 use crate::domain::run::{Failure, Outage, Phase, Receipt, ScheduledRestart};
 use crate::ops::locate::RunLocation;
@@ -126,14 +126,14 @@ pub fn metrics(selection: &Selection) -> Result<ExitCode> {
 
 /// Calls `show` with the run's state. While the run's folder is unavailable, `show` gets what the supervisor last saw,
 /// and no project.
-fn show_run(selection: &Selection, show: impl Fn(&View, Option<&Project>) -> Result<()>) -> Result<ExitCode> {
+fn show_run(selection: &Selection, show: impl Fn(&RunView, Option<&Project>) -> Result<()>) -> Result<ExitCode> {
     let location = RunLocation::of(selection);
     mount_guard::run(
         &location,
         || {
             let mut project = Project::find(selection)?;
             let (_, view) = project.current()?;
-            show(&with_a_forecast(view), Some(&project))?;
+            show(&with_forecast(view), Some(&project))?;
             Ok(ExitCode::SUCCESS)
         },
         |outage| {

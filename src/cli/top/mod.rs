@@ -18,7 +18,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::project::{Project, Selection};
-use crate::error::Refusal;
+use crate::error::ExitError;
 use screen::{Dashboard, Page};
 use sources::Update;
 
@@ -26,7 +26,7 @@ const KEY_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn run(selection: &Selection) -> Result<()> {
     if !std::io::stdout().is_terminal() {
-        bail!(Refusal::Usage("`top` needs a terminal; use `ssh -t`, or `trainctl status`".to_owned()));
+        bail!(ExitError::Usage("`top` needs a terminal; use `ssh -t`, or `trainctl status`".to_owned()));
     }
     let updates = sources::start(Project::find(selection)?)?;
     let should_quit = Arc::new(AtomicBool::new(false));

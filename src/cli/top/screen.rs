@@ -209,9 +209,9 @@ fn draw_plot(frame: &mut Frame, area: Rect, series: &Series<'_>) {
         Dataset::default().data(series.dots).marker(Marker::Braille).graph_type(GraphType::Scatter).fg(Color::Yellow),
     ];
     let chart = Chart::new(datasets)
-        .block(pane(&format!("{} {}{}", series.title, text::figure(*latest), series.unit)))
+        .block(pane(&format!("{} {}{}", series.title, text::format_number(*latest), series.unit)))
         .x_axis(Axis::default().bounds(steps).labels(steps.map(|step| format!("{step:.0}").dim())).dim())
-        .y_axis(Axis::default().bounds(values).labels(values.map(|value| text::figure(value).dim())).dim());
+        .y_axis(Axis::default().bounds(values).labels(values.map(|value| text::format_number(value).dim())).dim());
     frame.render_widget(chart, area);
 }
 

@@ -16,7 +16,7 @@ use crate::checkpoint::manager::CheckpointManager;
 use crate::cli::output::{self, Tone};
 use crate::cli::project::Project;
 use crate::cli::status::{self, Row, Status};
-use crate::control::View;
+use crate::control::RunView;
 use crate::domain::health::Health;
 use crate::domain::run::Rank;
 use crate::report::RunHistory;
@@ -88,18 +88,18 @@ fn poll_every(
 }
 
 fn read_run(store: &Store, project: &Project) -> Result<Update> {
-    let view = status::with_a_forecast(View::of(store)?);
+    let view = status::with_forecast(RunView::of(store)?);
     let status = Status::of(&view, project.name(&[]));
     Ok(Update::Run(RunPanes {
         headline: (status.headline(), status.tone()),
-        status_rows: status.vitals().into_iter().chain(status.warnings()).collect(),
+        status_rows: status.summary_rows().into_iter().chain(status.warnings()).collect(),
         ranks: rank_lines(&view),
         log: log_tail(&view),
     }))
 }
 
 /// One line for each rank on this host, and one for all the ranks of each other host.
-fn rank_lines(view: &View) -> Vec<TonedLine> {
+fn rank_lines(view: &RunView) -> Vec<TonedLine> {
     let groups = view.ranks.chunk_by(|a, b| a.is_remote && a.node == b.node);
     groups.map(|ranks| (describe_ranks(ranks, &view.nodes), Tone::Plain)).collect()
 }
@@ -117,7 +117,7 @@ fn describe_ranks(ranks: &[Rank], node_names: &[String]) -> String {
     format!("{numbers:>2} {place}")
 }
 
-fn log_tail(view: &View) -> Vec<TonedLine> {
+fn log_tail(view: &RunView) -> Vec<TonedLine> {
     let Some((path, metadata)) = most_recent_log(view) else { return Vec::new() };
     let mut lines = Vec::new();
     let _ = log::read_lines(&path, metadata.len().saturating_sub(LOG_TAIL_BYTES), true, |line| {
@@ -129,7 +129,7 @@ fn log_tail(view: &View) -> Vec<TonedLine> {
 }
 
 /// The first or the last node's log, whichever was written more recently. Megatron logs its steps on the last node.
-fn most_recent_log(view: &View) -> Option<(PathBuf, Metadata)> {
+fn most_recent_log(view: &RunView) -> Option<(PathBuf, Metadata)> {
     let of_last_node = match view.folders.as_slice() {
         [_, .., last] => Some(last.file(protocol::LOG)),
         _ => None,
@@ -171,16 +171,16 @@ fn event_line(line: &EventLine) -> TonedLine {
 }
 
 fn read_devices(store: &Store) -> Result<Update> {
-    let Some(snapshot) = View::of(store)?.snapshot else { return Ok(Update::Devices(Vec::new())) };
+    let Some(snapshot) = RunView::of(store)?.snapshot else { return Ok(Update::Devices(Vec::new())) };
     if snapshot.config.is_remote() {
         return Ok(Update::Devices(vec![("on other hosts".to_owned(), Tone::Faint)]));
     }
     let vendor = accelerator::of(&snapshot.config);
     let tool = vendor.terms().tool;
-    let lines = match vendor.inventory(&|arguments| accelerator::ask_here(tool, arguments)) {
+    let lines = match vendor.inventory(&|arguments| accelerator::run_tool_locally(tool, arguments)) {
         Ok(Some(devices)) => devices.into_iter().map(device_line).collect(),
-        Ok(None) | Err(accelerator::Silence::NoProgram) => vec![("none".to_owned(), Tone::Faint)],
-        Err(accelerator::Silence::Failed(why)) => vec![(format!("{tool} {why}"), Tone::Bad)],
+        Ok(None) | Err(accelerator::ToolError::NotInstalled) => vec![("none".to_owned(), Tone::Faint)],
+        Err(accelerator::ToolError::Failed(why)) => vec![(format!("{tool} {why}"), Tone::Bad)],
     };
     Ok(Update::Devices(lines))
 }
@@ -197,11 +197,11 @@ fn device_line(device: Device) -> TonedLine {
 
 /// The checkpoints on the disk, newest first.
 fn read_checkpoints(store: &Store) -> Result<Update> {
-    let view = View::of(store)?;
+    let view = RunView::of(store)?;
     let Some(manager) = view.snapshot.as_ref().and_then(|snapshot| CheckpointManager::new(snapshot).ok()) else {
         return Ok(Update::Checkpoints(Vec::new()));
     };
-    let catalog = manager.knowing(store, &view.run, view.snapshot.as_ref()).catalog()?;
+    let catalog = manager.with_job_activity(store, &view.run, view.snapshot.as_ref()).catalog()?;
     Ok(Update::Checkpoints(catalog.entries.iter().rev().take(MAX_LINES).map(checkpoint_line).collect()))
 }
 

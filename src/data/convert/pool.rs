@@ -128,7 +128,7 @@ impl Pool<'_> {
             let Some(open) = self.wait_for_work() else { return false };
             let written = self.sink.check_cancelled().and_then(|()| {
                 // A panic must become an error, or the other workers would wait forever for this batch.
-                process::without_panic(|| self.process_batch(open)).context("the tokenizer crashed on some text")?
+                process::catch_panic(|| self.process_batch(open)).context("the tokenizer crashed on some text")?
             });
             let mut queue = locked(&self.queue);
             match written {

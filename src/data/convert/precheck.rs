@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use super::{Conversion, ConvertOptions, encode};
 use crate::data::indexed::Documents;
 use crate::data::rows::RowReader;
-use crate::data::sources::Stamp;
+use crate::data::sources::FileStamp;
 use crate::sys::{disk, parallel};
 
 const SAMPLED_FILES: usize = 16;
@@ -30,11 +30,11 @@ pub fn precheck(conversions: &[Conversion], options: &ConvertOptions<'_>, sampli
         conversions.iter().flat_map(|conversion| conversion.files.iter().map(move |file| (conversion, file))).collect();
     let open_and_measure = |(): &mut (), (conversion, file): &(&Conversion, &PathBuf)| {
         RowReader::open(file, &conversion.columns())?;
-        anyhow::Ok(Stamp::of(file)?.size)
+        anyhow::Ok(FileStamp::of(file)?.size)
     };
     let total: u64 = parallel::map(&files, 8, || (), open_and_measure).into_iter().sum::<Result<u64>>()?;
     // If the free space is unknown, a full disk is reported by the write that fails.
-    let free = disk::free(options.staging).ok().flatten().map_or(u64::MAX, |(bytes, _)| bytes);
+    let free = disk::free_space(options.staging).ok().flatten().map_or(u64::MAX, |(bytes, _)| bytes);
     if sampling == Sampling::IfSpaceIsTight && free / AMPLE_SPACE_FACTOR > total {
         return Ok(total);
     }

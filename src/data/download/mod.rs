@@ -30,7 +30,7 @@ const STAGING_FOLDER: &str = ".trainctl-downloads.work";
 
 /// The result of a download.
 #[derive(Serialize)]
-pub struct Fetched {
+pub struct DownloadSummary {
     pub output: PathBuf,
     pub files: u64,
     /// How many of the files were missing or incomplete before.
@@ -50,7 +50,7 @@ struct CompletedDownloads {
 impl CompletedDownloads {
     /// A record that is missing, invalid or from a newer trainctl counts as empty.
     fn read(output: &Path) -> Result<Self> {
-        let bytes = user_paths::text_bytes(&output.join(RECORD_FILE))?.unwrap_or_default();
+        let bytes = user_paths::read_text_file(&output.join(RECORD_FILE))?.unwrap_or_default();
         Ok(serde_json::from_slice::<Self>(&bytes).ok().filter(|record| record.format <= FORMAT).unwrap_or_default())
     }
 }
@@ -107,13 +107,13 @@ impl DownloadProgress<'_> {
 }
 
 /// Downloads the files that are missing or incomplete. If one file fails, the others are still fetched.
-pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<Fetched> {
+pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<DownloadSummary> {
     let output = &download.output;
     let client = Client::new(download, sink)?;
     let remote_files = resolve::remote_files(download, &client)?;
     // Two processes at once would append to the same partial files.
     let activity = format!("downloading to {}", output.display());
-    let _exclusive = StagingDir::open_alone(&output.join(STAGING_FOLDER), &activity, sink)?;
+    let _exclusive = StagingDir::open_exclusive(&output.join(STAGING_FOLDER), &activity, sink)?;
     let missing_bytes: u64 = remote_files
         .iter()
         .map(|file| file.size.unwrap_or(0).saturating_sub(transfer::bytes_so_far(&output.join(&file.path))))
@@ -146,7 +146,7 @@ pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<Fetch
 
     let sizes = remote_files.iter().zip(&local_files).map(|(remote, local)| (remote.path.clone(), local.size));
     record_completed(download, sizes.collect())?;
-    Ok(Fetched {
+    Ok(DownloadSummary {
         output: output.clone(),
         files: progress.total_files,
         downloaded: local_files.iter().filter(|file| file.is_new).count() as u64,
@@ -155,7 +155,7 @@ pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<Fetch
 }
 
 fn check_free_space(output: &Path, missing_bytes: u64) -> Result<()> {
-    if let Ok(Some((free, _))) = disk::free(output)
+    if let Ok(Some((free, _))) = disk::free_space(output)
         && free < missing_bytes
     {
         bail!(

@@ -190,7 +190,7 @@ impl<'a> Client<'a> {
         }
         let size = self.with_retries(|| bytes_so_far(path), || self.resume(remote, path, on_received))?;
         fs::rename(hidden_sibling(path, "part"), path)?;
-        files::optional(fs::remove_file(hidden_sibling(path, "version")))?;
+        files::ignore_not_found(fs::remove_file(hidden_sibling(path, "version")))?;
         Ok(DownloadedFile { size, is_new: true })
     }
 
@@ -238,7 +238,7 @@ impl<'a> Client<'a> {
         let version = header_text(&response, header::ETAG)
             .or_else(|| header_text(&response, header::LAST_MODIFIED))
             .unwrap_or_default();
-        let earlier_version = user_paths::with(&version_file, |file| fs::read(file))
+        let earlier_version = user_paths::read_with(&version_file, |file| fs::read(file))
             .map_err(|why| TransferError::Permanent(why.into()))?;
         let is_same_version = earlier_version.is_none_or(|earlier| earlier == version.as_bytes());
         let continues_part = header_text(&response, header::CONTENT_RANGE)

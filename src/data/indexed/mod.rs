@@ -14,7 +14,7 @@ mod write;
 
 use std::path::{Path, PathBuf};
 
-pub use read::{Dataset, Summary, find_prefix};
+pub use read::{Dataset, Summary, check_prefix_exists};
 pub use write::{Documents, StagedDataset, Writer};
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";

@@ -1,6 +1,6 @@
 //! Reads and checks an indexed dataset, whichever tool wrote it.
 //!
-//! All reads go through [`pages::read_gently`], so that they do not evict the cached pages of a job that is training on
+//! All reads go through [`pages::read_without_evicting`], so that they do not evict the cached pages of a job that is training on
 //! the dataset.
 
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::{Dtype, HEADER_BYTES, MAGIC, VERSION, file_of, files_of};
 use crate::data::user_paths;
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::{mounts, pages};
 use crate::text;
 
@@ -63,7 +63,7 @@ pub(super) fn read_numbers<const N: usize>(
 }
 
 /// Checks that both files of the dataset `prefix` exist. If neither does, the error suggests a similar prefix.
-pub fn find_prefix(prefix: &Path) -> Result<()> {
+pub fn check_prefix_exists(prefix: &Path) -> Result<()> {
     let [bin, idx] = files_of(prefix);
     match (user_paths::is_file(&bin)?, user_paths::is_file(&idx)?) {
         (true, true) => return Ok(()),
@@ -90,14 +90,15 @@ fn similar_prefix(prefix: &Path) -> Option<PathBuf> {
     names.sort();
     let name = prefix.file_name().unwrap_or_default().to_string_lossy();
     let with_suffix = names.iter().map(String::as_str).find(|known| known.starts_with(&format!("{name}_")));
-    let similar = with_suffix.or_else(|| text::nearest(&name, names.iter().map(String::as_str)))?;
+    let similar = with_suffix.or_else(|| text::closest_match(&name, names.iter().map(String::as_str)))?;
     Some(folder.join(similar))
 }
 
 impl Dataset {
     pub fn open(prefix: &Path) -> Result<Self> {
-        find_prefix(prefix)?;
-        let open = |path: PathBuf| File::open(&path).map_err(|error| Unknown::new(&user_paths::real(&path), &error));
+        check_prefix_exists(prefix)?;
+        let open =
+            |path: PathBuf| File::open(&path).map_err(|error| ReadError::new(&user_paths::real_path(&path), &error));
         let bin = open(file_of(prefix, "bin"))?;
         let idx = open(file_of(prefix, "idx"))?;
         let Header { dtype, sequences, documents } =
@@ -106,7 +107,7 @@ impl Dataset {
     }
 
     fn read_numbers<const N: usize>(&self, offset: u64, count: u64) -> impl Iterator<Item = io::Result<[u8; N]>> {
-        read_numbers(|into, at| pages::read_gently(&self.idx, into, at), offset, count)
+        read_numbers(|into, at| pages::read_without_evicting(&self.idx, into, at), offset, count)
     }
 
     fn digest(&self) -> io::Result<String> {
@@ -115,7 +116,7 @@ impl Dataset {
         let mut buffer = vec![0; 1 << 18];
         for offset in (0..size).step_by(buffer.len()) {
             buffer.truncate(usize::try_from(size - offset).unwrap_or(usize::MAX));
-            pages::read_gently(&self.idx, &mut buffer, offset)?;
+            pages::read_without_evicting(&self.idx, &mut buffer, offset)?;
             hasher.update(&buffer);
         }
         Ok(crate::data::short_hex(&hasher))
@@ -179,7 +180,7 @@ impl Dataset {
 
     fn read_u64(&self, offset: u64) -> io::Result<u64> {
         let mut bytes = [0; 8];
-        pages::read_gently(&self.idx, &mut bytes, offset)?;
+        pages::read_without_evicting(&self.idx, &mut bytes, offset)?;
         Ok(u64::from_le_bytes(bytes))
     }
 
@@ -195,13 +196,13 @@ impl Dataset {
 
     /// Returns a document's token ids, or only the last `limit` of them. Call it after [`Dataset::check`].
     pub fn document(&self, index: u64, limit: u64) -> Result<Vec<i64>> {
-        ensure!(index < self.documents, "it has {}, counted from 0", text::count(self.documents, "document"));
+        ensure!(index < self.documents, "it has {}, counted from 0", text::pluralize(self.documents, "document"));
         let width = usize::from(self.dtype.bytes);
         let end = self.document_start(index + 1)?;
         let start = self.document_start(index)?.max(end.saturating_sub(limit.saturating_mul(width as u64)));
         let mut bytes = vec![0; usize::try_from(end.saturating_sub(start))?];
-        pages::read_gently(&self.bin, &mut bytes, start)
-            .map_err(|error| Unknown::new(&user_paths::real(&file_of(&self.prefix, "bin")), &error))?;
+        pages::read_without_evicting(&self.bin, &mut bytes, start)
+            .map_err(|error| ReadError::new(&user_paths::real_path(&file_of(&self.prefix, "bin")), &error))?;
         let is_signed = self.dtype.name.starts_with('i');
         let id = |bytes: &[u8]| {
             let is_negative = is_signed && bytes[width - 1] > 127;
@@ -230,10 +231,10 @@ fn read_header(idx: &File, prefix: &Path) -> Result<Header> {
     let size = idx.metadata()?.len();
     let mut header = [0; 34];
     ensure!(size >= HEADER_BYTES, "its .idx has only {size} bytes");
-    pages::read_gently(idx, &mut header, 0)?;
-    if header == [0; 34] && !mounts::is_local(&user_paths::real(prefix)) {
+    pages::read_without_evicting(idx, &mut header, 0)?;
+    if header == [0; 34] && !mounts::is_local(&user_paths::real_path(prefix)) {
         let why = "it reads as zeros; check its mount, and if the mount is healthy, copy or convert the dataset again";
-        bail!(Unknown::implausible(&user_paths::real(&file_of(prefix, "idx")), why));
+        bail!(ReadError::implausible(&user_paths::real_path(&file_of(prefix, "idx")), why));
     }
     ensure!(!header.starts_with(b"TNTIDX"), "it is in the old `lazy` or `cached` format, not `mmap`");
     ensure!(header.starts_with(MAGIC), "its .idx does not start with Megatron's header");

@@ -102,7 +102,7 @@ impl Writer {
     pub fn append(&mut self, documents: &Documents) -> io::Result<()> {
         self.bin.write_all(&documents.tokens)?;
         self.idx.write_all(&documents.lengths)?;
-        disk::write_behind(self.bin.as_file(), self.bytes, documents.tokens.len() as u64);
+        disk::start_writeback(self.bin.as_file(), self.bytes, documents.tokens.len() as u64);
         if let Some(hasher) = &mut self.bin_hasher {
             hasher.update(&documents.tokens);
         }
@@ -152,7 +152,7 @@ impl StagedDataset {
     /// Moves the dataset to `prefix`, replacing whatever is there. The old `.idx` is removed first and the new one
     /// arrives last, so an `.idx` is never next to the wrong `.bin`.
     pub fn replace(self, prefix: &Path) -> io::Result<()> {
-        reading::of(&super::file_of(prefix, "idx"), |idx| fs::remove_file(idx)).known()?;
+        reading::read_with(&super::file_of(prefix, "idx"), |idx| fs::remove_file(idx)).known()?;
         self.publish(prefix)
     }
 

@@ -13,7 +13,7 @@ use super::plan::{DataPlan, ListKind};
 use crate::config::{BindMount, Config};
 use crate::data::prefix_list::{self, ListedPrefix, ListedSplit};
 use crate::data::{Prefix, Split, indexed, user_paths};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::text_file;
 
 const MAX_LIST_MIB: u64 = 256;
@@ -47,19 +47,19 @@ impl DataPlan<'_> {
             {
                 bail!("{other} and {} both resolve to {}; correct the paths", listed.prefix, prefix.display());
             }
-            if !self.indexed.iter().any(|entry| entry.prefix == prefix) {
+            if !self.imported_datasets.iter().any(|entry| entry.prefix == prefix) {
                 if kind == ListKind::CategoryStats {
                     continue;
                 }
-                self.indexed.push(Prefix { prefix: prefix.clone(), ..Prefix::default() });
+                self.imported_datasets.push(Prefix { prefix: prefix.clone(), ..Prefix::default() });
             }
             applied.push(listed);
-            for entry in self.indexed.iter_mut().filter(|entry| entry.prefix == prefix) {
+            for entry in self.imported_datasets.iter_mut().filter(|entry| entry.prefix == prefix) {
                 apply(entry, listed, categorized);
             }
             // Test data is left out, unless it is also named as validation data.
             if listed.split == Some(ListedSplit::Test) {
-                self.indexed.retain(|entry| entry.prefix != prefix || entry.split == Split::Valid);
+                self.imported_datasets.retain(|entry| entry.prefix != prefix || entry.split == Split::Valid);
             }
         }
         finder.check_no_outage()?;
@@ -74,7 +74,7 @@ impl DataPlan<'_> {
             "it gives none of the prefixes a category; {}",
             prefix_list::EXPECTED
         );
-        self.understood.push(format!(
+        self.notes.push(format!(
             "{} lists {} of the prefixes: {with_category} with a category, {} with a token count, {} for validation, {} for testing and left out",
             path.display(),
             applied.len(),
@@ -89,8 +89,8 @@ impl DataPlan<'_> {
 fn read_list(path: &Path) -> Result<String> {
     text_file::read_up_to(path, MAX_LIST_MIB).map_err(|why| {
         // `why` is only a message. Read again for a typed error, so that callers can distinguish an outage.
-        match user_paths::with(path, |path| File::open(path)?.read(&mut [0])) {
-            Err(failed_read) => failed_read.into(),
+        match user_paths::read_with(path, |path| File::open(path)?.read(&mut [0])) {
+            Err(transient_read_error) => transient_read_error.into(),
             Ok(_) => anyhow!(why),
         }
     })
@@ -122,9 +122,9 @@ struct PrefixFinder<'a> {
     folder: &'a Path,
     /// The names in each folder that has been listed. Most strings name no dataset, and one listing of a folder
     /// confirms the absence of them all.
-    listings: RefCell<HashMap<PathBuf, Result<Vec<OsString>, Unknown>>>,
+    listings: RefCell<HashMap<PathBuf, Result<Vec<OsString>, ReadError>>>,
     /// The reads that failed and might have changed a result.
-    failed_reads: RefCell<Vec<Unknown>>,
+    failed_reads: RefCell<Vec<ReadError>>,
 }
 
 impl PrefixFinder<'_> {
@@ -162,7 +162,7 @@ impl PrefixFinder<'_> {
         found
     }
 
-    fn has_idx(&self, prefix: &Path) -> Result<bool, Unknown> {
+    fn has_idx(&self, prefix: &Path) -> Result<bool, ReadError> {
         let idx = indexed::file_of(prefix, "idx");
         match idx.metadata() {
             Ok(entry) => Ok(entry.is_file()),
@@ -175,13 +175,14 @@ impl PrefixFinder<'_> {
     fn listing_lacks(&self, file: &Path) -> bool {
         let (Some(folder), Some(name)) = (file.parent(), file.file_name()) else { return false };
         let mut listings = self.listings.borrow_mut();
-        let names =
-            listings.entry(folder.to_owned()).or_insert_with(|| Ok(user_paths::names(folder)?.unwrap_or_default()));
+        let names = listings
+            .entry(folder.to_owned())
+            .or_insert_with(|| Ok(user_paths::visible_names(folder)?.unwrap_or_default()));
         names.as_ref().is_ok_and(|names| names.binary_search(&name.to_owned()).is_err())
     }
 
     /// Fails if any read so far failed with a transient error.
-    fn check_no_outage(&self) -> Result<(), Unknown> {
+    fn check_no_outage(&self) -> Result<(), ReadError> {
         self.failed_reads.borrow().iter().find(|why| why.is_transient).cloned().map_or(Ok(()), Err)
     }
 }

@@ -12,4 +12,4 @@ mod tokenize;
 mod verify;
 
 pub use plan::DataPlan;
-pub use tokenize::Part;
+pub use tokenize::WorkShare;

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use crate::config::{Config, DataConfig};
 use crate::data::manifest::{self, Prefix, Split};
 use crate::data::shards::{InputFile, ShardStore};
-use crate::data::sources::{self, SourceFiles, Stamp};
+use crate::data::sources::{self, FileStamp, SourceFiles};
 use crate::data::{Tokenizer, digest, indexed, user_paths};
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::text;
 
 /// Increase this when the same text would get different ids, so that existing shards are tokenized again.
@@ -20,16 +20,16 @@ const ENCODING_VERSION: u32 = 1;
 /// The data that a config asks for, as it is on the disk now.
 pub struct DataPlan<'a> {
     pub data: &'a DataConfig,
-    pub shelf: ShardStore<'a>,
+    pub shard_store: ShardStore<'a>,
     /// The files of text, whether or not they have been tokenized yet.
     pub inputs: Vec<InputFile>,
     /// The datasets that another tool tokenized. Their token counts are the ones that its list claims, or 0.
-    pub indexed: Vec<Prefix>,
+    pub imported_datasets: Vec<Prefix>,
     /// The reasons why the data cannot be prepared.
     pub problems: Vec<anyhow::Error>,
     pub warnings: Vec<String>,
     /// Notes for the user on how the config and another tool's lists were interpreted.
-    pub understood: Vec<String>,
+    pub notes: Vec<String>,
     /// `data.manifest` is in `data.output`, so trainctl writes no manifest of its own there.
     pub(super) output_has_users_manifest: bool,
     empty_folders: Vec<PathBuf>,
@@ -50,12 +50,12 @@ impl<'a> DataPlan<'a> {
     pub fn of(config: &'a Config, data: &'a DataConfig, will_be_created: &dyn Fn(&Path) -> bool) -> Self {
         let mut plan = Self {
             data,
-            shelf: ShardStore { output: &data.output, workdir: &config.workdir, method: String::new() },
+            shard_store: ShardStore { output: &data.output, workdir: &config.workdir, options_digest: String::new() },
             inputs: Vec::new(),
-            indexed: Vec::new(),
+            imported_datasets: Vec::new(),
             problems: Vec::new(),
             warnings: Vec::new(),
-            understood: Vec::new(),
+            notes: Vec::new(),
             output_has_users_manifest: false,
             empty_folders: Vec::new(),
         };
@@ -77,8 +77,12 @@ impl<'a> DataPlan<'a> {
         for path in &data.validation {
             collect_problem(path, plan.add_validation(path));
         }
-        let categorized: Vec<PathBuf> =
-            plan.indexed.iter().filter(|entry| entry.category.is_some()).map(|entry| entry.prefix.clone()).collect();
+        let categorized: Vec<PathBuf> = plan
+            .imported_datasets
+            .iter()
+            .filter(|entry| entry.category.is_some())
+            .map(|entry| entry.prefix.clone())
+            .collect();
         for (path, kind) in [(&data.manifest, ListKind::Manifest), (&data.category_stats, ListKind::CategoryStats)] {
             if let Some(path) = path {
                 let imported = plan.import_list(config, path, kind, &categorized);
@@ -107,14 +111,14 @@ impl<'a> DataPlan<'a> {
         let data = self.data;
         let tokenizer = Tokenizer::digest(tokenizer)?;
         let options = (ENCODING_VERSION, &data.text_column, &data.category_column, data.append_eod, &data.eod_token);
-        self.shelf.method = digest(&(tokenizer, options, data.add_special_tokens, data.skip_bad_rows));
+        self.shard_store.options_digest = digest(&(tokenizer, options, data.add_special_tokens, data.skip_bad_rows));
         Ok(())
     }
 
     /// Returns every file of text, and the `.idx` file of every dataset that another tool tokenized.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        let indexed = self.indexed.iter().map(|entry| indexed::file_of(&entry.prefix, "idx"));
-        self.inputs.iter().map(|input| self.shelf.workdir.join(&input.path)).chain(indexed)
+        let indexed = self.imported_datasets.iter().map(|entry| indexed::file_of(&entry.prefix, "idx"));
+        self.inputs.iter().map(|input| self.shard_store.workdir.join(&input.path)).chain(indexed)
     }
 
     /// Fails if publishing would overwrite a manifest that trainctl did not write.
@@ -131,10 +135,11 @@ impl<'a> DataPlan<'a> {
     /// Warns about an empty folder, and fails if a file that was used earlier still exists in it. A failing file system
     /// may list a folder as empty without an error.
     fn check_empty_folders(&mut self) -> Result<()> {
-        self.empty_folders.retain(|folder| !user_paths::real(folder).starts_with(&self.data.output));
+        self.empty_folders.retain(|folder| !user_paths::real_path(folder).starts_with(&self.data.output));
         let Some(first) = self.empty_folders.first() else { return Ok(()) };
         self.warnings.push(format!("{} is empty; fill it, mount it, or remove it", first.display()));
-        let sources = self.shelf.recorded_inputs()?.into_iter().map(|input| self.shelf.workdir.join(input.path));
+        let sources =
+            self.shard_store.recorded_inputs()?.into_iter().map(|input| self.shard_store.workdir.join(input.path));
         for file in sources.chain(manifest::previous_idx_files(&self.data.output)?) {
             let is_not_hidden = |below: &Path| !below.as_os_str().as_encoded_bytes().starts_with(b".");
             let holder = self.empty_folders.iter().find(|folder| file.strip_prefix(folder).is_ok_and(is_not_hidden));
@@ -142,7 +147,7 @@ impl<'a> DataPlan<'a> {
                 && user_paths::exists(&file)?
             {
                 let why = format!("it is listed as empty, although {} exists", file.display());
-                bail!(Unknown::implausible(&user_paths::real(folder), &why));
+                bail!(ReadError::implausible(&user_paths::real_path(folder), &why));
             }
         }
         Ok(())
@@ -151,14 +156,14 @@ impl<'a> DataPlan<'a> {
     /// Fails if a file shows as empty although a record proves that it is not. A failing file system may report a size
     /// of 0 without an error.
     fn check_empty_files(&self) -> Result<()> {
-        let empty: HashMap<&PathBuf, &Stamp> =
+        let empty: HashMap<&PathBuf, &FileStamp> =
             self.inputs.iter().filter(|input| input.stamp.size == 0).map(|input| (&input.path, &input.stamp)).collect();
-        let earlier = if empty.is_empty() { Vec::new() } else { self.shelf.recorded_inputs()? };
+        let earlier = if empty.is_empty() { Vec::new() } else { self.shard_store.recorded_inputs()? };
         let is_contradicted =
             |input: &&InputFile| empty.get(&input.path).is_some_and(|now| now.is_falsely_empty(&input.stamp));
         let Some(input) = earlier.iter().find(is_contradicted) else { return Ok(()) };
         let why = "it shows as empty, though it was not and has not changed; check its mount";
-        bail!(Unknown::implausible(&user_paths::real(&self.shelf.workdir.join(&input.path)), why))
+        bail!(ReadError::implausible(&user_paths::real_path(&self.shard_store.workdir.join(&input.path)), why))
     }
 
     /// Adds an entry of `data.validation`, which may be either text or indexed datasets.
@@ -168,14 +173,14 @@ impl<'a> DataPlan<'a> {
             return self.add_indexed(path, Split::Valid, &None);
         }
         match self.add_text(path, Split::Valid, &None) {
-            Err(error) if user_paths::has_failed(&error) => Err(error),
+            Err(error) if user_paths::is_read_failure(&error) => Err(error),
             // There is no text, but the folder or glob holds indexed datasets.
             Err(_) if files_if_any(path)?.files.iter().any(|file| is_idx(file)) => {
                 self.add_indexed(path, Split::Valid, &None)
             }
             // This is probably a mistyped prefix, for which `find_prefix` has the better message.
             Err(error) if path.extension().is_none() && !user_paths::exists(path)? => {
-                indexed::find_prefix(path).and(Err(error))
+                indexed::check_prefix_exists(path).and(Err(error))
             }
             added => added,
         }
@@ -186,16 +191,16 @@ impl<'a> DataPlan<'a> {
         let SourceFiles { files, left_out, empty_folders } = sources::data_files(path, Some(&self.data.output))?;
         self.empty_folders.extend(empty_folders);
         if let Some(file) = left_out.first() {
-            let count = text::count(left_out.len() as u64, "file");
+            let count = text::pluralize(left_out.len() as u64, "file");
             self.warnings
                 .push(format!("{count} left out, such as {}; if they are data, name them with a glob", file.display()));
         }
         for file in files {
-            let stamp = Stamp::of(&file)?;
+            let stamp = FileStamp::of(&file)?;
             if stamp.size == 0 {
                 self.warnings.push(format!("{} is empty; fetch it again, or remove it", file.display()));
             }
-            let path = file.strip_prefix(self.shelf.workdir).unwrap_or(&file).to_owned();
+            let path = file.strip_prefix(self.shard_store.workdir).unwrap_or(&file).to_owned();
             self.inputs.push(InputFile { path, stamp, split, category: category.clone() });
         }
         Ok(())
@@ -204,8 +209,8 @@ impl<'a> DataPlan<'a> {
     /// Adds indexed datasets. `path` is a prefix, either file of a dataset, a folder of datasets, or a glob.
     fn add_indexed(&mut self, path: &Path, split: Split, category: &Option<String>) -> Result<()> {
         let mut prefixes = vec![indexed::prefix_of(path)];
-        if let Err(error) = indexed::find_prefix(&prefixes[0]) {
-            if user_paths::has_failed(&error) {
+        if let Err(error) = indexed::check_prefix_exists(&prefixes[0]) {
+            if user_paths::is_read_failure(&error) {
                 return Err(error);
             }
             let SourceFiles { files, empty_folders, .. } = files_if_any(path)?;
@@ -218,7 +223,7 @@ impl<'a> DataPlan<'a> {
                 self.warnings.push(format!("{} has no .idx, and is left out; convert it again", bin.display()));
             }
         }
-        self.indexed.extend(prefixes.into_iter().map(|prefix| Prefix {
+        self.imported_datasets.extend(prefixes.into_iter().map(|prefix| Prefix {
             prefix,
             split,
             category: category.clone(),
@@ -230,21 +235,23 @@ impl<'a> DataPlan<'a> {
     /// Keeps one entry for each file that is named more than once. A file that is named as validation data is thereby
     /// left out of training.
     fn remove_duplicates(&mut self) -> Result<()> {
-        let workdir = self.shelf.workdir;
-        let count_before = self.inputs.len() + self.indexed.len();
+        let workdir = self.shard_store.workdir;
+        let count_before = self.inputs.len() + self.imported_datasets.len();
         let text_conflict = deduplicate(&mut self.inputs, |input| {
             FileUse::new(&workdir.join(&input.path), input.split, &input.category)
         })?;
-        let indexed_conflict = deduplicate(&mut self.indexed, |entry| {
+        let indexed_conflict = deduplicate(&mut self.imported_datasets, |entry| {
             FileUse::new(&indexed::file_of(&entry.prefix, "idx"), entry.split, &entry.category)
         })?;
         if let Some(file) = text_conflict.or(indexed_conflict) {
             bail!("[data] gives {} two categories; narrow one of the entries", file.display());
         }
-        let duplicates = count_before - self.inputs.len() - self.indexed.len();
+        let duplicates = count_before - self.inputs.len() - self.imported_datasets.len();
         if duplicates > 0 {
-            self.understood
-                .push(format!("named more than once, and used only once: {}", text::count(duplicates as u64, "file")));
+            self.notes.push(format!(
+                "named more than once, and used only once: {}",
+                text::pluralize(duplicates as u64, "file")
+            ));
         }
         Ok(())
     }
@@ -252,7 +259,7 @@ impl<'a> DataPlan<'a> {
 
 /// Resolves the links in `path`, or returns it unchanged if it does not exist.
 fn canonical_or_given(path: &Path) -> Result<PathBuf> {
-    Ok(user_paths::with(path, Path::canonicalize)?.unwrap_or_else(|| path.to_owned()))
+    Ok(user_paths::read_with(path, Path::canonicalize)?.unwrap_or_else(|| path.to_owned()))
 }
 
 /// How one entry of the config uses a file.
@@ -302,7 +309,7 @@ fn is_idx(file: &Path) -> bool {
 /// Like [`sources::files`], but a path that matches nothing is not an error. A failed read still is.
 fn files_if_any(path: &Path) -> Result<SourceFiles> {
     match sources::files(path) {
-        Err(error) if !user_paths::has_failed(&error) => Ok(SourceFiles::default()),
+        Err(error) if !user_paths::is_read_failure(&error) => Ok(SourceFiles::default()),
         result => result,
     }
 }

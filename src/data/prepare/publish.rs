@@ -14,7 +14,7 @@ use super::tokenize::LockMode;
 use crate::data::manifest::{INDEX_CACHE, Manifest};
 use crate::data::{digest, shards, user_paths};
 use crate::progress_sink::ProgressSink;
-use crate::sys::reading::Unknown;
+use crate::sys::reading::ReadError;
 use crate::sys::{files, holders};
 
 impl DataPlan<'_> {
@@ -31,7 +31,7 @@ impl DataPlan<'_> {
             }
         }
         let path = self.usage_folder().join(digest(&config_name));
-        if user_paths::text_bytes(&path)?.is_some_and(|old| old == text.as_bytes()) {
+        if user_paths::read_text_file(&path)?.is_some_and(|old| old == text.as_bytes()) {
             return Ok(());
         }
         files::create_dir_all(&self.usage_folder()).with_context(|| self.cannot_write())?;
@@ -46,16 +46,16 @@ impl DataPlan<'_> {
     /// in use would otherwise be deleted.
     fn paths_in_use(&self) -> Result<HashSet<PathBuf>> {
         let folder = self.usage_folder();
-        let names = user_paths::names(&folder)?.unwrap_or_default();
+        let names = user_paths::visible_names(&folder)?.unwrap_or_default();
         if names.is_empty() {
-            bail!(Unknown::implausible(&folder, "a file that was just written to this folder is missing"));
+            bail!(ReadError::implausible(&folder, "a file that was just written to this folder is missing"));
         }
         let mut in_use = HashSet::new();
         for name in names {
             let path = folder.join(name);
-            let bytes = user_paths::text_bytes(&path)?.unwrap_or_default();
+            let bytes = user_paths::read_text_file(&path)?.unwrap_or_default();
             if !bytes.starts_with(b"# ") || !bytes.ends_with(b"\n") {
-                bail!(Unknown::implausible(&path, "the file is incomplete; remove it if this error persists"));
+                bail!(ReadError::implausible(&path, "the file is incomplete; remove it if this error persists"));
             }
             in_use.extend(String::from_utf8_lossy(&bytes).lines().map(|line| self.data.output.join(line)));
         }
@@ -63,11 +63,11 @@ impl DataPlan<'_> {
     }
 
     /// Returns the shard files, records and index caches that no config uses. Call it after [`Self::publish`].
-    pub fn leftovers(&self) -> Result<Vec<PathBuf>> {
+    pub fn unused_paths(&self) -> Result<Vec<PathBuf>> {
         let in_use = self.paths_in_use()?;
         let cache_folder = self.data.output.join(INDEX_CACHE);
-        let cache_names = user_paths::names(&cache_folder)?.unwrap_or_default();
-        let mut unused = self.shelf.unused_files(&in_use)?;
+        let cache_names = user_paths::visible_names(&cache_folder)?.unwrap_or_default();
+        let mut unused = self.shard_store.unused_files(&in_use)?;
         for name in cache_names {
             let cache = cache_folder.join(name);
             if !in_use.contains(&cache) && is_named_by_digest(&cache) {
@@ -86,10 +86,10 @@ impl DataPlan<'_> {
             bail!("{} is preparing data there, so clean up later; {}", other.describe(), other.remedy());
         }
         // Scan twice, and delete only what both scans found unused.
-        let first_scan: HashSet<PathBuf> = self.leftovers()?.into_iter().collect();
-        let mut unused = self.leftovers()?;
+        let first_scan: HashSet<PathBuf> = self.unused_paths()?.into_iter().collect();
+        let mut unused = self.unused_paths()?;
         unused.retain(|path| first_scan.contains(path));
-        if let Some((reader, file)) = holders::reader_of(&unused) {
+        if let Some((reader, file)) = holders::process_using(&unused) {
             bail!("{reader} is reading {}; clean up once it has ended", file.display());
         }
         let bytes = unused.iter().map(|path| files::size_of(path)).sum();

@@ -16,13 +16,13 @@ use crate::sys::{files, lock};
 
 /// One machine's share of the work, as given by `prepare --shard I/N`. It takes every Nth group of files.
 #[derive(Clone, Copy)]
-pub struct Part {
+pub struct WorkShare {
     /// Counted from 0.
     index: usize,
     machines: usize,
 }
 
-impl FromStr for Part {
+impl FromStr for WorkShare {
     type Err = String;
 
     /// `N/N` means the same as `0/N`, so that the tasks of a job array may count from 0 or from 1.
@@ -53,9 +53,9 @@ pub(super) enum LockMode {
 
 impl DataPlan<'_> {
     /// Returns the groups of files that still have to be tokenized.
-    pub fn to_do(&self) -> Result<Vec<PendingGroup>> {
+    pub fn pending_groups(&self) -> Result<Vec<PendingGroup>> {
         let mut pending = Vec::new();
-        for (position, group) in self.shelf.groups(&self.inputs)?.into_iter().enumerate() {
+        for (position, group) in self.shard_store.groups(&self.inputs)?.into_iter().enumerate() {
             if let Group::Pending(inputs) = group {
                 pending.push(PendingGroup { position, inputs });
             }
@@ -64,9 +64,9 @@ impl DataPlan<'_> {
     }
 
     /// Checks the tokenizer, the first rows of some files and the free space, without writing anything.
-    pub fn rehearse(&self) -> Result<()> {
-        let existing_folder = user_paths::nearest(&self.data.output)?;
-        let pending = self.to_do()?;
+    pub fn precheck(&self) -> Result<()> {
+        let existing_folder = user_paths::nearest_existing(&self.data.output)?;
+        let pending = self.pending_groups()?;
         let tokenizer = self.load_tokenizer()?;
         let options = self.convert_options(&tokenizer, existing_folder)?;
         convert::precheck(&self.conversions(&pending), &options, Sampling::Always)?;
@@ -74,8 +74,8 @@ impl DataPlan<'_> {
     }
 
     /// Tokenizes the pending groups, or only this machine's `part` of them. Returns how many files it tokenized.
-    pub fn convert(&self, part: Option<Part>, sink: &dyn ProgressSink) -> Result<usize> {
-        if self.to_do()?.is_empty() {
+    pub fn convert(&self, part: Option<WorkShare>, sink: &dyn ProgressSink) -> Result<usize> {
+        if self.pending_groups()?.is_empty() {
             // Remove what a killed `prepare` left behind. Errors are ignored, because finished data may be read-only.
             if self.staging_root().exists()
                 && let Ok(staging) = StagingDir::open(&self.staging_root())
@@ -86,7 +86,7 @@ impl DataPlan<'_> {
         }
         // Different parts run at the same time. A whole `prepare` runs alone.
         let (mode, part_name) = match part {
-            Some(Part { index, machines }) => (LockMode::Shared, format!("{index}-of-{machines}")),
+            Some(WorkShare { index, machines }) => (LockMode::Shared, format!("{index}-of-{machines}")),
             None => (LockMode::Exclusive, "all".to_owned()),
         };
         let _locks = (self.lock("prepare", mode, sink)?, self.lock(&part_name, LockMode::Exclusive, sink)?);
@@ -94,8 +94,8 @@ impl DataPlan<'_> {
         let others = staging.others()?;
 
         // Another process may have finished some groups while this one waited for the locks.
-        let mut pending = self.to_do()?;
-        if let Some(Part { index, machines }) = part {
+        let mut pending = self.pending_groups()?;
+        if let Some(WorkShare { index, machines }) = part {
             pending.retain(|group| group.position % machines == index);
         }
         if pending.is_empty() {
@@ -109,7 +109,7 @@ impl DataPlan<'_> {
         }
         let tokenizer = self.load_tokenizer()?;
         let options = self.convert_options(&tokenizer, staging.path())?;
-        let publish = |index: usize, converted| self.shelf.publish(&pending[index].inputs, converted);
+        let publish = |index: usize, converted| self.shard_store.publish(&pending[index].inputs, converted);
         convert::convert(&self.conversions(&pending), &options, sink, &publish)?;
         Ok(pending.iter().map(|group| group.inputs.len()).sum())
     }
@@ -121,7 +121,7 @@ impl DataPlan<'_> {
     fn convert_options<'a>(&self, tokenizer: &'a Tokenizer, staging: &'a Path) -> Result<ConvertOptions<'a>> {
         let data = self.data;
         let eod =
-            if data.append_eod { Some(tokenizer.eod(data.eod_token.as_deref(), "data.eod_token")?) } else { None };
+            if data.append_eod { Some(tokenizer.eod_id(data.eod_token.as_deref(), "data.eod_token")?) } else { None };
         Ok(ConvertOptions {
             tokenizer,
             dtype: tokenizer.dtype(),
@@ -139,7 +139,7 @@ impl DataPlan<'_> {
         let category_column = self.data.category_column.as_ref();
         groups
             .iter()
-            .map(|group| self.shelf.conversion(&group.inputs, &self.data.text_column, category_column))
+            .map(|group| self.shard_store.conversion(&group.inputs, &self.data.text_column, category_column))
             .collect()
     }
 

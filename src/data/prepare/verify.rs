@@ -30,10 +30,10 @@ pub struct CheckedDatasets {
 
 impl DataPlan<'_> {
     /// Checks the finished shards and the datasets that another tool tokenized.
-    pub fn datasets(&self) -> CheckedDatasets {
+    pub fn check_datasets(&self) -> CheckedDatasets {
         let mut checked = CheckedDatasets::default();
         let mut entries = self.finished_shards(&mut checked);
-        entries.extend(self.indexed.clone());
+        entries.extend(self.imported_datasets.clone());
         let summaries = parallel::map(
             &entries,
             parallel::cores().min(16),
@@ -77,7 +77,7 @@ impl DataPlan<'_> {
 
     /// Returns the shards of the finished groups. It notes unfinished groups and skipped rows in `checked`.
     fn finished_shards(&self, checked: &mut CheckedDatasets) -> Vec<Prefix> {
-        let groups = match self.shelf.groups(&self.inputs) {
+        let groups = match self.shard_store.groups(&self.inputs) {
             Ok(groups) => groups,
             Err(error) => {
                 checked.problems.push(error);
@@ -94,7 +94,7 @@ impl DataPlan<'_> {
             let split = record.inputs.first().map(|input| input.split).unwrap_or_default();
             for shard in &record.shards {
                 shards.push(Prefix {
-                    prefix: self.shelf.prefix(shard),
+                    prefix: self.shard_store.prefix(shard),
                     split,
                     category: shard.category.clone(),
                     ..Prefix::default()
@@ -104,7 +104,7 @@ impl DataPlan<'_> {
             first_skipped = first_skipped.or(record.first_skipped);
         }
         if let Some(first) = first_skipped {
-            let skipped = text::count(checked.skipped_rows, "bad row");
+            let skipped = text::pluralize(checked.skipped_rows, "bad row");
             checked.warnings.push(format!("skipped {skipped}, the first at {first}"));
         }
         shards
@@ -112,8 +112,8 @@ impl DataPlan<'_> {
 
     /// Adds to `error` how to rebuild the dataset, if it is one of trainctl's own shards and is known to be damaged.
     fn with_remedy(&self, entry: &Prefix, error: anyhow::Error) -> anyhow::Error {
-        let is_imported = self.indexed.iter().any(|imported| imported.prefix == entry.prefix);
-        if is_imported || user_paths::has_failed(&error) {
+        let is_imported = self.imported_datasets.iter().any(|imported| imported.prefix == entry.prefix);
+        if is_imported || user_paths::is_read_failure(&error) {
             return error;
         }
         anyhow!("{error:#}. Delete its .bin and .idx, and `trainctl prepare` will create them again")

@@ -46,7 +46,7 @@ pub struct Column {
 
 /// Turns a panic into an error, because the `parquet` crate panics on some damaged pages.
 fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    crate::sys::process::without_panic(work).unwrap_or_else(|| Err(anyhow!("the Parquet reader crashed on its data")))
+    crate::sys::process::catch_panic(work).unwrap_or_else(|| Err(anyhow!("the Parquet reader crashed on its data")))
 }
 
 impl Reader {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, Finding};
+use super::{Finding, RetryCondition};
 
 /// Why an attempt failed. The journal, alerts and JSON output hold its name in snake case, so names never change.
 #[derive(
@@ -103,14 +103,14 @@ pub enum FailureClass {
 /// The usual response to a class, which a signature can override. The fields are those of [`Finding`].
 struct Policy {
     retry: bool,
-    depends: Option<Condition>,
+    retry_condition: Option<RetryCondition>,
     pause: Duration,
     remedy: &'static str,
 }
 
 impl Policy {
     fn retry(remedy: &'static str) -> Self {
-        Self { retry: true, depends: None, pause: Duration::ZERO, remedy }
+        Self { retry: true, retry_condition: None, pause: Duration::ZERO, remedy }
     }
 
     fn give_up(remedy: &'static str) -> Self {
@@ -118,8 +118,8 @@ impl Policy {
     }
 
     /// In a supervised run the condition decides. `retry` is then only what `explain` reports for a log with no run.
-    fn depending_on(self, condition: Condition) -> Self {
-        Self { depends: Some(condition), ..self }
+    fn depending_on(self, condition: RetryCondition) -> Self {
+        Self { retry_condition: Some(condition), ..self }
     }
 
     fn after_seconds(self, seconds: u64) -> Self {
@@ -130,8 +130,8 @@ impl Policy {
 impl FailureClass {
     /// A finding of this class, with no evidence yet.
     pub fn finding(&self) -> Finding {
-        let Policy { retry, depends, pause, remedy } = self.policy();
-        Finding { class: self.clone(), retry, depends, pause, remedy: remedy.to_owned(), ..Finding::default() }
+        let Policy { retry, retry_condition, pause, remedy } = self.policy();
+        Finding { class: self.clone(), retry, retry_condition, pause, remedy: remedy.to_owned(), ..Finding::default() }
     }
 
     /// Whether the node itself is broken, so that another node would not fail in this way.
@@ -171,15 +171,15 @@ impl FailureClass {
         match self {
             Self::CudaOom => {
                 Policy::give_up("Use a smaller micro-batch, recompute activations, or end what else holds GPU memory.")
-                    .depending_on(Condition::RanLong)
+                    .depending_on(RetryCondition::RanLong)
             }
             Self::NpuOom => {
                 Policy::give_up("Use a smaller micro-batch, recompute activations, or end what else holds NPU memory.")
-                    .depending_on(Condition::RanLong)
+                    .depending_on(RetryCondition::RanLong)
             }
             Self::MusaOom => {
                 Policy::give_up("Use a smaller micro-batch, recompute activations, or end what else holds GPU memory.")
-                    .depending_on(Condition::RanLong)
+                    .depending_on(RetryCondition::RanLong)
             }
             Self::HostOom => {
                 Policy::retry("Use fewer data loader workers, or raise the memory limit. Saves need extra memory.")
@@ -216,13 +216,13 @@ impl FailureClass {
                 "Use docker.ipc = \"host\", or a larger docker.shm_size or /dev/shm. PyTorch reports the same error \
                  when a data loader cannot read a mapped file, so check the data's mount too.",
             )
-            .depending_on(Condition::RanLong),
+            .depending_on(RetryCondition::RanLong),
             Self::AddrInUse => Policy::retry(
                 "Stop the process that holds the port, which `trainctl check` names, or use another port.",
             ),
             Self::Rendezvous => {
                 Policy::retry("Check that every node started, and can reach the master's address and port.")
-                    .depending_on(Condition::WorkedBefore)
+                    .depending_on(RetryCondition::WorkedBefore)
             }
             Self::ImportConfig => Policy::give_up(
                 "Correct the script, its arguments or the image. `trainctl check --recipe` tries them with no GPU.",
@@ -234,7 +234,7 @@ impl FailureClass {
                 "Run `trainctl checkpoints verify --deep`, and `trainctl rollback` to an earlier checkpoint. If \
                  none of them loads, the model's config has changed.",
             )
-            .depending_on(Condition::EarlierCheckpoint),
+            .depending_on(RetryCondition::EarlierCheckpoint),
             Self::StopLostCheckpoint => Policy::retry(
                 "The run resumes from its previous checkpoint. Stop it with `trainctl graceful-stop`, not by a \
                  signal to torchrun.",

@@ -98,7 +98,7 @@ impl<'a> Classifier<'a> {
     }
 
     /// Reads a line that is not from the job's log, such as a message of the kernel.
-    pub fn take_in(&mut self, line: &str) {
+    pub fn read_external_line(&mut self, line: &str) {
         self.record_hit(line, &self.signatures.matching(line, line), Context::default());
     }
 
@@ -306,7 +306,11 @@ impl<'a> Classifier<'a> {
     fn finding_of(&self, hit: &Hit) -> Finding {
         let finding = Finding { evidence: vec![hit.line.clone()], ..self.signatures[hit.signature].finding() };
         // A guess from a warning must not fail the run, or cause a checkpoint to be set aside.
-        if hit.is_mild { Finding { retry: true, depends: None, is_specific: false, ..finding } } else { finding }
+        if hit.is_mild {
+            Finding { retry: true, retry_condition: None, is_specific: false, ..finding }
+        } else {
+            finding
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use strum::{EnumMessage, IntoEnumIterator};
 
-use super::{Condition, FailureClass};
+use super::{FailureClass, RetryCondition};
 use crate::config::docs_tests::generated_page::{self, list_item, paragraph};
 
 #[test]
@@ -30,10 +30,12 @@ fn restart_rule(class: &FailureClass) -> String {
         return rule.to_owned();
     }
     let finding = class.finding();
-    let mut rule = match finding.depends {
-        Some(Condition::RanLong) => "Yes, if the attempt had trained and had run for an hour. Otherwise, once at most.",
-        Some(Condition::WorkedBefore) => "Only if the run has trained with this command line before.",
-        Some(Condition::EarlierCheckpoint) => {
+    let mut rule = match finding.retry_condition {
+        Some(RetryCondition::RanLong) => {
+            "Yes, if the attempt had trained and had run for an hour. Otherwise, once at most."
+        }
+        Some(RetryCondition::WorkedBefore) => "Only if the run has trained with this command line before.",
+        Some(RetryCondition::EarlierCheckpoint) => {
             "Yes. If the checkpoint fails to load twice, it is set aside, and the one before it is tried."
         }
         None if finding.retry => "Yes.",

@@ -32,7 +32,7 @@ pub struct Finding {
     /// Whether such a failure is worth a restart, judged from the log alone.
     pub retry: bool,
     /// If it is set, a supervised run decides by this condition instead of by `retry`.
-    pub depends: Option<Condition>,
+    pub retry_condition: Option<RetryCondition>,
     /// The shortest wait before a restart.
     pub pause: Duration,
     /// The log line that shows the cause, and torchrun's report of the rank that failed first.
@@ -49,7 +49,7 @@ pub struct Finding {
 /// A fact about the run's history that decides whether a failure is restarted.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Condition {
+pub enum RetryCondition {
     /// Restart if the attempt trained for so long that its config cannot be at fault.
     RanLong,
     /// Restart if the run has trained with this command line before.

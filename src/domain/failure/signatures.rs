@@ -9,7 +9,7 @@ use regex::bytes::{RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 
 use super::traceback::Origin;
-use super::{Condition, FailureClass, Finding};
+use super::{FailureClass, Finding, RetryCondition};
 use crate::config;
 
 const FILES: [&str; 6] = [
@@ -75,7 +75,7 @@ pub struct Signature {
     pub is_often_caught: bool,
     /// This field and the next two override the policy of the class.
     retry: Option<bool>,
-    depends: Option<Condition>,
+    depends: Option<RetryCondition>,
     remedy: Option<String>,
 }
 
@@ -176,10 +176,10 @@ impl Signature {
         };
         if let Some(retry) = self.retry {
             finding.retry = retry;
-            finding.depends = None;
+            finding.retry_condition = None;
         }
         if let Some(condition) = self.depends {
-            finding.depends = Some(condition);
+            finding.retry_condition = Some(condition);
         }
         if let Some(remedy) = &self.remedy {
             finding.remedy.clone_from(remedy);

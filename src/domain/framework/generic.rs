@@ -2,14 +2,14 @@
 
 use regex::Regex;
 
-use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, Sample};
-use crate::config::Patterns;
+use super::{CheckpointLayout, ConfigTemplate, DeclaredSettings, Framework, HandlerClaim, Progress};
+use crate::config::PatternsConfig;
 
 /// The default for `job.patterns.checkpoint`. It matches names such as `step-100`, `checkpoint_100` and `ckpt100.pt`.
 const DEFAULT_CHECKPOINT_PATTERN: &str =
     r"(?:global_)?(?:step|iter|checkpoint|ckpt)[-_]?([0-9]+)(?:\.pt|\.pth|\.ckpt)?";
 
-/// The compiled form of [`Patterns`].
+/// The compiled form of [`PatternsConfig`].
 pub struct Generic {
     step: Option<Regex>,
     loss: Option<Regex>,
@@ -19,7 +19,7 @@ pub struct Generic {
 }
 
 impl Generic {
-    pub fn new(patterns: &Patterns) -> Result<Self, regex::Error> {
+    pub fn new(patterns: &PatternsConfig) -> Result<Self, regex::Error> {
         let compile = |pattern: &Option<String>| pattern.as_deref().map(Regex::new).transpose();
         let checkpoint = patterns.checkpoint.as_deref().unwrap_or(DEFAULT_CHECKPOINT_PATTERN);
         Ok(Self {
@@ -53,7 +53,7 @@ impl Framework for Generic {
             if let Some(step) = whole_number(groups.get(1))
                 && Some(step) >= progress.step
             {
-                progress.step_line(step);
+                progress.record_logged_step(step);
                 progress.target = whole_number(groups.get(2)).or(progress.target);
             }
         }
@@ -80,8 +80,8 @@ impl Framework for Generic {
         CheckpointLayout { required_files: self.checkpoint_files.clone(), ..CheckpointLayout::default() }
     }
 
-    fn sample(&self) -> Result<Sample, &'static str> {
-        Ok(Sample {
+    fn config_template(&self) -> Result<ConfigTemplate, &'static str> {
+        Ok(ConfigTemplate {
             args: r#""--checkpoints", "{{checkpoints.dir}}","#,
             rest: r#"
 [job.patterns]
@@ -100,10 +100,10 @@ mod tests {
 
     #[test]
     fn patterns_give_step_target_loss_and_checkpoints() {
-        let patterns = Patterns {
+        let patterns = PatternsConfig {
             step: Some(r"step ([\d,]+)/(\d+)".into()),
             loss: Some(r"loss=(\S+)".into()),
-            ..Patterns::default()
+            ..PatternsConfig::default()
         };
         let generic = Generic::new(&patterns).unwrap();
         let mut progress = Progress::default();

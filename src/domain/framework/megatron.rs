@@ -169,7 +169,7 @@ impl<'a> LoggedStep<'a> {
 
 fn read_step(logged: &LoggedStep<'_>, progress: &mut Progress) {
     let fields = logged.fields;
-    progress.step_line(logged.step);
+    progress.record_logged_step(logged.step);
     // The saves are announced in another node's log, which may be ahead of this one.
     progress.step = progress.step.max(progress.last_save);
     progress.target = logged.target;

@@ -2,7 +2,7 @@
 
 use super::megatron::{self, LineKind};
 use super::parse::number_after;
-use super::{CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, Sample};
+use super::{CheckpointLayout, ConfigTemplate, DeclaredSettings, Framework, HandlerClaim, Progress};
 
 pub struct MegatronLm;
 
@@ -51,8 +51,8 @@ impl Framework for MegatronLm {
         line.contains("[before the start of training step]") || line.contains("---- end of arguments ----")
     }
 
-    fn sample(&self) -> Result<Sample, &'static str> {
-        Ok(Sample {
+    fn config_template(&self) -> Result<ConfigTemplate, &'static str> {
+        Ok(ConfigTemplate {
             args: r#""--save", "{{checkpoints.dir}}", "--load", "{{checkpoints.dir}}",
   "--exit-signal-handler", "--exit-signal", "SIGINT","#,
             rest: "",

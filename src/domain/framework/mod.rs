@@ -34,20 +34,20 @@ use crate::config::{Config, FrameworkName, JobConfig, Signal};
 /// The adapter for one training framework.
 ///
 /// To add a framework, add a variant to [`FrameworkName`], implement this trait in a new file, and add an arm to
-/// [`of`]. An implementation must provide:
+/// [`for_job`]. An implementation must provide:
 ///
 /// - [`read_line`](Self::read_line), which reads steps, losses and saves from the log;
 /// - [`handler_claim`](Self::handler_claim), which says whether a signal makes the job save;
 /// - [`checkpoint_step`](Self::checkpoint_step) and [`layout`](Self::layout), which are all that the `checkpoint`
 ///   module needs in order to verify, prune, resume and roll back;
-/// - [`sample`](Self::sample), for `trainctl init`.
+/// - [`config_template`](Self::sample), for `trainctl init`.
 ///
 /// The other methods have defaults. `torchtitan.rs` is a short example.
 pub trait Framework: Send + Sync {
     /// Updates `progress` from one line of the job's log. The lines of a checkpoint's
     /// [settings file](CheckpointLayout::settings_file) are passed here too.
     ///
-    /// At the least, call [`Progress::step_line`] for each logged step, since hang detection depends on it. Callers
+    /// At the least, call [`Progress::record_logged_step`] for each logged step, since hang detection depends on it. Callers
     /// that read a log use the free function [`read_line`], which adds what all frameworks share.
     fn read_line(&self, line: &str, progress: &mut Progress);
 
@@ -68,7 +68,7 @@ pub trait Framework: Send + Sync {
     }
 
     /// Warnings about the job's command line, which are shown before a launch.
-    fn advise(&self, _config: &Config, _read_file: ReadFile<'_>) -> Vec<String> {
+    fn launch_warnings(&self, _config: &Config, _read_file: ReadFile<'_>) -> Vec<String> {
         Vec::new()
     }
 
@@ -78,11 +78,11 @@ pub trait Framework: Send + Sync {
     }
 
     /// The framework's part of the config that `trainctl init` writes. The error tells the user what to do instead.
-    fn sample(&self) -> Result<Sample, &'static str>;
+    fn config_template(&self) -> Result<ConfigTemplate, &'static str>;
 }
 
 /// The framework-specific pieces of a first config, as TOML.
-pub struct Sample {
+pub struct ConfigTemplate {
     /// The items of `job.args`.
     pub args: &'static str,
     /// Text to put after the other keys of `[job]`.
@@ -105,7 +105,7 @@ pub enum HandlerClaim {
 }
 
 /// The adapter for the job's framework. It fails only if one of `job.patterns` is not a valid regular expression.
-pub fn of(job: &JobConfig) -> Result<Arc<dyn Framework>, regex::Error> {
+pub fn for_job(job: &JobConfig) -> Result<Arc<dyn Framework>, regex::Error> {
     Ok(match job.framework {
         FrameworkName::MegatronBridge => Arc::new(bridge::Bridge),
         FrameworkName::MegatronLm => Arc::new(megatron_lm::MegatronLm),
@@ -116,14 +116,14 @@ pub fn of(job: &JobConfig) -> Result<Arc<dyn Framework>, regex::Error> {
 }
 
 /// The adapter for a framework when there is no config, and so no `job.patterns`.
-pub fn named(framework: FrameworkName) -> Result<Arc<dyn Framework>, regex::Error> {
-    of(&JobConfig { framework, ..JobConfig::default() })
+pub fn by_name(framework: FrameworkName) -> Result<Arc<dyn Framework>, regex::Error> {
+    for_job(&JobConfig { framework, ..JobConfig::default() })
 }
 
 /// The framework that printed this log line, if the line identifies one.
 pub fn recognise(line: &str) -> Option<FrameworkName> {
     static ALL: LazyLock<Vec<(FrameworkName, Arc<dyn Framework>)>> = LazyLock::new(|| {
-        FrameworkName::value_variants().iter().filter_map(|name| Some((*name, named(*name).ok()?))).collect()
+        FrameworkName::value_variants().iter().filter_map(|name| Some((*name, by_name(*name).ok()?))).collect()
     });
     ALL.iter().find(|(_, framework)| framework.is_identified_by(line)).map(|(name, _)| *name)
 }
@@ -150,7 +150,7 @@ fn read_checkpoint_load(line: &str, progress: &mut Progress) {
 }
 
 /// Parses the settings in a Megatron checkpoint's `run_config.yaml`.
-pub fn settings_in(yaml: &str) -> DeclaredSettings {
+pub fn settings_in_yaml(yaml: &str) -> DeclaredSettings {
     let mut progress = Progress::default();
     for (key, value) in yaml.lines().filter_map(|line| line.split_once(": ")) {
         megatron::read_setting(key.trim_start(), value.trim(), &mut progress);
@@ -159,7 +159,7 @@ pub fn settings_in(yaml: &str) -> DeclaredSettings {
 }
 
 /// Parses Megatron's settings in a job's arguments, as in `checkpoint.most_recent_k=3` or `--save-retain-interval 500`.
-pub fn settings_among<'a>(arguments: impl Iterator<Item = &'a str>) -> DeclaredSettings {
+pub fn settings_in_arguments<'a>(arguments: impl Iterator<Item = &'a str>) -> DeclaredSettings {
     let mut progress = Progress::default();
     let words: Vec<&str> = arguments.flat_map(|word| word.splitn(2, '=')).collect();
     for pair in words.windows(2) {

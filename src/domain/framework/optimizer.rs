@@ -18,7 +18,7 @@ fn drops_state(config: &Config) -> bool {
 }
 
 /// Warns if the command line drops the optimizer's state, since it would do so again at every restart.
-pub fn warning_of_a_drop(config: &Config) -> Option<String> {
+pub fn dropped_state_warning(config: &Config) -> Option<String> {
     let argument = drop_state_argument(config)?;
     if !drops_state(config) {
         return None;
@@ -31,7 +31,7 @@ pub fn warning_of_a_drop(config: &Config) -> Option<String> {
 
 /// Warns if the learning rate has changed while the optimizer's state, which holds the old rate, will be loaded.
 /// Depending on its version, Megatron then fails to load the checkpoint or silently keeps the old rate.
-pub fn warning_of_a_new_rate(before: &Config, now: &Config) -> Option<String> {
+pub fn changed_rate_warning(before: &Config, now: &Config) -> Option<String> {
     let argument = drop_state_argument(now)?;
     if drops_state(now) {
         return None;
@@ -68,7 +68,7 @@ mod tests {
             ("torchtitan", "--lr 1e-3", "--lr 1e-4", false),
         ];
         for (framework, before, now, warns) in cases {
-            let warning = warning_of_a_new_rate(&config(framework, before), &config(framework, now));
+            let warning = changed_rate_warning(&config(framework, before), &config(framework, now));
             assert_eq!(warning.is_some(), warns, "{now}");
         }
     }

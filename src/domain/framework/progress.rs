@@ -72,7 +72,7 @@ impl Progress {
     ///
     /// Some versions of Megatron do not say that they start from scratch. They show it only by logging a step that the
     /// expected checkpoint already covers.
-    pub fn began_at(&self, expected: u64) -> Option<u64> {
+    pub fn resumed_from(&self, expected: u64) -> Option<u64> {
         if self.first_step.is_some() {
             return self.first_step;
         }
@@ -86,7 +86,7 @@ impl Progress {
     }
 
     /// Whether the job is about to exit by itself.
-    pub fn is_leaving(&self) -> bool {
+    pub fn is_exiting(&self) -> bool {
         self.done || self.exit_announced || self.target.is_some_and(|target| self.step >= Some(target))
     }
 
@@ -97,7 +97,7 @@ impl Progress {
     }
 
     /// Records that the job has logged `step`.
-    pub fn step_line(&mut self, step: u64) {
+    pub fn record_logged_step(&mut self, step: u64) {
         // Several ranks may each print the same step.
         if self.last_step_line != Some(step) {
             let is_consecutive = self.last_step_line.and_then(|last| last.checked_add(1)) == Some(step);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::parse::{self, finite, number_after};
 use super::{
-    CheckpointLayout, DeclaredSettings, Framework, HandlerClaim, Progress, ReadFile, Sample, TrackerFiles,
+    CheckpointLayout, ConfigTemplate, DeclaredSettings, Framework, HandlerClaim, Progress, ReadFile, TrackerFiles,
     WeightsFormat,
 };
 use crate::config::Config;
@@ -64,14 +64,14 @@ impl Framework for Verl {
         "pass trainer.save_freq=N"
     }
 
-    fn advise(&self, config: &Config, read_file: ReadFile<'_>) -> Vec<String> {
+    fn launch_warnings(&self, config: &Config, read_file: ReadFile<'_>) -> Vec<String> {
         let words: Vec<&str> = parse::command_line_words(config).map(|word| word.trim_start_matches('+')).collect();
         let argument = |name: &str| words.windows(2).rfind(|pair| pair[0] == name).map(|pair| pair[1]);
         let yaml = match (argument("--config-path"), argument("--config-name")) {
             (Some(folder), Some(name)) => read_file(&format!("{folder}/{}.yaml", name.trim_end_matches(".yaml"))),
             _ => None,
         };
-        let yaml = yaml.and_then(|yaml| crate::config::yaml(&yaml).ok()).unwrap_or_default();
+        let yaml = yaml.and_then(|yaml| crate::config::parse_yaml(&yaml).ok()).unwrap_or_default();
         // The settings under `trainer`. The command line overrides the file.
         let number = |key: &str| match argument(&format!("trainer.{key}")) {
             Some(value) => value.parse().ok(),
@@ -109,7 +109,7 @@ impl Framework for Verl {
         advice
     }
 
-    fn sample(&self) -> Result<Sample, &'static str> {
+    fn config_template(&self) -> Result<ConfigTemplate, &'static str> {
         Err("VeRL runs on Ray; begin with a copy of configs/verl-ray-mthreads.toml")
     }
 }
@@ -140,7 +140,7 @@ fn read_metrics(step: u64, fields: &str, progress: &mut Progress) {
         return;
     }
     progress.first_step.get_or_insert(step.saturating_sub(1));
-    progress.step_line(step);
+    progress.record_logged_step(step);
     progress.tokens = number_after(fields, "perf/total_num_tokens:");
     // A step's metrics are logged after its save has finished.
     progress.saving.take_if(|saving| *saving <= step);
@@ -239,7 +239,7 @@ mod tests {
     fn its_printed_config_says_whether_and_where_it_saves() {
         assert!(read(&["    'save_freq': -1,"]).declared.saves_nothing);
         assert!(read(&["    'test_freq': 5,"]).declared.evaluates_unannounced);
-        assert_eq!(read(&["    'resume_mode': 'disable',"]).began_at(12), Some(0));
+        assert_eq!(read(&["    'resume_mode': 'disable',"]).resumed_from(12), Some(0));
         let declared =
             read(&["  'default_local_dir': '/c d',", "  'max_actor_ckpt_to_keep': 2,", "  'save_freq': 20,"]).declared;
         assert_eq!(
@@ -257,7 +257,7 @@ mod tests {
             let read = |name: &str| {
                 (name == "/c/demo.yaml").then(|| "trainer:\n  save_freq: 5\n  default_local_dir: /c".to_owned())
             };
-            Verl.advise(&crate::config::parse(&config, &[]).unwrap(), &read).join("\n")
+            Verl.launch_warnings(&crate::config::parse(&config, &[]).unwrap(), &read).join("\n")
         };
         assert_eq!(advice("ppo --config-path=/c --config-name=demo.yaml"), "");
         assert!(

@@ -32,7 +32,7 @@ pub struct TrackerState {
 /// What is known about a checkpoint folder besides its checkpoints' own files.
 pub struct HealthContext<'a> {
     /// The checkpoints are Megatron's, whose legacy format has one weight file for each rank and no list of them.
-    pub is_megatron: bool,
+    pub rank_files_repeat: bool,
     /// The framework writes tracker files.
     pub has_trackers: bool,
     pub persistent: &'a TrackerState,
@@ -50,21 +50,21 @@ pub struct HealthContext<'a> {
 }
 
 /// Sets `tracked` for each entry, and corrects its health and its exclusion. `entries` must be sorted by step.
-pub fn place(entries: &mut [CatalogEntry], context: &HealthContext<'_>) {
+pub fn apply_context(entries: &mut [CatalogEntry], context: &HealthContext<'_>) {
     let persistent_head = context.persistent_head(entries);
     let non_persistent_head = context.non_persistent.newest_step(entries);
-    let steps = entries.iter().map(|entry| entry.found.step);
+    let steps = entries.iter().map(|entry| entry.dir.step);
     let newest_step = steps.filter(|step| persistent_head.is_none_or(|head| *step <= head)).max();
-    let steps_missing_a_rank = if context.is_megatron { steps_missing_a_rank(entries) } else { Vec::new() };
+    let steps_missing_a_rank = if context.rank_files_repeat { steps_missing_a_rank(entries) } else { Vec::new() };
 
     for (index, entry) in entries.iter_mut().enumerate() {
-        let (trackers, head) = match entry.found.kind {
+        let (trackers, head) = match entry.dir.kind {
             CheckpointKind::NonPersistent => (context.non_persistent, non_persistent_head),
             CheckpointKind::Persistent | CheckpointKind::Release => (context.persistent, persistent_head),
         };
         entry.facts.tracked = trackers.by_text == Some(index) || trackers.by_state == Some(index);
 
-        let step = Some(entry.found.step);
+        let step = Some(entry.dir.step);
         let trained_past = context.trained > step;
         let save_is_over = if context.has_trackers {
             step <= head
@@ -79,13 +79,13 @@ pub fn place(entries: &mut [CatalogEntry], context: &HealthContext<'_>) {
         };
         // The log line that confirms a save can be lost. The trackers and a later step then confirm it instead.
         let is_announced = context.saving == step && !(entry.facts.tracked && trained_past);
-        let is_open = context.open_for_writing.contains(&entry.found.path) && !(save_is_over && trained_past);
+        let is_open = context.open_for_writing.contains(&entry.dir.path) && !(save_is_over && trained_past);
         if is_open || (context.is_live && (is_announced || may_grow)) {
             entry.facts.health = Health::Writing;
         }
 
         if is_ordinary {
-            let is_unproven = may_grow || (!entry.sealed && steps_missing_a_rank.contains(&entry.found.step));
+            let is_unproven = may_grow || (!entry.sealed && steps_missing_a_rank.contains(&entry.dir.step));
             entry.facts.exclusion = exclusion_of(entry, head, is_unproven);
         }
     }
@@ -93,11 +93,11 @@ pub fn place(entries: &mut [CatalogEntry], context: &HealthContext<'_>) {
 
 /// `head` is the newest step on the run's current branch.
 fn exclusion_of(entry: &CatalogEntry, head: Option<u64>, is_unproven: bool) -> Option<Exclusion> {
-    match entry.found.kind {
+    match entry.dir.kind {
         CheckpointKind::Release => Some(Exclusion::Release),
         CheckpointKind::NonPersistent => Some(Exclusion::NonPersistent),
-        _ if entry.found.is_link => Some(Exclusion::Link),
-        _ if head.is_some_and(|head| entry.found.step > head) => Some(Exclusion::Ahead),
+        _ if entry.dir.is_link => Some(Exclusion::Link),
+        _ if head.is_some_and(|head| entry.dir.step > head) => Some(Exclusion::Ahead),
         _ if entry.facts.health == Health::Complete && is_unproven => Some(Exclusion::Unproven),
         _ => None,
     }
@@ -111,7 +111,7 @@ fn steps_missing_a_rank(entries: &[CatalogEntry]) -> Vec<u64> {
     for pair in entries.windows(2) {
         let (before, own) = (&pair[0].weights, &pair[1].weights);
         if !own.is_empty() && own.len() < before.len() && own.is_subset(before) {
-            steps.push(pair[1].found.step);
+            steps.push(pair[1].dir.step);
         }
     }
     steps
@@ -120,7 +120,7 @@ fn steps_missing_a_rank(entries: &[CatalogEntry]) -> Vec<u64> {
 impl TrackerState {
     /// The later of the steps that the two files name.
     fn newest_step(&self, entries: &[CatalogEntry]) -> Option<u64> {
-        let step_of = |index: usize| entries[index].found.step;
+        let step_of = |index: usize| entries[index].dir.step;
         let by_text = self.by_text.map(step_of).or(self.text_step);
         by_text.max(self.by_state.map(step_of))
     }
@@ -135,7 +135,7 @@ impl HealthContext<'_> {
         {
             // With no tracker files, a checkpoint that the job has neither reached nor just written must be from a
             // branch that the job has left.
-            let last_written = entries.iter().max_by_key(|entry| entry.saved_at).map_or(0, |entry| entry.found.step);
+            let last_written = entries.iter().max_by_key(|entry| entry.saved_at).map_or(0, |entry| entry.dir.step);
             return Some(trained.max(last_written));
         }
         self.persistent.newest_step(entries)

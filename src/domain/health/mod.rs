@@ -1,6 +1,6 @@
 //! A checkpoint's health: whether it is complete, being written or damaged, and whether it counts as the run's own.
 //!
-//! The answer comes in two stages. [`by_its_files`] judges one checkpoint by its own files. [`place`] then corrects that
+//! The answer comes in two stages. [`judge_by_files`] judges one checkpoint by its own files. [`place`] then corrects that
 //! with what only its context shows: the other checkpoints, the tracker files and the job's log.
 
 mod context;
@@ -10,7 +10,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use context::{HealthContext, TrackerState, place};
+pub use context::{HealthContext, TrackerState, apply_context};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ pub struct CheckpointFacts {
     /// The sum of its files' lengths.
     pub bytes: u64,
     /// The space that it takes on the disk.
-    pub room: Space,
+    pub space: Space,
 }
 
 /// Why a checkpoint is not one of the run's ordinary checkpoints.
@@ -124,7 +124,7 @@ pub enum Flaw {
 /// One checkpoint, with everything that is known about it.
 #[derive(Clone, Debug, Default)]
 pub struct CatalogEntry {
-    pub found: CheckpointDir,
+    pub dir: CheckpointDir,
     pub facts: CheckpointFacts,
     pub flaw: Option<Flaw>,
     pub has_checksums: bool,
@@ -140,7 +140,7 @@ pub struct CatalogEntry {
 }
 
 /// The health that a checkpoint's own files show, and the exclusion that follows from them.
-pub fn by_its_files(flaw: Option<&Flaw>, has_only_weights: bool) -> (Health, Option<Exclusion>) {
+pub fn judge_by_files(flaw: Option<&Flaw>, has_only_weights: bool) -> (Health, Option<Exclusion>) {
     match flaw {
         None if has_only_weights => (Health::Complete, Some(Exclusion::ModelAlone)),
         None => (Health::Complete, None),

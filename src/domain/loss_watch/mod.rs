@@ -169,7 +169,7 @@ impl LossWatch {
     }
 
     /// Forgets a NaN that began by `step`, because that step's loss was finite or an operator chose to resume from it.
-    pub fn accept(&mut self, step: u64) {
+    pub fn forget_nan_up_to(&mut self, step: u64) {
         self.nan.take_if(|(from, _)| *from <= step);
     }
 
@@ -178,7 +178,7 @@ impl LossWatch {
         self.compare_with_the_level(step, loss);
         let Some(loss) = loss else { return self.count_a_nan(step) };
         self.last_finite = Some(step);
-        self.accept(step);
+        self.forget_nan_up_to(step);
         if let Some(bad) = &self.bad
             && bad.is_worth_reporting(step, loss)
         {

@@ -13,7 +13,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-pub use confirmation::{A_LOSS_IS_BELIEVED_AFTER, Doubt, Patience, Wait};
+pub use confirmation::{CONFIRM_LOSS_AFTER, Confirmation, Risk, Wait};
 pub use search::{choose, objection};
 
 use crate::domain::health::{CatalogEntry, CheckpointDir, CheckpointKind, Health, TrackerState};
@@ -23,7 +23,7 @@ use crate::domain::run::{Checkpoint, ResumeContext};
 pub struct Evidence<'a> {
     pub dir: &'a Path,
     /// The checkpoints are Megatron's, which have either a `.metadata` file or one weight file for each rank.
-    pub is_megatron: bool,
+    pub dead_saves_are_recognisable: bool,
     /// The framework finds its checkpoint through tracker files.
     pub has_trackers: bool,
     /// The checkpoints, sorted by step.
@@ -31,7 +31,7 @@ pub struct Evidence<'a> {
     pub persistent: &'a TrackerState,
     pub non_persistent: &'a TrackerState,
     /// The tracker files are damaged, or do not name one and the same checkpoint.
-    pub trackers_are_at_odds: bool,
+    pub trackers_are_inconsistent: bool,
     /// The step of a save that the log has announced and not confirmed.
     pub saving: Option<u64>,
     /// The step from which the loss has been NaN.
@@ -48,7 +48,7 @@ pub struct Evidence<'a> {
 /// What to do about a launch.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Choice {
-    Launch(Resumption),
+    Launch(ResumePlan),
     /// Do not launch, and give the user this reason.
     Refuse(String),
 }
@@ -67,20 +67,20 @@ pub type Undecided<'a> = (&'a CatalogEntry, Need);
 
 /// Where a launch resumes, and what has to change in the checkpoint folder first.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Resumption {
+pub struct ResumePlan {
     /// The checkpoint to resume from. `None` means training from step 0.
     pub persistent: Option<CheckpointDir>,
     /// A non-persistent checkpoint that is at least as new, which the job may load instead.
     pub non_persistent: Option<CheckpointDir>,
     /// The checkpoints to set aside, each with what is wrong with it, if anything.
-    pub leaving: BTreeMap<PathBuf, Option<String>>,
+    pub to_set_aside: BTreeMap<PathBuf, Option<String>>,
     /// A complete checkpoint is skipped because of a NaN or a repeated failure.
-    pub leaves_a_suspect: bool,
+    pub skips_a_suspect: bool,
     /// The tracker files must be rewritten to name `persistent`.
     pub repairs_trackers: bool,
 }
 
-impl Resumption {
+impl ResumePlan {
     /// The step that the job will begin at.
     pub fn step(&self) -> Option<u64> {
         self.non_persistent.as_ref().or(self.persistent.as_ref()).map(|dir| dir.step)
@@ -101,7 +101,7 @@ impl Evidence<'_> {
     /// Why the run should not resume from this checkpoint, even if its files are fine.
     fn suspicion(&self, entry: &CatalogEntry) -> Option<String> {
         // Step 0 is never suspect, since nothing was trained into it.
-        let is_from = |step: u64| entry.found.step >= step.max(1);
+        let is_from = |step: u64| entry.dir.step >= step.max(1);
         if let Some(from) = self.lasting_nan
             && is_from(from)
         {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use super::{Choice, Evidence, Need, Resumption, Undecided, step_zero, was_interrupted};
+use super::{Choice, Evidence, Need, ResumePlan, Undecided, step_zero, was_interrupted};
 use crate::domain::health::{CatalogEntry, CheckpointDir, CheckpointKind, Exclusion, Health};
 
 /// Chooses where to resume, or names the checkpoint that the caller has to find out more about first.
@@ -19,10 +19,9 @@ pub fn choose<'a>(evidence: &'a Evidence<'a>) -> Result<Choice, Undecided<'a>> {
     let step = persistent.map(|dir| dir.step);
 
     // If someone pointed the trackers at an earlier step, newer non-persistent checkpoints are abandoned too.
-    let was_turned_back = abandoned.iter().any(|entry| Some(entry.found.step) > step && entry.flaw.is_none());
+    let was_turned_back = abandoned.iter().any(|entry| Some(entry.dir.step) > step && entry.flaw.is_none());
     let mut non_persistent = candidates(evidence, CheckpointKind::NonPersistent).current;
-    non_persistent
-        .retain(|entry| Some(entry.found.step) == step || (Some(entry.found.step) > step && !was_turned_back));
+    non_persistent.retain(|entry| Some(entry.dir.step) == step || (Some(entry.dir.step) > step && !was_turned_back));
     let non_persistent = search.first_good(non_persistent)?;
     if persistent.is_some() {
         return Ok(search.launch(persistent, non_persistent));
@@ -49,7 +48,7 @@ pub fn objection(entry: &CatalogEntry, compared: &HashMap<PathBuf, Option<String
         Some(Exclusion::ModelAlone) => {
             Ok(Some("it holds only the weights, which the job cannot resume from".to_owned()))
         }
-        _ if entry.has_checksums => compared.get(&entry.found.path).cloned().ok_or(Need::Comparison),
+        _ if entry.has_checksums => compared.get(&entry.dir.path).cloned().ok_or(Need::Comparison),
         _ => Ok(entry.problem()),
     }
 }
@@ -70,22 +69,22 @@ fn candidates<'a>(evidence: &Evidence<'a>, kind: CheckpointKind) -> Candidates<'
         (true, _) => trackers.by_text,
         (false, _) => trackers.by_state,
     };
-    let tracked_step = tracked_index.map(|index| evidence.entries[index].found.step).filter(|step| *step > 0);
+    let tracked_step = tracked_index.map(|index| evidence.entries[index].dir.step).filter(|step| *step > 0);
 
     let newest_first = evidence.entries.iter().rev();
     let of_this_kind =
-        newest_first.filter(|entry| entry.found.kind == kind && entry.found.step > 0 && entry.is_recognised());
+        newest_first.filter(|entry| entry.dir.kind == kind && entry.dir.step > 0 && entry.is_recognised());
     let (current, abandoned) = of_this_kind.partition(|entry| {
         // The job may have died after the save's last file and before it updated the trackers.
-        let was_just_saved = entry.sealed && Some(entry.found.step) == evidence.saving;
-        tracked_step.is_none_or(|tracked| entry.found.step <= tracked) || was_just_saved
+        let was_just_saved = entry.sealed && Some(entry.dir.step) == evidence.saving;
+        tracked_step.is_none_or(|tracked| entry.dir.step <= tracked) || was_just_saved
     });
     Candidates { current, abandoned }
 }
 
 /// Whether it is converted weights, with which a run that has trained nothing begins.
 fn is_initial_weights(entry: &CatalogEntry) -> bool {
-    entry.found.step == 0 && entry.is_recognised()
+    entry.dir.step == 0 && entry.is_recognised()
 }
 
 /// Whether a checkpoint that looks complete may have been interrupted, in a format where no file marks a save's end.
@@ -93,14 +92,14 @@ fn may_be_cut_short(evidence: &Evidence<'_>, entry: &CatalogEntry) -> bool {
     if entry.sealed || entry.facts.tracked {
         return false;
     }
-    let step = entry.found.step;
-    if evidence.is_megatron {
-        let previous = evidence.entries.iter().rfind(|other| other.found.step < step && other.flaw.is_none());
+    let step = entry.dir.step;
+    if evidence.dead_saves_are_recognisable {
+        let previous = evidence.entries.iter().rfind(|other| other.dir.step < step && other.flaw.is_none());
         let lacks_a_rank = previous.is_some_and(|previous| !previous.weights.is_subset(&entry.weights));
         return !entry.is_finished() && (lacks_a_rank || Some(step) == evidence.saving);
     }
     let history = evidence.resume_context;
-    let is_the_newest = evidence.entries.last().is_some_and(|newest| newest.found.step == step);
+    let is_the_newest = evidence.entries.last().is_some_and(|newest| newest.dir.step == step);
     // A job that logs only some steps may have died in a save of a later step than the last one that it logged.
     let job_may_have_died_in_it = evidence.has_trackers || history.ended_at.is_some_and(|ended_at| step >= ended_at);
     let is_in_the_journal = history.checkpoint.as_ref().is_some_and(|verified| step <= verified.step);
@@ -128,8 +127,8 @@ impl<'a> Search<'a> {
     ) -> Result<Option<&'a CheckpointDir>, Undecided<'a>> {
         for entry in candidates {
             match self.reason_to_reject(entry).map_err(|need| (entry, need))? {
-                Some(why) => self.rejected.insert(&entry.found.path, why),
-                None => return Ok(Some(&entry.found)),
+                Some(why) => self.rejected.insert(&entry.dir.path, why),
+                None => return Ok(Some(&entry.dir)),
             };
         }
         Ok(None)
@@ -152,26 +151,28 @@ impl<'a> Search<'a> {
     /// The launch from these checkpoints. It sets aside whatever the job might load instead, or collide with in a save.
     fn launch(&self, persistent: Option<&CheckpointDir>, non_persistent: Option<&CheckpointDir>) -> Choice {
         let evidence = self.evidence;
-        let mut leaving = BTreeMap::new();
+        let mut to_set_aside = BTreeMap::new();
         for entry in evidence.entries.iter().filter(|entry| entry.is_recognised()) {
-            let CatalogEntry { found, facts, .. } = entry;
+            let CatalogEntry { dir, facts, .. } = entry;
             let chosen =
-                if found.kind == CheckpointKind::NonPersistent { non_persistent.or(persistent) } else { persistent };
-            let is_newer = chosen.is_none_or(|chosen| found.step > chosen.step);
-            let is_a_leftover =
-                evidence.is_megatron && was_interrupted(entry) && !facts.pinned && facts.exclusion.is_none();
-            let rejection = self.rejected.get(&*found.path);
+                if dir.kind == CheckpointKind::NonPersistent { non_persistent.or(persistent) } else { persistent };
+            let is_newer = chosen.is_none_or(|chosen| dir.step > chosen.step);
+            let is_a_leftover = evidence.dead_saves_are_recognisable
+                && was_interrupted(entry)
+                && !facts.pinned
+                && facts.exclusion.is_none();
+            let rejection = self.rejected.get(&*dir.path);
             if is_newer || is_a_leftover || rejection.is_some() {
-                leaving.insert(found.path.clone(), rejection.cloned().or_else(|| entry.problem()));
+                to_set_aside.insert(dir.path.clone(), rejection.cloned().or_else(|| entry.problem()));
             }
         }
-        let tracked = evidence.persistent.by_text.map(|index| &evidence.entries[index].found);
-        Choice::Launch(Resumption {
+        let tracked = evidence.persistent.by_text.map(|index| &evidence.entries[index].dir);
+        Choice::Launch(ResumePlan {
             persistent: persistent.cloned(),
             non_persistent: non_persistent.cloned(),
-            leaving,
-            leaves_a_suspect: evidence.entries.iter().any(|entry| evidence.is_complete_but_suspect(entry)),
-            repairs_trackers: evidence.has_trackers && (evidence.trackers_are_at_odds || tracked != persistent),
+            to_set_aside,
+            skips_a_suspect: evidence.entries.iter().any(|entry| evidence.is_complete_but_suspect(entry)),
+            repairs_trackers: evidence.has_trackers && (evidence.trackers_are_inconsistent || tracked != persistent),
         })
     }
 }

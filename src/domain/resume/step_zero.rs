@@ -16,7 +16,7 @@ const MAX_LISTED: usize = 5;
 pub(super) fn refusal(evidence: &Evidence<'_>, rejected: &HashMap<&Path, String>) -> Option<String> {
     let Evidence { dir, entries, resume_context, .. } = evidence;
     let saves: Vec<&CatalogEntry> =
-        entries.iter().filter(|entry| entry.found.step > 0 && entry.is_recognised()).collect();
+        entries.iter().filter(|entry| entry.dir.step > 0 && entry.is_recognised()).collect();
     let in_the_journal = resume_context.checkpoint.as_ref().filter(|known| known.step > 0);
     let is_tracked = names_a_save(evidence.persistent, entries) || names_a_save(evidence.non_persistent, entries);
 
@@ -46,7 +46,7 @@ pub(super) fn refusal(evidence: &Evidence<'_>, rejected: &HashMap<&Path, String>
         .iter()
         .any(|entry| entry.sealed || entry.facts.health == Health::Corrupt || evidence.is_complete_but_suspect(entry));
     let all_were_interrupted =
-        saves.len() == 1 || (evidence.is_megatron && saves.iter().all(|entry| was_interrupted(entry)));
+        saves.len() == 1 || (evidence.dead_saves_are_recognisable && saves.iter().all(|entry| was_interrupted(entry)));
     // An old Bridge writes its trackers before a save's last files. So they prove nothing if trainctl saw the last
     // attempt begin at step 0.
     let trackers_prove_a_save = is_tracked && !resume_context.began_at_step_0;
@@ -58,14 +58,14 @@ pub(super) fn refusal(evidence: &Evidence<'_>, rejected: &HashMap<&Path, String>
 
 /// Whether the tracker files refer to a step after 0, whether or not that checkpoint exists.
 fn names_a_save(trackers: &TrackerState, entries: &[CatalogEntry]) -> bool {
-    let state_is_past_step_0 = trackers.by_state.is_none_or(|index| entries[index].found.step > 0);
+    let state_is_past_step_0 = trackers.by_state.is_none_or(|index| entries[index].dir.step > 0);
     trackers.text_step > Some(0) || (trackers.state_bytes > Some(0) && state_is_past_step_0)
 }
 
 /// The refusal for a folder whose checkpoints were all rejected.
 pub(super) fn none_is_good(evidence: &Evidence<'_>, rejected: &HashMap<&Path, String>) -> String {
     let newest_first = evidence.entries.iter().rev();
-    let tried = newest_first.filter_map(|entry| Some((entry.found.step, rejected.get(&*entry.found.path)?)));
+    let tried = newest_first.filter_map(|entry| Some((entry.dir.step, rejected.get(&*entry.dir.path)?)));
     let reasons: String = tried.take(MAX_LISTED).map(|(step, why)| format!("\n  step {step}: {why}")).collect();
     format!(
         "{} has checkpoints, and none is good:{reasons}\nRestore one, choose a complete one with `trainctl rollback \

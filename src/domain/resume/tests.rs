@@ -86,11 +86,11 @@ impl Folder {
     }
 
     /// The choice that one reading leads to, or `None` if a checkpoint could not be read.
-    fn read(&self, resume_context: &ResumeContext) -> Option<(Choice, Doubt)> {
+    fn read(&self, resume_context: &ResumeContext) -> Option<(Choice, Risk)> {
         let entry = |Save { step, flaw, .. }: &Save| {
-            let (health, exclusion) = health::by_its_files(flaw.as_ref(), false);
+            let (health, exclusion) = health::judge_by_files(flaw.as_ref(), false);
             CatalogEntry {
-                found: CheckpointDir { step: *step, path: path(*step), ..CheckpointDir::default() },
+                dir: CheckpointDir { step: *step, path: path(*step), ..CheckpointDir::default() },
                 facts: CheckpointFacts { step: *step, health, exclusion, ..CheckpointFacts::default() },
                 flaw: flaw.clone(),
                 has_checksums: flaw.is_none() && self.hashed_steps.contains(step),
@@ -112,7 +112,7 @@ impl Folder {
         };
         let non_persistent = &TrackerState::default();
         let context = HealthContext {
-            is_megatron: true,
+            rank_files_repeat: true,
             has_trackers: true,
             persistent,
             non_persistent,
@@ -122,16 +122,16 @@ impl Folder {
             finished: None,
             open_for_writing: &HashSet::new(),
         };
-        health::place(&mut entries, &context);
+        health::apply_context(&mut entries, &context);
         let compare = |save: &Save| (path(save.step), save.has_changed_bytes.then(|| "a shard has changed".to_owned()));
         let evidence = Evidence {
             dir: Path::new(DIR),
-            is_megatron: true,
+            dead_saves_are_recognisable: true,
             has_trackers: true,
             entries: &entries,
             persistent,
             non_persistent,
-            trackers_are_at_odds: exist && named.is_none(),
+            trackers_are_inconsistent: exist && named.is_none(),
             saving: None,
             lasting_nan: None,
             hashed_steps: &self.hashed_steps,
@@ -140,20 +140,20 @@ impl Folder {
             fresh: false,
         };
         let choice = choose(&evidence).ok()?;
-        let doubt = Doubt::of(&choice, &evidence);
+        let doubt = Risk::of(&choice, &evidence);
         Some((choice, doubt))
     }
 }
 
 /// The choice that is acted on, and the second at which it is. A launch that gets no answer is made again.
 fn launch(resume_context: &ResumeContext, mut shown_at: impl FnMut(u64) -> Folder) -> (Choice, u64) {
-    let (mut patience, mut began) = (Patience::default(), 0);
+    let (mut patience, mut began) = (Confirmation::default(), 0);
     for second in 0..600 {
-        let weigh = |(choice, doubt)| (patience.weigh(Duration::from_secs(second - began), &choice, doubt), choice);
+        let weigh = |(choice, doubt)| (patience.observe(Duration::from_secs(second - began), &choice, doubt), choice);
         match shown_at(second).read(resume_context).map(weigh) {
             Some((Wait::Over, choice)) => return (choice, second),
-            Some((Wait::LookAgainIn(pause), _)) => assert_eq!(pause, Duration::from_secs(1)),
-            Some((Wait::InVain, _)) | None => (patience, began) = (Patience::default(), second + 1),
+            Some((Wait::RecheckIn(pause), _)) => assert_eq!(pause, Duration::from_secs(1)),
+            Some((Wait::GiveUp, _)) | None => (patience, began) = (Confirmation::default(), second + 1),
         }
     }
     panic!("it never made up its mind");
@@ -183,8 +183,9 @@ fn reads_that_fail_or_lie_for_a_while_cost_no_checkpoint_that_the_run_knows_of()
         };
         let Choice::Launch(chosen) = choice else { panic!("seed {seed}: {choice:?}") };
         assert_eq!(chosen.step(), truth.step(), "seed {seed}");
-        let is_lost =
-            |step: &u64| chosen.leaving.contains_key(&path(*step)) && !truth.leaving.contains_key(&path(*step));
+        let is_lost = |step: &u64| {
+            chosen.to_set_aside.contains_key(&path(*step)) && !truth.to_set_aside.contains_key(&path(*step))
+        };
         assert_eq!(folder.hashed_steps.iter().copied().chain(folder.tracked).find(is_lost), None, "seed {seed}");
     }
     assert!(misled_at_first > 1500, "{misled_at_first}");
@@ -212,9 +213,9 @@ fn a_steady_answer_is_waited_on_for_as_long_as_it_could_cost() {
 
 #[test]
 fn answers_that_never_settle_are_given_up_on() {
-    let mut patience = Patience::default();
+    let mut patience = Confirmation::default();
     let weigh = |second: u64| {
-        patience.weigh(Duration::from_secs(second), &Choice::Refuse((second / 5).to_string()), Doubt::Grave)
+        patience.observe(Duration::from_secs(second), &Choice::Refuse((second / 5).to_string()), Risk::High)
     };
-    assert_eq!((0..200).map(weigh).position(|wait| wait == Wait::InVain), Some(95));
+    assert_eq!((0..200).map(weigh).position(|wait| wait == Wait::GiveUp), Some(95));
 }

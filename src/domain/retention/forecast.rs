@@ -151,7 +151,7 @@ impl<'a> FutureSaves<'a> {
         let time_by_step_time = seconds_by_step_time.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         Some(Self {
             newest,
-            size: Space { bytes: newest.room.bytes + newest.room.bytes / 64, inodes: newest.room.inodes },
+            size: Space { bytes: newest.space.bytes + newest.space.bytes / 64, inodes: newest.space.inodes },
             interval,
             seconds_by_step_time,
             time_between: time_by_step_time.or(observed_time),
@@ -192,7 +192,7 @@ impl<'a> FutureSaves<'a> {
             }
             step = (step - step % interval).checked_add(interval)?;
             let bytes = self.newest.bytes;
-            checkpoints.push(CheckpointFacts { step, bytes, room: self.size, ..CheckpointFacts::default() });
+            checkpoints.push(CheckpointFacts { step, bytes, space: self.size, ..CheckpointFacts::default() });
             free = free.minus(self.size);
 
             let decisions = plan(&checkpoints, policy, bad_loss);
@@ -201,7 +201,7 @@ impl<'a> FutureSaves<'a> {
                 if decision.keep {
                     checkpoints.push(facts);
                 } else {
-                    free = free.plus(facts.room);
+                    free = free.plus(facts.space);
                 }
             }
         }
@@ -242,12 +242,12 @@ impl Forecast {
             }
             return Ok(());
         };
-        write!(f, "room for {}", text::count(saves, "more save"))?;
+        write!(f, "room for {}", text::pluralize(saves, "more save"))?;
         if saves > 0
             && let Some(hours) = self.hours_left
             && let Ok(time) = Duration::try_from_secs_f64(hours * 3600.0)
         {
-            write!(f, ", or {}", text::span(time))?;
+            write!(f, ", or {}", text::format_duration(time))?;
         }
         Ok(())
     }
@@ -263,14 +263,14 @@ impl fmt::Display for Forecast {
         }
         write!(f, "{}", ByteSize(self.free_bytes))?;
         if let Some(inodes) = self.free_inodes {
-            write!(f, " and {}", text::count(inodes, "inode"))?;
+            write!(f, " and {}", text::pluralize(inodes, "inode"))?;
         }
         write!(f, " free")?;
         if let Some(error) = &self.write_error {
             write!(f, ", yet a write fails: {error}")?;
         }
         if let Some((bytes, inodes)) = save_size {
-            write!(f, "; a save takes {} and {}", ByteSize(bytes), text::count(inodes, "inode"))?;
+            write!(f, "; a save takes {} and {}", ByteSize(bytes), text::pluralize(inodes, "inode"))?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use super::Outlook;
 use crate::domain::space::Space;
 
 /// How long a drop must last before it is accepted, unless the run's own saves explain it.
-pub const DROP_IS_BELIEVED_AFTER: Duration = Duration::from_secs(30);
+pub const CONFIRM_DROP_AFTER: Duration = Duration::from_secs(30);
 
 /// Remembers the last accepted reading of free space, and since when the readings have been worse.
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ impl FreeSpaceFilter {
     ///
     /// While a drop is unconfirmed, this is the free space that the last accepted reading implies, or `None` if there
     /// was no such reading. Only a drop that makes `outlook_with` worse has to be confirmed.
-    pub fn believe(
+    pub fn filter(
         &mut self,
         now: Duration,
         free: Space,
@@ -34,7 +34,7 @@ impl FreeSpaceFilter {
         let expected = self.for_checkpoints.map(|space| space.minus(taken));
         if outlook_with(free) > expected.map_or(Outlook::Ample, &outlook_with) {
             let low_since = *self.low_since.get_or_insert(now);
-            if now < low_since + DROP_IS_BELIEVED_AFTER {
+            if now < low_since + CONFIRM_DROP_AFTER {
                 return expected;
             }
         }
@@ -60,7 +60,7 @@ mod tests {
             10..20 => Outlook::OneSave,
             _ => Outlook::Ample,
         };
-        filter.believe(Duration::from_secs(second), space(free), space(taken), outlook).map(|space| space.bytes)
+        filter.filter(Duration::from_secs(second), space(free), space(taken), outlook).map(|space| space.bytes)
     }
 
     #[test]

@@ -11,6 +11,6 @@ mod reason;
 mod tests;
 
 pub use forecast::{Forecast, Outlook, SaveRate, forecast};
-pub use free_space::{DROP_IS_BELIEVED_AFTER, FreeSpaceFilter};
-pub use policy::{Decision, anchor, plan, plan_in_doubt};
+pub use free_space::{CONFIRM_DROP_AFTER, FreeSpaceFilter};
+pub use policy::{Decision, newest_good, plan, plan_if_reads_may_be_wrong};
 pub use reason::Reason;

@@ -33,7 +33,7 @@ impl Decision {
 }
 
 /// The index of the newest good checkpoint, which no prune ever removes.
-pub fn anchor(checkpoints: &[CheckpointFacts]) -> Option<usize> {
+pub fn newest_good(checkpoints: &[CheckpointFacts]) -> Option<usize> {
     newest_good_up_to(checkpoints, u64::MAX)
 }
 
@@ -71,7 +71,7 @@ pub fn plan(checkpoints: &[CheckpointFacts], policy: &CheckpointsConfig, bad_los
 /// Like [`plan`], for a network file system, where damage may be only a wrong read.
 ///
 /// A damaged checkpoint is kept here if it would be kept were it complete.
-pub fn plan_in_doubt(
+pub fn plan_if_reads_may_be_wrong(
     checkpoints: &[CheckpointFacts],
     policy: &CheckpointsConfig,
     bad_loss: Option<&BadLoss>,
@@ -93,7 +93,7 @@ pub fn plan_in_doubt(
 
 /// For each checkpoint, the reasons to keep it whatever the policy says.
 fn protections(checkpoints: &[CheckpointFacts], bad_loss: Option<&BadLoss>) -> Vec<Vec<Reason>> {
-    let newest_good_step = anchor(checkpoints).map(|index| checkpoints[index].step);
+    let newest_good_step = newest_good(checkpoints).map(|index| checkpoints[index].step);
     let before_bad_loss = bad_loss.map(|bad| last_before_bad_loss(checkpoints, bad)).unwrap_or_default();
     let mut all = Vec::new();
     for (index, facts) in checkpoints.iter().enumerate() {
@@ -150,7 +150,7 @@ fn kept_by_rules(checkpoints: &[CheckpointFacts], policy: &CheckpointsConfig) ->
     let mut kept: Vec<(usize, Reason)> = best.map(|(index, _)| (*index, Reason::KeepBest)).collect();
 
     let keep_best_is_the_only_rule =
-        policy.keep_best.is_some() && !CheckpointsConfig { keep_best: None, ..policy.clone() }.chooses();
+        policy.keep_best.is_some() && !CheckpointsConfig { keep_best: None, ..policy.clone() }.has_keep_rule();
     let mut newer_good = 0;
     let mut newer_periodic = 0;
     for (index, facts) in newest_first {
@@ -160,7 +160,7 @@ fn kept_by_rules(checkpoints: &[CheckpointFacts], policy: &CheckpointsConfig) ->
             (policy.keep_every.is_some_and(|every| facts.step.is_multiple_of(every)), Reason::KeepEvery),
             (policy.keep_last.is_some_and(|count| position < count), Reason::KeepLast),
             (policy.keep_within.is_some_and(|within| facts.age <= within.0), Reason::KeepWithin),
-            (policy.keep_at_most.is_some() && !policy.chooses(), Reason::KeepAtMost),
+            (policy.keep_at_most.is_some() && !policy.has_keep_rule(), Reason::KeepAtMost),
             (keep_best_is_the_only_rule && best_first.is_empty(), Reason::NoLossIsKnown),
         ]);
         kept.extend(reasons.into_iter().map(|reason| (index, reason)));

@@ -16,7 +16,7 @@ fn good(step: u64) -> CheckpointFacts {
     CheckpointFacts {
         step,
         bytes: 6400,
-        room: Space { bytes: 6400, inodes: 10 },
+        space: Space { bytes: 6400, inodes: 10 },
         age: 30 * DAY,
         ..CheckpointFacts::default()
     }
@@ -94,7 +94,7 @@ fn any_checkpoint(random: &mut Rng, step: u64) -> CheckpointFacts {
         validation_loss: random.choice([None, Some(f64::NAN), Some(1.0), Some(step as f64)]).unwrap(),
         age: DAY * random.u32(..10),
         bytes: random.choice([0, 100, 1000, u64::MAX]).unwrap(),
-        room: Space::default(),
+        space: Space::default(),
     }
 }
 
@@ -212,6 +212,6 @@ fn in_doubt_a_checkpoint_that_only_looks_damaged_stays_wherever_a_whole_one_woul
     (checkpoints[0].validation_loss, checkpoints[2].validation_loss) = (Some(1.0), Some(2.0));
     (checkpoints[0].health, checkpoints[1].health) = (Health::Corrupt, Health::Corrupt);
     assert_eq!(kept(&checkpoints, "keep_best = 1"), [30, 40]);
-    let decisions = plan_in_doubt(&checkpoints, &policy("keep_best = 1"), None);
+    let decisions = plan_if_reads_may_be_wrong(&checkpoints, &policy("keep_best = 1"), None);
     assert_eq!(Vec::from_iter(decisions.iter().map(|decision| decision.keep)), [true, false, true, true]);
 }

@@ -30,7 +30,7 @@ pub fn signal_targets<'a>(job: &'a JobReport, policy: &config::StopConfig) -> &'
 /// Works out what the signal of `policy` would do to the job.
 pub fn handler_status(job: &JobReport, policy: &config::StopConfig) -> HandlerStatus {
     let is_training = job.training_began();
-    if is_training && let Some(client) = &job.behind {
+    if is_training && let Some(client) = &job.wrapping_client {
         return HandlerStatus::CannotSave(format!(
             "the job's command runs it through `{client}`, so trainctl cannot reach its ranks, \
              and `trainctl kill` ends only `{client}`. \

@@ -21,7 +21,7 @@ fn failed_nodes(nodes: &[NodeReport]) -> Vec<usize> {
 }
 
 /// The nodes whose logs must be read to assign the blame, likeliest first. It is empty unless several have failed.
-pub fn suspects(nodes: &[NodeReport]) -> Vec<usize> {
+pub fn suspect_nodes(nodes: &[NodeReport]) -> Vec<usize> {
     let failed = failed_nodes(nodes);
     if failed.len() <= 1 {
         return Vec::new();
@@ -32,12 +32,12 @@ pub fn suspects(nodes: &[NodeReport]) -> Vec<usize> {
 
 /// The first suspect whose failure is not just the result of another node's. Returns node 0 if no node has failed.
 pub fn node_at_fault(nodes: &[NodeReport]) -> usize {
-    let is_a_cause = |index: &usize| nodes[*index].is_lost() || !nodes[*index].is_a_victim;
-    suspects(nodes).into_iter().find(is_a_cause).or(failed_nodes(nodes).first().copied()).unwrap_or(0)
+    let is_a_cause = |index: &usize| nodes[*index].is_lost() || !nodes[*index].only_lost_a_peer;
+    suspect_nodes(nodes).into_iter().find(is_a_cause).or(failed_nodes(nodes).first().copied()).unwrap_or(0)
 }
 
 /// The presence of the whole job. It has exited only once every node has, and its exit is that of the node at fault.
-pub fn presence_of(nodes: &[NodeReport]) -> Presence {
+pub fn job_presence(nodes: &[NodeReport]) -> Presence {
     if nodes.iter().any(|node| node.presence == Presence::Running) {
         return Presence::Running;
     }
@@ -46,14 +46,14 @@ pub fn presence_of(nodes: &[NodeReport]) -> Presence {
     }
     let Some(node) = nodes.get(node_at_fault(nodes)) else { return Presence::Unreachable("it has no node".to_owned()) };
     // A node that trainctl asked to kill is not blamed for any exit status: it may have died of losing its peers first.
-    let is_to_blame = nodes.len() > 1 && node.has_failed() && (node.is_lost() || !node.was_told_to_die);
+    let is_to_blame = nodes.len() > 1 && node.has_failed() && (node.is_lost() || !node.kill_requested);
     Presence::Exited(Exit { node: is_to_blame.then(|| node.name.clone()), ..node.exit().cloned().unwrap_or_default() })
 }
 
 /// In a job with several nodes, those that have already ended.
 ///
 /// A kill skips these nodes. Otherwise they would look as if trainctl had killed them, and would escape the blame.
-pub fn nodes_that_have_ended(nodes: &[NodeReport]) -> Vec<usize> {
+pub fn ended_nodes(nodes: &[NodeReport]) -> Vec<usize> {
     if nodes.len() <= 1 {
         return Vec::new();
     }
@@ -78,14 +78,14 @@ mod tests {
     }
 
     fn blamed(nodes: &[NodeReport]) -> Option<String> {
-        let Presence::Exited(exit) = presence_of(nodes) else { panic!("it has not ended") };
+        let Presence::Exited(exit) = job_presence(nodes) else { panic!("it has not ended") };
         exit.node
     }
 
     #[test]
     fn the_first_to_fail_is_blamed_unless_it_only_lost_contact_with_another() {
         assert_eq!(blamed(&[exited("a", 1, 9), exited("b", 1, 5), exited("c", 0, 1)]).unwrap(), "b");
-        let victim = NodeReport { is_a_victim: true, ..exited("b", 1, 5) };
+        let victim = NodeReport { only_lost_a_peer: true, ..exited("b", 1, 5) };
         assert_eq!(blamed(&[exited("a", 1, 9), victim]).unwrap(), "a");
         let lost = NodeReport { has_an_exit_record: false, ..exited("b", 1, 20) };
         assert_eq!(blamed(&[exited("a", 1, 9), lost]).unwrap(), "b");
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn no_node_is_blamed_when_trainctl_killed_it() {
-        let killed = |name| NodeReport { was_told_to_die: true, ..exited(name, 137, 1) };
+        let killed = |name| NodeReport { kill_requested: true, ..exited(name, 137, 1) };
         assert_eq!(blamed(&[killed("a"), killed("b")]), None);
         assert_eq!(blamed(&[killed("a"), exited("b", 1, 9)]).unwrap(), "b");
     }
@@ -101,6 +101,6 @@ mod tests {
     #[test]
     fn the_job_has_not_ended_while_a_node_is_out_of_reach() {
         let unreachable = NodeReport { presence: Presence::Unreachable("down".into()), ..NodeReport::default() };
-        assert_eq!(presence_of(&[exited("a", 1, 1), unreachable.clone()]), unreachable.presence);
+        assert_eq!(job_presence(&[exited("a", 1, 1), unreachable.clone()]), unreachable.presence);
     }
 }

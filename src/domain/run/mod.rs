@@ -74,10 +74,10 @@ mod simulation;
 mod spares;
 mod wire;
 
-pub use blame::{node_at_fault, nodes_that_have_ended, presence_of, suspects};
-pub use history::{Attempt, PendingLaunch, Phase, RestartState, ResumeContext, Run, SUPERVISOR_STAYS, StopState};
+pub use blame::{ended_nodes, job_presence, node_at_fault, suspect_nodes};
+pub use history::{Attempt, PendingLaunch, Phase, RestartState, ResumeContext, Run, StopState, UPGRADE_FAILED_PREFIX};
 pub use incident::{Incident, IncidentKind};
-pub use machine::{Now, SAVES_ELSEWHERE, State, activity, step};
+pub use machine::{Now, SAVES_ELSEWHERE_PREFIX, State, activity, step};
 pub use messages::{Action, Command, Event, JobOperation, LaunchError, LaunchFailure, Reply, Request};
 pub use record::{
     Activity, AttemptResult, BadSave, Baseline, Checkpoint, Exit, Failure, JournalEntry, KillDecision, KillReason,

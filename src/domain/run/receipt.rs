@@ -46,7 +46,7 @@ impl StoppedJob<'_> {
             // Zero would claim that nothing was lost, which the log cannot show.
             receipt.steps_lost = unsaved_steps.filter(|steps| *steps > 0);
             receipt.detail = Some(self.why_lost());
-        } else if progress.saves_in_background && self.stop.ending.is_some() && !progress.logs_every_step() {
+        } else if progress.saves_in_background && self.stop.kill_reason.is_some() && !progress.logs_every_step() {
             // During a save in the background, any number of steps can go unlogged.
             receipt.steps_lost = None;
         } else {
@@ -56,7 +56,7 @@ impl StoppedJob<'_> {
     }
 
     fn outcome(&self) -> StopOutcome {
-        let was_killed_before_loop = self.stop.ending == Some(KillReason::BeforeLoop)
+        let was_killed_before_loop = self.stop.kill_reason == Some(KillReason::BeforeLoop)
             && self.stop.current_baseline().is_some_and(|baseline| baseline.before_loop);
         if self.exit.not_started.is_some() || self.job.before_loop() {
             StopOutcome::NothingToSave
@@ -83,7 +83,7 @@ impl StoppedJob<'_> {
     /// Whether at least two of three signs show that the job trained nothing after `step`.
     fn seems_to_have_stopped_at(&self, step: u64) -> bool {
         let progress = &self.job.progress;
-        let saved_since_signal = match &self.stop.at_signal {
+        let saved_since_signal = match &self.stop.baseline_at_signal {
             Some(baseline) => checkpoint_covers(step, baseline, progress),
             None => self.stop.has_signalled() && Some(step) > self.attempt.resumes_from,
         };
@@ -95,7 +95,7 @@ impl StoppedJob<'_> {
 
     fn why_lost(&self) -> String {
         let exit = self.exit;
-        if self.stop.ending == Some(KillReason::NoRoom) {
+        if self.stop.kill_reason == Some(KillReason::NoRoom) {
             "the disk had no room for another save".to_owned()
         } else if self.stop.is_forced() {
             "the job was killed".to_owned()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::result::ExitedAttempt;
 use crate::config::HumanDuration;
-use crate::domain::failure::{Condition, FailureClass};
+use crate::domain::failure::{FailureClass, RetryCondition};
 use crate::domain::run::{
     Attempt, AttemptResult, CheckpointReport, Exit, Failure, JobReport, KillDecision, RestartState, Run,
     ScheduledRestart, SetAsideFrom, StopKind, TrainingFault,
@@ -73,7 +73,7 @@ impl Recovery<'_> {
         if was_stopped || attempt.attached || result.is_final() || exit.retry {
             return result;
         }
-        if let Some(mount) = &attempt.met_outage
+        if let Some(mount) = &attempt.outage_mount
             && self.may_have_died_of_an_outage(&result)
         {
             return self.restart_after_outage(result, mount);
@@ -93,7 +93,7 @@ impl Recovery<'_> {
                 self.decide_after_failure(failure)
             }
         } else if let Some(KillDecision { fault, why, .. }) = &attempt.kill_decision
-            && let Some(from) = fault.jumped_at()
+            && let Some(from) = fault.jump_step()
         {
             Decision::Restart { avoid: Some(SetAsideFrom { from, why: why.clone() }) }
         } else if job.progress.exit_is_planned && attempt.spec.restart.after_planned_exit {
@@ -131,7 +131,10 @@ impl Recovery<'_> {
         } else if limit == 0 {
             Decision::GiveUp("restart.max_without_progress is 0".to_owned())
         } else {
-            Decision::GiveUp(format!("{} in a row produced no new checkpoint", text::count(limit.into(), "restart")))
+            Decision::GiveUp(format!(
+                "{} in a row produced no new checkpoint",
+                text::pluralize(limit.into(), "restart")
+            ))
         }
     }
 
@@ -168,8 +171,8 @@ impl Recovery<'_> {
         let Some(stop) = &attempt.stop else { return false };
         let is_only_a_wrong_start = stop.requests.iter().all(|request| request.kind == StopKind::WrongStart);
         let good = checkpoints.good_step();
-        let is_intact = checkpoints.elsewhere.is_none() && good.is_some() && good == attempt.resumes_from;
-        checkpoints.is_on_a_network && is_intact && is_only_a_wrong_start
+        let is_intact = checkpoints.saves_elsewhere.is_none() && good.is_some() && good == attempt.resumes_from;
+        checkpoints.is_on_network_fs && is_intact && is_only_a_wrong_start
     }
 
     /// Whether an outage can explain the failure. The log is ignored: a job that loses its files can fail in any way.
@@ -234,8 +237,8 @@ impl Recovery<'_> {
     }
 
     /// The condition under which the failure's signature allows a retry, if it has one.
-    fn retry_condition(&self, failure: &Failure) -> Option<Condition> {
-        self.job.finding.as_ref().filter(|finding| finding.class == failure.class)?.depends
+    fn retry_condition(&self, failure: &Failure) -> Option<RetryCondition> {
+        self.job.finding.as_ref().filter(|finding| finding.class == failure.class)?.retry_condition
     }
 
     fn this_attempt_has_stepped(&self) -> bool {
@@ -249,9 +252,9 @@ impl Recovery<'_> {
     /// Whether the failure's class or signature calls for a retry.
     fn is_retryable(&self, failure: &Failure) -> bool {
         match self.retry_condition(failure) {
-            Some(Condition::RanLong) => self.this_attempt_has_stepped() && self.ran_for >= LONG_RUN,
-            Some(Condition::WorkedBefore) => self.any_attempt_has_stepped(),
-            Some(Condition::EarlierCheckpoint) => true,
+            Some(RetryCondition::RanLong) => self.this_attempt_has_stepped() && self.ran_for >= LONG_RUN,
+            Some(RetryCondition::WorkedBefore) => self.any_attempt_has_stepped(),
+            Some(RetryCondition::EarlierCheckpoint) => true,
             None => failure.retry,
         }
     }
@@ -286,8 +289,8 @@ impl Recovery<'_> {
             let step = skipped.step;
             return Decision::GiveUp(format!("it failed the same way when it resumed from before step {step} too"));
         }
-        let cannot_load =
-            self.retry_condition(failure) == Some(Condition::EarlierCheckpoint) && !self.this_attempt_has_stepped();
+        let cannot_load = self.retry_condition(failure) == Some(RetryCondition::EarlierCheckpoint)
+            && !self.this_attempt_has_stepped();
         // A job that died before the load, or between the load and its loop, says nothing against the checkpoint.
         let used_the_checkpoint = cannot_load || self.job.progress.is_loading || self.job.training_began();
 

@@ -92,7 +92,7 @@ impl ExitedAttempt<'_> {
         }
         let failure = if stop.requests.iter().any(|request| matches!(request.kind, StopKind::DiskFull { .. })) {
             Some(self.failure(FailureClass::DiskFull, DISK_FULL_ADVICE.to_owned()))
-        } else if receipt.is_proof() || stop.is_forced() {
+        } else if receipt.is_success() || stop.is_forced() {
             None
         } else {
             Some(self.failure(FailureClass::StopLostCheckpoint, receipt.detail.clone().unwrap_or_default()))
@@ -236,7 +236,7 @@ pub fn teardown_warning(attempt: &Attempt, job: &JobReport, result: &AttemptResu
 
 /// Whether the job of a scratch run is set to save into the real run's checkpoint folder.
 pub fn saves_to_protected_folder(attempt: &Attempt, checkpoints: &CheckpointReport) -> bool {
-    attempt.spec.protected.is_some() && attempt.spec.protected == checkpoints.elsewhere
+    attempt.spec.protected.is_some() && attempt.spec.protected == checkpoints.saves_elsewhere
 }
 
 /// Says that the job did not resume from the checkpoint that was chosen for it, and how to fix that.

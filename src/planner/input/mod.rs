@@ -45,7 +45,7 @@ pub fn read(name: &str, text: &str, overrides: &[String]) -> Result<ModelFile, S
         }
         hugging_face::read(&json)?
     } else if name.ends_with(".yaml") || name.ends_with(".yml") {
-        let yaml = crate::config::yaml(text).map_err(|why| format!("it is not valid YAML: {why}"))?;
+        let yaml = crate::config::parse_yaml(text).map_err(|why| format!("it is not valid YAML: {why}"))?;
         bridge::read(&yaml)?
     } else {
         let model = toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())?;

@@ -6,7 +6,7 @@
 use serde_json::Value;
 
 use super::{Fields, ModelFile};
-use crate::planner::{Figures, Hardware, Model};
+use crate::planner::{Hardware, HardwareSpec, Model};
 
 /// The vocabulary size of PanGu-α, which is assumed because the format has none.
 const DEFAULT_VOCAB: u64 = 40_000;
@@ -139,13 +139,13 @@ fn read_model(shape: Fields<'_>, hyperparameters: Fields<'_>) -> Result<Model, S
 /// Reads the devices' figures and efficiencies. What the file leaves out is that of an Ascend 910.
 fn read_hardware(parameter: &Value) -> Result<Hardware, String> {
     let hyperparameters = &parameter["hyperpara"];
-    let figures = Figures {
+    let figures = HardwareSpec {
         base: Some("Ascend-910".to_owned()),
         memory_gib: positive_number("hbm", &hyperparameters["hbm"])?,
         tflops: positive_number("CUBE_peak_performance", &hyperparameters["CUBE_peak_performance"])?,
         link_gb_per_second: positive_number("bandwidth", &hyperparameters["bandwidth"][1])?,
         network_gb_per_second: positive_number("bandwidth", &hyperparameters["bandwidth"][2])?,
-        ..Figures::default()
+        ..HardwareSpec::default()
     };
     let mut hardware = Hardware::of("train.json's devices", &figures)?;
     let utilization = |name: &str| positive_number(name, &parameter["profiling_para"][name]);

@@ -37,7 +37,7 @@ impl SaveSettings {
             FrameworkName::MegatronBridge => {
                 setting(config, "async_save").map(|value| value.eq_ignore_ascii_case("true"))
             }
-            FrameworkName::MegatronLm if config.mentions("--async-save") => Some(true),
+            FrameworkName::MegatronLm if config.job_mentions("--async-save") => Some(true),
             // A `job.command` may be a script that adds the flag.
             FrameworkName::MegatronLm if config.job.script.is_none() => None,
             _ => Some(false),

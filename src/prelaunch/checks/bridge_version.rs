@@ -10,7 +10,7 @@ pub fn check(config: &Config, env: &Variables, version: &str, findings: &mut Fin
     let parts = version.split(|character: char| !character.is_ascii_digit());
     let numbers: Vec<u32> = parts.map_while(|part| part.parse().ok()).take(3).collect();
 
-    if numbers < vec![0, 8] && config.mentions("train.exit_signal=SIG") && !config.job.probe {
+    if numbers < vec![0, 8] && config.job_mentions("train.exit_signal=SIG") && !config.job.probe {
         let number = config.stop.signal.number();
         findings
             .problems

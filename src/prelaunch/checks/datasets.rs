@@ -30,15 +30,15 @@ pub(super) fn check(
     findings.add_errors(&plan.problems);
     findings.warnings.extend_from_slice(&plan.warnings);
     check_passed_to_job(config, plan.data, findings);
-    let is_converted = plan.to_do().is_ok_and(|to_do| to_do.is_empty());
+    let is_converted = plan.pending_groups().is_ok_and(|pending_groups| pending_groups.is_empty());
     if !is_converted
-        && !plan.shelf.method.is_empty()
-        && let Err(error) = plan.rehearse()
+        && !plan.shard_store.options_digest.is_empty()
+        && let Err(error) = plan.precheck()
     {
         findings.add_error(&error);
     }
 
-    let datasets = plan.datasets();
+    let datasets = plan.check_datasets();
     let prefixes = datasets.prefixes.clone();
     let mut manifest = None;
     if is_converted && has_all_sources && plan.problems.is_empty() {
@@ -56,17 +56,18 @@ pub(super) fn check(
 /// Checks that the job's arguments use the placeholders for the training data and for the validation data.
 fn check_passed_to_job(config: &Config, data: &DataConfig, findings: &mut Findings) {
     // Either of these passes both.
-    if config.mentions(BLEND_PER_SPLIT) || config.mentions(BLEND_FILE) {
+    if config.job_mentions(BLEND_PER_SPLIT) || config.job_mentions(BLEND_FILE) {
         return;
     }
-    let gets_training_data = config.mentions(BLEND);
+    let gets_training_data = config.job_mentions(BLEND);
     if !gets_training_data {
         findings.warnings.push(format!(
             "the data is not passed to the job; unless its script finds it by itself, pass {BLEND_PER_SPLIT} or {BLEND}"
         ));
     }
-    let is_named = |path: &Path| config.mentions(&path.strip_prefix(&config.workdir).unwrap_or(path).to_string_lossy());
-    if config.mentions(VALIDATION) || data.validation.iter().all(|path| is_named(path)) {
+    let is_named =
+        |path: &Path| config.job_mentions(&path.strip_prefix(&config.workdir).unwrap_or(path).to_string_lossy());
+    if config.job_mentions(VALIDATION) || data.validation.iter().all(|path| is_named(path)) {
         return;
     }
     let finding =
@@ -83,8 +84,10 @@ fn check_passed_to_job(config: &Config, data: &DataConfig, findings: &mut Findin
 /// cannot differ from it.
 fn check_against_tokenizer(plan: &DataPlan<'_>, prefixes: &[Prefix], findings: &mut Findings) {
     let Some(path) = &plan.data.tokenizer else { return };
-    let pretokenized: Vec<&Prefix> =
-        prefixes.iter().filter(|entry| plan.indexed.iter().any(|listed| listed.prefix == entry.prefix)).collect();
+    let pretokenized: Vec<&Prefix> = prefixes
+        .iter()
+        .filter(|entry| plan.imported_datasets.iter().any(|listed| listed.prefix == entry.prefix))
+        .collect();
     if pretokenized.is_empty() {
         return;
     }
@@ -92,7 +95,7 @@ fn check_against_tokenizer(plan: &DataPlan<'_>, prefixes: &[Prefix], findings: &
         Ok(tokenizer) => tokenizer,
         Err(error) => {
             // The job may be able to use a kind of tokenizer that trainctl cannot load.
-            if path.exists() && !user_paths::has_failed(&error) {
+            if path.exists() && !user_paths::is_read_failure(&error) {
                 findings.warnings.push(format!("the data is not checked against its tokenizer: {error:#}"));
             } else {
                 findings.add_error(&error);
@@ -100,8 +103,9 @@ fn check_against_tokenizer(plan: &DataPlan<'_>, prefixes: &[Prefix], findings: &
             return;
         }
     };
-    let eod = if plan.data.append_eod { tokenizer.eod(plan.data.eod_token.as_deref(), "").ok() } else { None };
-    let compare = |(): &mut (), entry: &&Prefix| mismatch(&Dataset::open(&entry.prefix).ok()?, &tokenizer, eod);
+    let eod = if plan.data.append_eod { tokenizer.eod_id(plan.data.eod_token.as_deref(), "").ok() } else { None };
+    let compare =
+        |(): &mut (), entry: &&Prefix| tokenizer_mismatch(&Dataset::open(&entry.prefix).ok()?, &tokenizer, eod);
     let mismatches = parallel::map(&pretokenized, parallel::cores().min(MAX_THREADS), || (), compare);
 
     let mut certain = Vec::new();
@@ -130,7 +134,7 @@ fn push_first_with_count(list: &mut Vec<String>, messages: &[String]) {
 ///
 /// Returns whether the mismatch is certain or only likely, and a message. With `eod`, documents should end in that
 /// token.
-pub fn mismatch(dataset: &Dataset, tokenizer: &Tokenizer, eod: Option<u32>) -> Option<(bool, String)> {
+pub fn tokenizer_mismatch(dataset: &Dataset, tokenizer: &Tokenizer, eod: Option<u32>) -> Option<(bool, String)> {
     let certain = |message| Some((true, message));
     let likely = |message| Some((false, message));
     let documents = match sample_documents(dataset) {
@@ -138,7 +142,7 @@ pub fn mismatch(dataset: &Dataset, tokenizer: &Tokenizer, eod: Option<u32>) -> O
         Err(error) => return certain(format!("{error:#}; check its mount")),
     };
     let name = dataset.prefix.display();
-    let size = tokenizer.size();
+    let size = tokenizer.vocab_size();
     let fix = "convert it with this tokenizer, or correct the tokenizer's path";
     if let Some(id) = documents.iter().flatten().find(|id| !usize::try_from(**id).is_ok_and(|id| id < size)) {
         return certain(format!("{name} has the token id {id}, and the tokenizer has {size}; {fix}"));

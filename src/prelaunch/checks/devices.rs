@@ -1,9 +1,9 @@
 //! Checks that the job's GPUs or NPUs are present, healthy and free.
 
-use super::{Findings, environment, late};
+use super::{Findings, environment, readiness};
 use crate::config::{Backend, Config, Gpus, HumanDuration, Scalar};
 use crate::progress_sink::ProgressSink;
-use crate::runtime::accelerator::{self, Device, Silence, Terms};
+use crate::runtime::accelerator::{self, Device, ToolError, VendorNames};
 use crate::runtime::{self, Task};
 use crate::store::{Snapshot, Store};
 use crate::sys::holders;
@@ -11,30 +11,30 @@ use crate::text;
 
 /// What to do about a device that is in use.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Busy {
+pub enum BusyPolicy {
     /// Report a problem, which blocks the launch.
     Refuse,
     Warn,
     /// Report nothing, because the run's own job is using it.
-    Expect,
+    Ignore,
 }
 
 /// The devices of one node: this machine, or the first node of `snapshot`.
-pub struct Node<'a> {
+pub struct NodeDevices<'a> {
     pub store: &'a Store,
     pub snapshot: &'a Snapshot,
     pub sink: &'a dyn ProgressSink,
 }
 
-impl Node<'_> {
+impl NodeDevices<'_> {
     /// Adds a finding for each of the job's devices that is missing, faulty, in use or not ready yet.
-    pub fn check(&self, busy: Busy, findings: &mut Findings) {
+    pub fn check(&self, busy: BusyPolicy, findings: &mut Findings) {
         let config = &self.snapshot.config;
         if has_none_to_check(config) {
             return;
         }
         let vendor = accelerator::of(config);
-        let Terms { noun, tool, .. } = vendor.terms();
+        let VendorNames { noun, tool, .. } = vendor.terms();
         match vendor.inventory(&|arguments| self.run_tool(arguments)) {
             Ok(Some(all)) => {
                 let devices = select_job_devices(config, all, findings);
@@ -46,11 +46,11 @@ impl Node<'_> {
             }
             Ok(None) => findings.warnings.push(format!("{tool} lists no {noun}, so they are not checked")),
             // A job of plain processes may well be meant for the CPU.
-            Err(Silence::NoProgram) if config.docker.is_none() => {}
-            Err(Silence::NoProgram) => findings.problems.push(format!(
+            Err(ToolError::NotInstalled) if config.docker.is_none() => {}
+            Err(ToolError::NotInstalled) => findings.problems.push(format!(
                 "there is no {tool} here; install the driver, correct job.accelerator, or set docker.gpus = \"none\""
             )),
-            Err(Silence::Failed(why)) => findings.problems.push(format!(
+            Err(ToolError::Failed(why)) => findings.problems.push(format!(
                 "{tool} {why}; look for the driver's errors in `dmesg`, and reset the {noun}s or reboot"
             )),
         }
@@ -62,26 +62,26 @@ impl Node<'_> {
         if has_none_to_check(config) {
             return "The job has no devices that trainctl can check.".to_owned();
         }
-        let Terms { tool, report_arguments, .. } = accelerator::of(config).terms();
+        let VendorNames { tool, report_arguments, .. } = accelerator::of(config).terms();
         match self.run_tool(report_arguments) {
             Ok(output) => output,
-            Err(Silence::NoProgram) => format!("There is no {tool} here."),
-            Err(Silence::Failed(why)) => format!("{tool} {why}"),
+            Err(ToolError::NotInstalled) => format!("There is no {tool} here."),
+            Err(ToolError::Failed(why)) => format!("{tool} {why}"),
         }
     }
 
     /// Runs the vendor's tool: directly on this machine, and as a task on any other node.
-    fn run_tool(&self, arguments: &[&str]) -> Result<String, Silence> {
+    fn run_tool(&self, arguments: &[&str]) -> Result<String, ToolError> {
         let config = &self.snapshot.config;
         let tool = accelerator::of(config).terms().tool;
         if !config.is_remote() {
-            return accelerator::ask_here(tool, arguments);
+            return accelerator::run_tool_locally(tool, arguments);
         }
         let argv = std::iter::once(&tool).chain(arguments).map(|word| Scalar((*word).to_owned())).collect();
         let task = Task { uses_gpus: true, ..Task::new(tool, argv, HumanDuration(accelerator::TOOL_TIMEOUT)) };
         match task.run(self.store, self.snapshot, self.sink).and_then(|output| Ok(std::fs::read(output.log)?)) {
             Ok(log) => Ok(String::from_utf8_lossy(&log).into_owned()),
-            Err(error) => Err(Silence::Failed(format!("fails: {error:#}"))),
+            Err(error) => Err(ToolError::Failed(format!("fails: {error:#}"))),
         }
     }
 }
@@ -94,7 +94,7 @@ pub(super) fn has_none_to_check(config: &Config) -> bool {
 }
 
 /// Whether the job can use every device of its nodes.
-pub fn has_all(config: &Config) -> bool {
+pub fn job_has_all_devices(config: &Config) -> bool {
     config.docker.as_ref().is_none_or(|docker| docker.gpus == Gpus::All) && visible_ids(config).is_none()
 }
 
@@ -103,9 +103,9 @@ pub fn are_checked(config: &Config) -> bool {
     if has_none_to_check(config) {
         return false;
     }
-    match config.place() {
-        Backend::Here => is_on_path(accelerator::of(config).terms().tool),
-        Backend::Hosts(_) => true,
+    match config.backend() {
+        Backend::Local => is_on_path(accelerator::of(config).terms().tool),
+        Backend::DockerHosts(_) => true,
         Backend::Slurm(_) | Backend::Ray(_) => false,
     }
 }
@@ -153,8 +153,8 @@ fn select_job_devices(config: &Config, mut devices: Vec<Device>, findings: &mut 
 
     let ranks = config.job.nproc_per_node.unwrap_or(1) as usize;
     if devices.len() < ranks {
-        let Terms { noun, visible_variable, .. } = accelerator::of(config).terms();
-        let found = text::count(devices.len() as u64, noun);
+        let VendorNames { noun, visible_variable, .. } = accelerator::of(config).terms();
+        let found = text::pluralize(devices.len() as u64, noun);
         findings.problems.push(format!(
             "job.nproc_per_node is {ranks}, and the job gets {found}; if one has fallen off the bus, reboot. \
              For a job on the CPU, set job.env.{visible_variable} = \"\""
@@ -179,7 +179,7 @@ fn select(
     if ids.iter().any(|id| id.starts_with("MIG-") || id.contains(':')) {
         return devices;
     }
-    let Terms { noun, visible_variable, .. } = accelerator::of(config).terms();
+    let VendorNames { noun, visible_variable, .. } = accelerator::of(config).terms();
     let mut selected = Vec::new();
     for id in ids {
         let has_id =
@@ -206,8 +206,8 @@ fn check_health(noun: &str, device: &Device, findings: &mut Findings) {
     }
 }
 
-fn check_free(config: &Config, device: &Device, busy: Busy, findings: &mut Findings) {
-    if !device.is_busy || busy == Busy::Expect {
+fn check_free(config: &Config, device: &Device, busy: BusyPolicy, findings: &mut Findings) {
+    if !device.is_busy || busy == BusyPolicy::Ignore {
         return;
     }
     // A pid of another host cannot be looked up here.
@@ -222,7 +222,7 @@ fn check_free(config: &Config, device: &Device, busy: Busy, findings: &mut Findi
         "{noun} {} has {} MiB in use, by {users}; end that, choose other {noun}s, or pass --ignore-other-jobs",
         device.index, device.used_mebibytes
     );
-    if busy == Busy::Warn {
+    if busy == BusyPolicy::Warn {
         findings.warnings.push(finding);
     } else {
         findings.problems.push(finding);
@@ -238,5 +238,5 @@ fn check_ready(noun: &str, devices: &[Device], findings: &mut Findings) {
         [index] => format!("{noun} {index} is"),
         _ => format!("{noun}s {} are", indexes.join(", ")),
     };
-    findings.problems.push(format!("{subject} {}: {reason}", late::NOT_READY));
+    findings.problems.push(format!("{subject} {}: {reason}", readiness::NOT_READY));
 }

@@ -48,9 +48,9 @@ pub fn check(config: &Config, findings: &mut Findings) -> bool {
     let mut can_run_tasks = true;
     for folder in output_folders(config) {
         // A folder that cannot be read, or that is a file, is reported by another check.
-        let Ok(existing) = user_paths::nearest(&folder.path) else { continue };
+        let Ok(existing) = user_paths::nearest_existing(&folder.path) else { continue };
         let Ok(metadata) = existing.metadata() else { continue };
-        let file_system = (metadata.dev(), mounts::point_of(existing));
+        let file_system = (metadata.dev(), mounts::mount_point_of(existing));
         if !metadata.is_dir() || tried.contains(&file_system) {
             continue;
         }
@@ -100,7 +100,7 @@ fn output_folders(config: &Config) -> Vec<OutputFolder> {
         add("data.output", data.output.clone());
     }
     for download in &config.download {
-        add("the download's output", user_paths::real(&download.output));
+        add("the download's output", user_paths::real_path(&download.output));
     }
     folders
 }
@@ -168,7 +168,7 @@ fn require(condition: bool, otherwise: &str) -> io::Result<()> {
 /// What the file system lacks that a run can do without. Each entry completes a sentence about the file system.
 fn limitations(trial_dir: &Path) -> Vec<String> {
     let mut limitations = Vec::new();
-    if let Err(error) = disk::free(trial_dir) {
+    if let Err(error) = disk::free_space(trial_dir) {
         limitations.push(format!("does not report its free space ({error}), so nothing warns before it is full"));
     }
     if let Ok(file) = File::create(trial_dir.join("lock"))
@@ -203,7 +203,7 @@ fn unmappable_dataset(config: &Config) -> Option<&Path> {
 
 /// Tries a temporary file in place of the datasets that have yet to be prepared in `output`.
 fn unmappable_output(output: &Path) -> Option<&Path> {
-    let folder = user_paths::nearest(output).ok()?;
+    let folder = user_paths::nearest_existing(output).ok()?;
     (!mounts::is_local(folder) && refuses_mapping(tempfile::tempfile_in(folder))).then_some(folder)
 }
 

@@ -20,7 +20,7 @@ pub fn check(snapshot: &Snapshot, findings: &mut Findings) {
 
     let runtime_dir = &snapshot.config.runtime_dir;
     // The folder itself may not exist yet.
-    if let Some((free, _)) = runtime_dir.ancestors().find_map(|folder| disk::free(folder).ok()).flatten()
+    if let Some((free, _)) = runtime_dir.ancestors().find_map(|folder| disk::free_space(folder).ok()).flatten()
         && free < MIN_RUNTIME_DIR_BYTES
     {
         let folder = runtime_dir.display();

@@ -17,14 +17,14 @@ pub struct HostChoice {
 }
 
 /// Returns a snapshot of the job as if `host` were its only node, with which a task runs on that host.
-pub fn alone(snapshot: &Snapshot, host: &Host) -> Snapshot {
+pub fn snapshot_for_host(snapshot: &Snapshot, host: &Host) -> Snapshot {
     let mut snapshot = snapshot.clone();
     snapshot.config = snapshot.config.on_one_node(Some(host));
     snapshot
 }
 
 /// Checks only that the host's Docker engine answers.
-pub fn answers(snapshot: &Snapshot, host: &Host) -> Findings {
+pub fn check_reachable(snapshot: &Snapshot, host: &Host) -> Findings {
     let mut findings = Findings::default();
     if let Err(error) = docker::engine_for(snapshot, Some(host)) {
         findings.add_error(&error);

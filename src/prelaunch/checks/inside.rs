@@ -13,7 +13,9 @@ use tempfile::NamedTempFile;
 
 use super::infiniband::InfinibandCheck;
 use super::{Findings, bridge_version, devices, environment, interfaces};
-use crate::config::{BindMount, CommandLine, Config, FrameworkName, HumanDuration, NO_SOURCE, PrewarmKind, Scalar};
+use crate::config::{
+    BindMount, CommandLine, Config, FrameworkName, HumanDuration, PrewarmKind, Scalar, UNREADABLE_SOURCE_SUFFIX,
+};
 use crate::data::{Tokenizer, indexed};
 use crate::progress_sink::ProgressSink;
 use crate::runtime::{LaunchSpec, NotStarted, Task, TaskOutput, Variables, accelerator, docker};
@@ -29,14 +31,14 @@ const MAX_PATHS: usize = 2000;
 
 /// A node's part in the whole job. The check needs to be told this, because its snapshot is narrowed to that one node.
 #[derive(Clone, Copy)]
-pub struct Role {
+pub struct NodeRole {
     /// The rendezvous port, if this node will listen on it and it should be free now.
     pub port: Option<u16>,
     /// Whether the job has other nodes.
     has_peers: bool,
 }
 
-impl Role {
+impl NodeRole {
     /// The role of any node of the job that `config` describes, with no port to check.
     pub fn in_job(config: &Config) -> Self {
         // With the user's own `--nnodes`, torchrun may join nodes that trainctl does not know of.
@@ -50,12 +52,12 @@ impl Role {
 pub fn check(
     store: &Store,
     snapshot: &Snapshot,
-    role: Role,
+    role: NodeRole,
     findings: &mut Findings,
     sink: &dyn ProgressSink,
 ) -> Option<String> {
     let config = &snapshot.config;
-    if let Some(dir) = config.checkpoint_home()
+    if let Some(dir) = config.checkpoint_dir_to_create()
         && let Err(error) = files::create_dir_all(dir)
     {
         findings
@@ -92,7 +94,7 @@ pub fn check(
 /// an image may have no shell, for example, and run its job all the same.
 fn report_script_failure(error: &anyhow::Error, findings: &mut Findings) {
     let message = format!("{error:#}");
-    if let Some(missing_source) = message.lines().find(|line| line.ends_with(NO_SOURCE)) {
+    if let Some(missing_source) = message.lines().find(|line| line.ends_with(UNREADABLE_SOURCE_SUFFIX)) {
         findings.problems.push(missing_source.trim().to_owned());
     } else if error.is::<NotStarted>() {
         findings.problems.push(message);
@@ -115,7 +117,7 @@ struct InsideCheck<'a> {
 }
 
 impl<'a> InsideCheck<'a> {
-    fn new(config: &'a Config, role: Role) -> Self {
+    fn new(config: &'a Config, role: NodeRole) -> Self {
         let mut paths = required_paths(config);
         let required_paths = paths.len();
         // Only a container can lack a path that this machine has.
@@ -126,7 +128,7 @@ impl<'a> InsideCheck<'a> {
         let needs_infiniband = role.has_peers && !devices::has_none_to_check(config);
         Self {
             config,
-            checkpoints: config.checkpoint_home().unwrap_or(Path::new("")),
+            checkpoints: config.checkpoint_dir_to_create().unwrap_or(Path::new("")),
             paths,
             required_paths,
             port: role.port,
@@ -162,7 +164,7 @@ impl<'a> InsideCheck<'a> {
         if !self.config.is_remote() {
             return None;
         }
-        tempfile::Builder::new().prefix(".trainctl-trial-").tempfile_in(self.config.checkpoint_home()?).ok()
+        tempfile::Builder::new().prefix(".trainctl-trial-").tempfile_in(self.config.checkpoint_dir_to_create()?).ok()
     }
 
     fn judge_paths(&self, output: &TaskOutput, findings: &mut Findings) {

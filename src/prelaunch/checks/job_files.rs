@@ -33,8 +33,8 @@ pub fn check_files(snapshot: &Snapshot, running: Option<&Config>) -> Findings {
 
     mounts::warn_of_empty_mount_point(config, &mut findings);
     warn_if_command_runs_docker(config, &mut findings);
-    if let Ok(framework) = framework::of(&config.job) {
-        findings.warnings.extend(framework.advise(config, &|name| read_small_file(config, name)));
+    if let Ok(framework) = framework::for_job(&config.job) {
+        findings.warnings.extend(framework.launch_warnings(config, &|name| read_small_file(config, name)));
     }
     for name in config.job.pass_env.iter().filter(|name| std::env::var_os(name).is_none()) {
         findings.warnings.push(format!("job.pass_env names {name}, which is not set here"));
@@ -51,7 +51,7 @@ pub fn check_files(snapshot: &Snapshot, running: Option<&Config>) -> Findings {
 fn check_folders(config: &Config, findings: &mut Findings) {
     let problems = &mut findings.problems;
     let folders = [&config.workdir].into_iter().chain(&config.checkpoints.dir);
-    if let Some(outage) = folders.filter_map(|dir| user_paths::at(dir).err()).find(|why| why.is_transient) {
+    if let Some(outage) = folders.filter_map(|dir| user_paths::metadata(dir).err()).find(|why| why.is_transient) {
         problems.push(format!("{outage}; check its mount"));
     } else if !config.workdir.is_dir() {
         problems.push(format!("workdir {} is not a folder; create it, or correct `workdir`", config.workdir.display()));
@@ -92,7 +92,7 @@ fn script_on_this_machine(snapshot: &Snapshot) -> Option<PathBuf> {
     }
     // Other hosts are known to share only the working directory with this machine.
     let is_shared = !config.is_remote() || path.starts_with(&config.workdir);
-    (is_shared && !config.is_made_by_a_step(&path)).then_some(path)
+    (is_shared && !config.is_output_of_prepare(&path)).then_some(path)
 }
 
 /// Returns a problem for each of `docker.mounts` whose source does not exist.

@@ -19,7 +19,7 @@ pub fn missing(config: &Config) -> Vec<NotMounted> {
     let mut missing = Vec::new();
     for path in needed_paths(config) {
         if !mounts::is_local(&path)
-            && let Err(not_mounted) = mounts::require(&path)
+            && let Err(not_mounted) = mounts::require_mounted(&path)
             && mount_points.insert(not_mounted.point.clone())
         {
             missing.push(not_mounted);
@@ -45,8 +45,8 @@ pub fn require(config: &Config) -> Result<()> {
 pub fn remember_data_mounts(config: &Config, files: impl Iterator<Item = PathBuf>) {
     let folders: HashSet<PathBuf> = files.filter_map(|file| file.parent().map(Path::to_owned)).collect();
     let mut mount_points = HashSet::new();
-    for path in data_paths(config).chain(&folders).map(|path| user_paths::real(path)) {
-        if mount_points.insert(mounts::point_of(&path)) {
+    for path in data_paths(config).chain(&folders).map(|path| user_paths::real_path(path)) {
+        if mount_points.insert(mounts::mount_point_of(&path)) {
             // If this fails, a mount that the system itself lists is still noticed.
             let _ = mounts::remember(&path);
         }
@@ -60,10 +60,10 @@ fn needed_paths(config: &Config) -> Vec<PathBuf> {
     if !config.is_remote()
         && let Some(docker) = &config.docker
     {
-        paths.extend(docker.mounts.iter().map(|mount| user_paths::real(&mount.source)));
+        paths.extend(docker.mounts.iter().map(|mount| user_paths::real_path(&mount.source)));
     }
     let command_paths = config.prepare.iter().flat_map(|command| command.inputs.iter().chain(&command.outputs));
-    paths.extend(command_paths.chain(data_paths(config)).map(|path| user_paths::real(path)));
+    paths.extend(command_paths.chain(data_paths(config)).map(|path| user_paths::real_path(path)));
     paths
 }
 
@@ -82,7 +82,7 @@ fn data_paths(config: &Config) -> impl Iterator<Item = &PathBuf> {
 /// This is a guess, for a mount that the system does not list and that trainctl has never seen on this host.
 pub(super) fn warn_of_empty_mount_point(config: &Config, findings: &mut Findings) {
     let Some(dir) = &config.checkpoints.dir else { return };
-    let Ok(existing) = user_paths::nearest(dir) else { return };
+    let Ok(existing) = user_paths::nearest_existing(dir) else { return };
     let missing_levels = dir.strip_prefix(existing).map_or(0, |rest| rest.iter().count());
     if missing_levels >= 2 && is_empty_on_root_file_system(existing) {
         findings.warnings.push(format!(

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use super::background_saves::{self, SaveSettings};
-use super::devices::{self, Busy};
-use super::inside::{self, Role};
+use super::devices::{self, BusyPolicy};
+use super::inside::{self, NodeRole};
 use super::{Findings, engine, hosts};
 use crate::config::{Backend, Host};
 use crate::prelaunch::Prelaunch;
@@ -14,14 +14,14 @@ use crate::store::Snapshot;
 impl Prelaunch<'_> {
     /// Checks that the devices of the job's first node are present, healthy and free.
     pub fn check_devices(&self, snapshot: &Snapshot, ignore_other_jobs: bool, findings: &mut Findings) {
-        let busy = if self.live.is_some() {
-            Busy::Expect
+        let busy = if self.running_config.is_some() {
+            BusyPolicy::Ignore
         } else if ignore_other_jobs {
-            Busy::Warn
+            BusyPolicy::Warn
         } else {
-            Busy::Refuse
+            BusyPolicy::Refuse
         };
-        devices::Node { store: self.store, snapshot, sink: self.sink }.check(busy, findings);
+        devices::NodeDevices { store: self.store, snapshot, sink: self.sink }.check(busy, findings);
     }
 
     /// Returns the version of Megatron-Bridge that the nodes have, if that is known.
@@ -40,14 +40,14 @@ impl Prelaunch<'_> {
                 return None;
             }
             // A check would have to wait in the queue, and might then run on other nodes than the job.
-            if cluster.has_a_queue() {
+            if cluster.has_queue() {
                 return None;
             }
             self.check_devices(snapshot, ignore_other_jobs, findings);
         }
-        match snapshot.config.place() {
-            Backend::Hosts(_) => self.check_docker_hosts(snapshot, ignore_other_jobs, findings),
-            _ => self.check_inside(snapshot, Role::in_job(&snapshot.config), findings),
+        match snapshot.config.backend() {
+            Backend::DockerHosts(_) => self.check_docker_hosts(snapshot, ignore_other_jobs, findings),
+            _ => self.check_inside(snapshot, NodeRole::in_job(&snapshot.config), findings),
         }
     }
 
@@ -61,13 +61,13 @@ impl Prelaunch<'_> {
         let settings = snapshot.config.docker.as_ref()?;
         let bridge_version = OnceLock::new();
         let check_host = |host: &Host| {
-            let on_host = hosts::alone(snapshot, host);
+            let on_host = hosts::snapshot_for_host(snapshot, host);
             let mut findings = Findings::default();
             engine::check_docker(&on_host, &mut findings, self.sink);
             if findings.problems.is_empty() {
-                let mut role = Role::in_job(&snapshot.config);
+                let mut role = NodeRole::in_job(&snapshot.config);
                 // The first of several hosts listens on the rendezvous port. A job that is running holds it already.
-                if settings.hosts.len() > 1 && *host == settings.hosts[0] && self.live.is_none() {
+                if settings.hosts.len() > 1 && *host == settings.hosts[0] && self.running_config.is_none() {
                     role.port = Some(snapshot.config.master_port());
                 }
                 if let Some(version) = self.check_inside(&on_host, role, &mut findings) {
@@ -98,7 +98,7 @@ impl Prelaunch<'_> {
     }
 
     /// Runs the checks that need the job's own environment on the first node of `snapshot`. Returns Bridge's version.
-    fn check_inside(&self, snapshot: &Snapshot, role: Role, findings: &mut Findings) -> Option<String> {
+    fn check_inside(&self, snapshot: &Snapshot, role: NodeRole, findings: &mut Findings) -> Option<String> {
         let bridge_version = inside::check(self.store, snapshot, role, findings, self.sink);
         background_saves::check(
             self.store,

@@ -7,20 +7,20 @@ use anyhow::{Result, bail};
 use crate::config::Config;
 use crate::data::user_paths;
 use crate::domain::framework::Framework;
-use crate::runtime::attached::{self, Clues};
+use crate::runtime::attached::{self, RunMarkers};
 use crate::runtime::docker::{self, Engine};
 use crate::store::Store;
 use crate::store::active_file::{self, ExternalFile};
-use crate::sys::procfs::Table;
+use crate::sys::procfs::ProcessTable;
 
 /// Returns a problem for each job on this machine that uses the run's folders, or might.
 ///
 /// It is not enough to look for open checkpoint files, because a job has none open between two saves.
 pub fn find_other_jobs(store: &Store, config: &Config) -> Vec<String> {
-    let clues = Clues::of_run(store, config);
+    let clues = RunMarkers::of_run(store, config);
     let mut problems = Vec::new();
     for job in attached::candidates() {
-        if job.matches(&clues) || job.may_use(&clues) {
+        if job.matches(&clues) || job.may_use_folders_of(&clues) {
             problems.push(format!(
                 "a training job that trainctl did not launch ({job}) uses this folder, and may write the same \
                  checkpoints. Take it over with `{}` and `trainctl graceful-stop`, or pass --ignore-other-jobs",
@@ -43,19 +43,19 @@ pub fn find_other_jobs(store: &Store, config: &Config) -> Vec<String> {
 
 fn running_container_named_in(file: &ExternalFile) -> Option<String> {
     let running = Engine::connect(&docker::resolve_host().ok()?).ok()?.running_containers().ok()?;
-    running.into_iter().find(|(id, name)| file.names_container(id, name)).map(|(_, name)| name)
+    running.into_iter().find(|(id, name)| file.mentions_container(id, name)).map(|(_, name)| name)
 }
 
 /// Fails if a process on this machine has a file of a checkpoint open for writing.
 ///
 /// Only root can see the open files of other users' processes.
-pub fn nobody_writes_to(checkpoints: &Path, framework: &dyn Framework) -> Result<()> {
+pub fn require_no_writers(checkpoints: &Path, framework: &dyn Framework) -> Result<()> {
     // Other files do not count, since logs are often kept in the checkpoint folder.
     let is_in_a_checkpoint = |file: &Path| {
         let Ok(relative) = file.strip_prefix(checkpoints) else { return false };
         relative.iter().any(|name| framework.checkpoint_step(&name.to_string_lossy()).is_some())
     };
-    for process in Table::read().all() {
+    for process in ProcessTable::read().all() {
         if let Some(file) = process.files_being_written().iter().find(|file| is_in_a_checkpoint(file)) {
             bail!(
                 "{} (pid {}) is writing {}; wait for it to finish, or stop it",
@@ -73,8 +73,8 @@ pub fn nobody_writes_to(checkpoints: &Path, framework: &dyn Framework) -> Result
 /// Returns a warning if such a file has to stay.
 pub fn retire_stale_active_file(store: &Store, config: &Config) -> Option<String> {
     let path = active_file::path(store);
-    let read_error = user_paths::text_bytes(&path).err();
-    let why = if let Some(pid) = active_file::external(store)?.live_pid() {
+    let read_error = user_paths::read_text_file(&path).err();
+    let why = if let Some(pid) = active_file::external(store)?.running_pid() {
         format!("pid {pid}, which it names, is running")
     } else if !find_other_jobs(store, config).is_empty() {
         "its job may be running".to_owned()

@@ -3,8 +3,8 @@
 use super::Findings;
 use crate::config::{Config, PlanConfig};
 use crate::domain::framework::setting;
-use crate::planner::{GIB, Layout, Recompute, Rule};
-use crate::prelaunch::layout::{Question, question};
+use crate::planner::{GIB, Layout, Recompute, RuleKind};
+use crate::prelaunch::planner_input::{PlannerInput, planner_input};
 
 const TENSOR_PARALLEL: &str = "tensor_model_parallel_size";
 const PIPELINE_PARALLEL: &str = "pipeline_model_parallel_size";
@@ -27,7 +27,7 @@ const UNEVEN_STAGE_SETTINGS: [&str; 3] = ["pipeline_stage", "pipeline_num_layers
 pub fn check(config: &Config, findings: &mut Findings) {
     let Some(table) = &config.plan else { return };
     let Some(model) = &table.model else { return };
-    if !model.exists() && config.is_made_by_a_step(model) {
+    if !model.exists() && config.is_output_of_prepare(model) {
         return;
     }
     if let Err(why) = check_layout(config, table, findings) {
@@ -37,22 +37,25 @@ pub fn check(config: &Config, findings: &mut Findings) {
 
 /// Returns an error if the planner's input cannot be built. What is wrong with the layout goes to `findings`.
 fn check_layout(config: &Config, table: &PlanConfig, findings: &mut Findings) -> Result<(), String> {
-    let Question { job, shardings, .. } = question(&PlanConfig::default(), Some(config), &[])?;
+    let PlannerInput { job, shardings, .. } = planner_input(&PlanConfig::default(), Some(config), &[])?;
     let Some(layout) = configured_layout(config, table)? else {
         findings.warnings.push("the layout is not checked, since neither job.args nor plan.layout gives it".to_owned());
         return Ok(());
     };
 
     let mut broken_rules = job.broken_rules(&layout);
-    if UNEVEN_STAGE_SETTINGS.iter().any(|name| config.mentions(name) || config.mentions(&name.replace('_', "-"))) {
-        broken_rules.retain(|(rule, _)| *rule != Rule::Layers);
+    if UNEVEN_STAGE_SETTINGS
+        .iter()
+        .any(|name| config.job_mentions(name) || config.job_mentions(&name.replace('_', "-")))
+    {
+        broken_rules.retain(|(rule, _)| *rule != RuleKind::Layers);
     }
     // A size that the recipe sets by itself is taken as 1 here. Such a guess must not get a good job refused.
     let is_fully_known = table.layout.is_some()
         || [TENSOR_PARALLEL, PIPELINE_PARALLEL, CONTEXT_PARALLEL].iter().all(|name| setting(config, name).is_some());
     for (rule, why) in &broken_rules {
         let finding = format!("the layout is not valid: {why}; `trainctl plan` finds one that is");
-        if is_fully_known || *rule == Rule::Shape {
+        if is_fully_known || *rule == RuleKind::Shape {
             findings.problems.push(finding);
         } else {
             findings.warnings.push(finding);

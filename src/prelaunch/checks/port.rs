@@ -6,14 +6,14 @@ use crate::sys::{self, holders};
 const TORCHRUN_DEFAULT_PORT: u16 = 29_500;
 
 /// Returns a problem if the job needs a fixed port of this machine, and another process is listening on it.
-pub fn taken(config: &Config) -> Option<String> {
+pub fn find_conflict(config: &Config) -> Option<String> {
     // The port of another host is checked there. A container with a network of its own has all ports to itself.
     let uses_this_network = !config.is_remote() && config.docker.as_ref().is_none_or(|docker| docker.network == "host");
     if !uses_this_network {
         return None;
     }
     let port = fixed_port(config)?;
-    let holder = holders::of_port(port)?;
+    let holder = holders::port_listener(port)?;
     Some(format!("the rendezvous port {port} is taken by {holder}; end that, or give torchrun another --master-port"))
 }
 

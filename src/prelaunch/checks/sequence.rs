@@ -25,19 +25,19 @@ impl Prelaunch<'_> {
             return None;
         }
 
-        let mut basics = job_files::check_files(snapshot, self.live);
+        let mut basics = job_files::check_files(snapshot, self.running_config);
         // For a job on other hosts, `check_nodes` makes these checks there.
         if !snapshot.config.is_remote() {
             engine::check_docker(snapshot, &mut basics, self.sink);
             self.check_devices(snapshot, ignore_other_jobs, findings);
         }
-        let can_run_tasks = basics.problems.is_empty() || can_run_a_task(snapshot);
+        let can_run_tasks = basics.problems.is_empty() || can_run_task(snapshot);
         findings.append(basics);
 
         check_alert_urls(&snapshot.config, findings);
         // A job that is running holds the port itself.
-        if self.live.is_none()
-            && let Some(problem) = port::taken(&snapshot.config)
+        if self.running_config.is_none()
+            && let Some(problem) = port::find_conflict(&snapshot.config)
         {
             findings.problems.push(problem);
         }
@@ -92,7 +92,7 @@ impl PendingOutputs {
 }
 
 /// Whether a command could be run in the job's environment, whatever else may be wrong with the job.
-pub fn can_run_a_task(snapshot: &Snapshot) -> bool {
+pub fn can_run_task(snapshot: &Snapshot) -> bool {
     let config = &snapshot.config;
     let has_folders = config.workdir.is_dir() && !config.checkpoints.dir.as_ref().is_some_and(|dir| dir.is_file());
     if !has_folders || !mounts::missing(config).is_empty() {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Device, DeviceAccess, RunTool, Silence, Terms, Vendor, numbers};
+use super::{Device, DeviceAccess, RunTool, ToolError, Vendor, VendorNames, numbers};
 use crate::config::{BindMount, Config, Gpus};
 
 /// A device with more memory in use than this counts as busy. The driver itself holds over 3 GiB of an idle 910B.
@@ -23,8 +23,8 @@ const ALTERNATIVE_TOOL_PATH: &str = "/usr/local/sbin/npu-smi";
 pub struct Ascend;
 
 impl Vendor for Ascend {
-    fn terms(&self) -> Terms {
-        Terms {
+    fn terms(&self) -> VendorNames {
+        VendorNames {
             noun: "NPU",
             tool: "npu-smi",
             report_arguments: &["info"],
@@ -33,7 +33,7 @@ impl Vendor for Ascend {
         }
     }
 
-    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, Silence> {
+    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, ToolError> {
         let devices = parse_table(&run_tool(&["info"])?);
         Ok(if devices.is_empty() { None } else { Some(devices) })
     }
@@ -52,7 +52,7 @@ impl Vendor for Ascend {
         let npu_nodes = ids.iter().map(|id| format!("/dev/davinci{id}"));
         DeviceAccess {
             devices: npu_nodes.chain(MANAGEMENT_NODES.map(str::to_owned)).collect(),
-            mounts: driver_paths(config).into_iter().map(|path| BindMount::in_place(path, true)).collect(),
+            mounts: driver_paths(config).into_iter().map(|path| BindMount::at_same_path(path, true)).collect(),
             ..DeviceAccess::default()
         }
     }

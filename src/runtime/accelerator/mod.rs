@@ -20,10 +20,10 @@ pub const TOOL_TIMEOUT: Duration = Duration::from_secs(30);
 /// One vendor of accelerators.
 pub trait Vendor: Sync {
     /// The names of the vendor's devices, tool and variables.
-    fn terms(&self) -> Terms;
+    fn terms(&self) -> VendorNames;
 
     /// Lists a node's devices. Returns `None` if the tool runs, but its output cannot be understood.
-    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, Silence>;
+    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, ToolError>;
 
     /// What a new container needs in order to use the devices that `docker.gpus` selects.
     fn device_access(&self, config: &Config) -> DeviceAccess;
@@ -39,7 +39,7 @@ pub fn of(config: &Config) -> &'static dyn Vendor {
 }
 
 /// The names that one vendor uses.
-pub struct Terms {
+pub struct VendorNames {
     /// What messages call a device: `GPU` or `NPU`.
     pub noun: &'static str,
     /// The program that lists the devices, such as `nvidia-smi`.
@@ -54,13 +54,13 @@ pub struct Terms {
 }
 
 /// Runs the vendor's tool with the given arguments on the node that has the devices, and returns its output.
-pub type RunTool<'a> = &'a dyn Fn(&[&str]) -> Result<String, Silence>;
+pub type RunTool<'a> = &'a dyn Fn(&[&str]) -> Result<String, ToolError>;
 
 /// Why a vendor's tool gave no usable output.
 #[derive(Debug, PartialEq)]
-pub enum Silence {
+pub enum ToolError {
     /// The tool is not installed.
-    NoProgram,
+    NotInstalled,
     /// The text completes a sentence that begins with the tool's name.
     Failed(String),
 }
@@ -97,25 +97,26 @@ pub struct DeviceAccess {
 }
 
 /// Runs a vendor's tool on this machine, and returns its standard output and error together.
-pub fn ask_here(tool: &str, arguments: &[&str]) -> Result<String, Silence> {
+pub fn run_tool_locally(tool: &str, arguments: &[&str]) -> Result<String, ToolError> {
     let cannot_run = |error: std::io::Error| match error.kind() {
         // A missing program gives `PermissionDenied` if PATH has a folder that this user may not search.
-        ErrorKind::NotFound | ErrorKind::PermissionDenied => Silence::NoProgram,
-        _ => Silence::Failed(format!("cannot be run: {error}")),
+        ErrorKind::NotFound | ErrorKind::PermissionDenied => ToolError::NotInstalled,
+        _ => ToolError::Failed(format!("cannot be run: {error}")),
     };
-    let file = tempfile::tempfile()
-        .map_err(|error| Silence::Failed(format!("cannot be run without a temporary file for its output: {error}")))?;
+    let file = tempfile::tempfile().map_err(|error| {
+        ToolError::Failed(format!("cannot be run without a temporary file for its output: {error}"))
+    })?;
     let mut command = Command::new(tool);
     command.args(arguments).stdin(Stdio::null());
     command.stdout(file.try_clone().map_err(cannot_run)?).stderr(file.try_clone().map_err(cannot_run)?);
     let child = command.spawn().map_err(cannot_run)?;
-    let Some(status) = child::wait_within(child, TOOL_TIMEOUT).map_err(cannot_run)? else {
-        return Err(Silence::Failed(format!("has not answered in {} seconds", TOOL_TIMEOUT.as_secs())));
+    let Some(status) = child::wait_with_timeout(child, TOOL_TIMEOUT).map_err(cannot_run)? else {
+        return Err(ToolError::Failed(format!("has not answered in {} seconds", TOOL_TIMEOUT.as_secs())));
     };
-    let output = child::said_in(file).map_err(cannot_run)?;
+    let output = child::read_output(file).map_err(cannot_run)?;
     if !status.success() {
         let first_line = output.lines().find(|line| !line.trim().is_empty());
-        return Err(Silence::Failed(format!("fails: {}", first_line.unwrap_or("it printed nothing"))));
+        return Err(ToolError::Failed(format!("fails: {}", first_line.unwrap_or("it printed nothing"))));
     }
     Ok(output)
 }

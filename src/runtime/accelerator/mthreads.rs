@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Device, DeviceAccess, RunTool, Silence, Terms, Vendor, numbers};
+use super::{Device, DeviceAccess, RunTool, ToolError, Vendor, VendorNames, numbers};
 use crate::config::{Config, Gpus};
 
 /// A device with more memory in use than this counts as busy.
@@ -11,8 +11,8 @@ const MAX_IDLE_MEBIBYTES: u64 = 2048;
 pub struct Mthreads;
 
 impl Vendor for Mthreads {
-    fn terms(&self) -> Terms {
-        Terms {
+    fn terms(&self) -> VendorNames {
+        VendorNames {
             noun: "GPU",
             tool: "mthreads-gmi",
             report_arguments: &[],
@@ -22,7 +22,7 @@ impl Vendor for Mthreads {
     }
 
     /// Prefers the tool's JSON, and falls back to its table.
-    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, Silence> {
+    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, ToolError> {
         let devices = match run_tool(&["-q", "--json"]).ok().and_then(|json| parse_json(&json)) {
             Some(devices) => devices,
             None => run_tool(&[])?.lines().filter_map(parse_table_row).collect(),

@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 use std::path::Path;
 
-use super::{Device, DeviceAccess, RunTool, Silence, Terms, Vendor};
+use super::{Device, DeviceAccess, RunTool, ToolError, Vendor, VendorNames};
 use crate::config::{Config, Gpus};
 
 /// A device with more memory in use than this counts as busy.
@@ -23,8 +23,8 @@ type Row = Vec<String>;
 pub struct Nvidia;
 
 impl Vendor for Nvidia {
-    fn terms(&self) -> Terms {
-        Terms {
+    fn terms(&self) -> VendorNames {
+        VendorNames {
             noun: "GPU",
             tool: "nvidia-smi",
             report_arguments: &[HANG_REPORT_QUERY, "--format=csv"],
@@ -33,7 +33,7 @@ impl Vendor for Nvidia {
         }
     }
 
-    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, Silence> {
+    fn inventory(&self, run_tool: RunTool<'_>) -> Result<Option<Vec<Device>>, ToolError> {
         let gpus = query(run_tool, GPU_QUERY)?;
         // Older GPUs and drivers lack these fields, and one unknown field fails a whole query. So they are asked apart.
         let remapping = query(run_tool, REMAPPING_QUERY).unwrap_or_default();
@@ -87,7 +87,7 @@ impl Vendor for Nvidia {
     }
 }
 
-fn query(run_tool: RunTool<'_>, query: &str) -> Result<Vec<Row>, Silence> {
+fn query(run_tool: RunTool<'_>, query: &str) -> Result<Vec<Row>, ToolError> {
     let output = run_tool(&[query, "--format=csv,noheader,nounits"])?;
     Ok(output.lines().map(|line| line.split(',').map(|cell| cell.trim().to_owned()).collect()).collect())
 }
@@ -203,7 +203,7 @@ mod tests {
             match arguments[0] {
                 query if query.contains("remapped") => Ok(format!("GPU-a, {remapped}")),
                 query if !query.contains("fabric") => Ok("0, GPU-a, 4, 0, 0".to_owned()),
-                _ if fields > known.len() => Err(Silence::Failed("is not a valid field to query".to_owned())),
+                _ if fields > known.len() => Err(ToolError::Failed("is not a valid field to query".to_owned())),
                 _ => Ok(format!("GPU-a, {}", known[..fields].join(", "))),
             }
         };

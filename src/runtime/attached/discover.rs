@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use crate::config::Config;
-use crate::error::Refusal;
+use crate::error::ExitError;
 use crate::runtime::docker::{self, Engine};
 use crate::shim::{protocol, roles};
 use crate::store::active_file::ExternalFile;
 use crate::store::{AttachedContainer, AttachedJob, Store, active_file};
-use crate::sys::procfs::{self, Process, Table};
+use crate::sys::procfs::{self, Process, ProcessTable};
 
 /// Which job the user has asked to attach to.
-pub enum Target {
+pub enum AttachTarget {
     /// The job in the container with this name or id.
     Container(String),
     /// The job that this process belongs to or has started.
@@ -37,14 +37,14 @@ pub struct Candidate {
 }
 
 /// The facts about a run by which its job is recognised.
-pub struct Clues {
+pub struct RunMarkers {
     pub workdir: PathBuf,
     pub checkpoints: Option<PathBuf>,
     /// The file in which the user's own launch script has recorded its job, if there is one.
     pub active_file: Option<ExternalFile>,
 }
 
-impl Clues {
+impl RunMarkers {
     pub fn of_run(store: &Store, config: &Config) -> Self {
         Self {
             workdir: config.workdir.clone(),
@@ -59,10 +59,10 @@ impl Clues {
 }
 
 impl Candidate {
-    fn new(table: &Table, process: &Process) -> Self {
+    fn new(table: &ProcessTable, process: &Process) -> Self {
         let in_docker = DockerDetails::of(process);
         let scripts = table.ancestors(process).take_while(|ancestor| is_script(ancestor));
-        let relatives = table.family(&[process.id]).into_iter().chain(scripts);
+        let relatives = table.with_descendants(&[process.id]).into_iter().chain(scripts);
         let container_workdir = in_docker.as_ref().map(|details| details.workdir.clone());
         Self {
             job: AttachedJob {
@@ -81,7 +81,7 @@ impl Candidate {
     }
 
     /// Whether there is positive evidence that this job belongs to the run.
-    pub fn matches(&self, clues: &Clues) -> bool {
+    pub fn matches(&self, clues: &RunMarkers) -> bool {
         self.uses_a_path_in_run(clues) || self.is_in_active_file(clues) || self.runs_a_script_of_run(clues)
     }
 
@@ -89,7 +89,7 @@ impl Candidate {
     ///
     /// Only root can read the working directory of a job that runs as root in a container. So if that is hidden, it is
     /// enough that one of the container's mounts includes a folder of the run.
-    pub fn may_use(&self, clues: &Clues) -> bool {
+    pub fn may_use_folders_of(&self, clues: &RunMarkers) -> bool {
         let mut sources = self.mount_sources().filter_map(|source| source.canonicalize().ok());
         self.process.link("cwd").is_none()
             && sources.any(|source| clues.folders().any(|folder| folder.starts_with(&source)))
@@ -104,7 +104,7 @@ impl Candidate {
     }
 
     /// Whether one of the job's arguments, its working directory or one of its mounts lies in a folder of the run.
-    fn uses_a_path_in_run(&self, clues: &Clues) -> bool {
+    fn uses_a_path_in_run(&self, clues: &RunMarkers) -> bool {
         let arguments = self.process.arguments();
         // The first two are the interpreter and torchrun, which may come from an environment that many jobs share.
         let values =
@@ -116,17 +116,17 @@ impl Candidate {
         })
     }
 
-    fn is_in_active_file(&self, clues: &Clues) -> bool {
+    fn is_in_active_file(&self, clues: &RunMarkers) -> bool {
         let Some(file) = &clues.active_file else { return false };
-        self.job.container.as_ref().is_some_and(|container| file.names_container(&container.id, &container.name))
-            || self.related_pids.iter().any(|pid| file.names_pid(*pid))
+        self.job.container.as_ref().is_some_and(|container| file.mentions_container(&container.id, &container.name))
+            || self.related_pids.iter().any(|pid| file.mentions_pid(*pid))
     }
 
     /// For a job whose working directory is hidden: whether it names, by a relative path, a script that the run has.
-    fn runs_a_script_of_run(&self, clues: &Clues) -> bool {
+    fn runs_a_script_of_run(&self, clues: &RunMarkers) -> bool {
         let is_script_of_run =
             |word: &String| word.ends_with(".py") && !word.starts_with('/') && clues.workdir.join(word).is_file();
-        self.may_use(clues) && self.process.arguments().iter().any(is_script_of_run)
+        self.may_use_folders_of(clues) && self.process.arguments().iter().any(is_script_of_run)
     }
 
     /// The host's folders that the job's container mounts.
@@ -191,13 +191,13 @@ fn id_in_container(map: &str, host_id: u32) -> Option<u32> {
     })
 }
 
-fn was_launched_by_trainctl(table: &Table, process: &Process) -> bool {
+fn was_launched_by_trainctl(table: &ProcessTable, process: &Process) -> bool {
     std::iter::once(process).chain(table.ancestors(process)).any(|process| process.comm == protocol::PROGRAM)
         || process.variable(protocol::ATTEMPT_VARIABLE).is_some()
 }
 
 /// Every torchrun that is not below another one, in the order of their pids.
-fn launchers(table: &Table) -> Vec<&Process> {
+fn launchers(table: &ProcessTable) -> Vec<&Process> {
     let mut found: Vec<&Process> = table
         .all()
         .filter(|process| roles::is_launcher(process) && !table.ancestors(process).any(roles::is_launcher))
@@ -208,7 +208,7 @@ fn launchers(table: &Table) -> Vec<&Process> {
 
 /// Returns every torchrun job on this machine that trainctl did not launch.
 pub fn candidates() -> Vec<Candidate> {
-    let table = Table::read();
+    let table = ProcessTable::read();
     launchers(&table)
         .into_iter()
         .filter(|process| !was_launched_by_trainctl(&table, process))
@@ -217,15 +217,15 @@ pub fn candidates() -> Vec<Candidate> {
 }
 
 /// Finds the one job that `target` means. If there is none, or more than one, the error says how to name it.
-pub fn find(target: &Target, clues: &Clues) -> Result<Candidate> {
-    let table = Table::read();
+pub fn find(target: &AttachTarget, clues: &RunMarkers) -> Result<Candidate> {
+    let table = ProcessTable::read();
     let launcher = match target {
-        Target::Here => return find_by_clues(clues),
-        Target::Pid(pid) => find_by_pid(&table, *pid)?,
-        Target::Container(name) => find_in_container(&table, name)?,
+        AttachTarget::Here => return find_by_clues(clues),
+        AttachTarget::Pid(pid) => find_by_pid(&table, *pid)?,
+        AttachTarget::Container(name) => find_in_container(&table, name)?,
     };
     if was_launched_by_trainctl(&table, launcher) {
-        bail!(Refusal::WrongState(
+        bail!(ExitError::WrongState(
             "trainctl launched that job; run `trainctl start` in its folder to adopt it".to_owned()
         ));
     }
@@ -233,9 +233,9 @@ pub fn find(target: &Target, clues: &Clues) -> Result<Candidate> {
 }
 
 /// The pid may be the launcher's own, a rank's, or that of a script that started the launcher.
-fn find_by_pid(table: &Table, pid: u32) -> Result<&Process> {
+fn find_by_pid(table: &ProcessTable, pid: u32) -> Result<&Process> {
     let Some(named) = table.get(pid) else {
-        bail!(Refusal::WrongState(format!("no process has pid {pid}; `trainctl attach` alone looks for the job")));
+        bail!(ExitError::WrongState(format!("no process has pid {pid}; `trainctl attach` alone looks for the job")));
     };
     let is_at_or_above = |upper: &Process, lower: &Process| {
         upper.id == lower.id || table.ancestors(lower).any(|ancestor| ancestor.id == upper.id)
@@ -245,11 +245,11 @@ fn find_by_pid(table: &Table, pid: u32) -> Result<&Process> {
     single_launcher(table, named, &related)
 }
 
-fn find_in_container<'a>(table: &'a Table, name: &str) -> Result<&'a Process> {
+fn find_in_container<'a>(table: &'a ProcessTable, name: &str) -> Result<&'a Process> {
     let mut inside = launchers(table);
     let state = match Engine::connect(&docker::resolve_host()?)?.state(name)? {
         Some(state) if state.is_running => state,
-        _ => bail!(Refusal::WrongState(format!("no container {name} is running; see `docker ps`"))),
+        _ => bail!(ExitError::WrongState(format!("no container {name} is running; see `docker ps`"))),
     };
     let first_process =
         table.get(state.pid).context("the container's processes cannot be seen from here; run trainctl on the host")?;
@@ -261,25 +261,25 @@ fn find_in_container<'a>(table: &'a Table, name: &str) -> Result<&'a Process> {
 
 /// Returns the only one of `launchers`. If there is none, returns the first Python process at or below `root`, which is
 /// taken for a trainer that runs without torchrun.
-fn single_launcher<'a>(table: &'a Table, root: &Process, launchers: &[&'a Process]) -> Result<&'a Process> {
+fn single_launcher<'a>(table: &'a ProcessTable, root: &Process, launchers: &[&'a Process]) -> Result<&'a Process> {
     match launchers {
         [launcher] => Ok(launcher),
-        [] => match table.family(&[root.id]).into_iter().find(|process| roles::is_python(process)) {
+        [] => match table.with_descendants(&[root.id]).into_iter().find(|process| roles::is_python(process)) {
             Some(trainer) => Ok(trainer),
-            None => bail!(Refusal::WrongState(
+            None => bail!(ExitError::WrongState(
                 "no torchrun or Python runs there; `trainctl attach` alone looks for the job".to_owned()
             )),
         },
         several => {
             let pids: Vec<String> = several.iter().map(|launcher| launcher.id.pid.to_string()).collect();
-            bail!(Refusal::Usage(format!("several jobs run there; choose one with --pid: {}", pids.join(", "))))
+            bail!(ExitError::Usage(format!("several jobs run there; choose one with --pid: {}", pids.join(", "))))
         }
     }
 }
 
 /// Finds the job that belongs to the run. A job that does not match may be a colleague's, so it is listed in the error,
 /// but never chosen.
-fn find_by_clues(clues: &Clues) -> Result<Candidate> {
+fn find_by_clues(clues: &RunMarkers) -> Result<Candidate> {
     let (mut matching, others): (Vec<Candidate>, Vec<Candidate>) =
         candidates().into_iter().partition(|candidate| candidate.matches(clues));
     // If several match, the active file may single one out.
@@ -290,14 +290,14 @@ fn find_by_clues(clues: &Clues) -> Result<Candidate> {
     let workdir = clues.workdir.display();
     match matching.len() {
         1 => Ok(matching.swap_remove(0)),
-        0 if others.is_empty() => bail!(Refusal::WrongState(
+        0 if others.is_empty() => bail!(ExitError::WrongState(
             "no torchrun job is running on this machine; for another kind of job, give --pid or --container".to_owned()
         )),
-        0 => bail!(Refusal::WrongState(format!(
+        0 => bail!(ExitError::WrongState(format!(
             "no running job uses {workdir}. If yours is one of these, name it:{}",
             list_attach_commands(&others)
         ))),
-        _ => bail!(Refusal::Usage(format!(
+        _ => bail!(ExitError::Usage(format!(
             "several running jobs use {workdir}. Name yours:{}",
             list_attach_commands(&matching)
         ))),

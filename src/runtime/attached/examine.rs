@@ -10,10 +10,10 @@ use super::discover::Candidate;
 use crate::config::{FrameworkName, Signal};
 use crate::domain::framework::{self, HandlerClaim, Progress};
 use crate::runtime::docker::Engine;
-use crate::shim::protocol::{self, Spec};
+use crate::shim::protocol::{self, ShimSpec};
 use crate::shim::{Access, NodeFolder, log, roles};
 use crate::store::AttachedJob;
-use crate::sys::procfs::{ProcessId, Table};
+use crate::sys::procfs::{ProcessId, ProcessTable};
 use crate::sys::user;
 
 /// How much of the start of a log is searched for the settings that a framework prints there.
@@ -40,7 +40,7 @@ pub fn examine(candidate: &Candidate, named_log: Option<PathBuf>, temp_dir: &Pat
     let mut job = candidate.job.clone();
     let docker_host = candidate.docker_host.as_deref().unwrap_or_default();
     let folder = NodeFolder::new(temp_dir.to_owned());
-    folder.prepare(&Spec::default(), Access::Owner)?;
+    folder.prepare(&ShimSpec::default(), Access::Owner)?;
     let one_shot = super::one_shot_for(&job, docker_host, &folder)?;
     let launcher = ProcessId { pid: job.inner_pid, start: job.start };
     one_shot.update_survey(&folder, &[launcher])?;
@@ -73,7 +73,7 @@ pub fn examine(candidate: &Candidate, named_log: Option<PathBuf>, temp_dir: &Pat
     log::read_lines(&log_file, 0, false, |line| {
         framework_name = framework_name.or_else(|| framework::recognise(line));
     })?;
-    let framework = framework::named(framework_name.unwrap_or(FrameworkName::MegatronBridge))?;
+    let framework = framework::by_name(framework_name.unwrap_or(FrameworkName::MegatronBridge))?;
     let mut progress = Progress::default();
     log::read_lines(&log_file, 0, false, |line| framework.read_line(line, &mut progress))?;
 
@@ -107,16 +107,16 @@ fn check_permission(candidate: &Candidate) -> Result<()> {
 }
 
 /// Returns the job's log file if the job saves its checkpoints to `dir`. This runs nothing in the job's container.
-pub fn log_of_saves_to(candidate: &Candidate, dir: &Path) -> Option<PathBuf> {
+pub fn log_if_saving_to(candidate: &Candidate, dir: &Path) -> Option<PathBuf> {
     let Candidate { job, process, .. } = candidate;
-    let files = roles::output_files(&Table::read(), process);
+    let files = roles::output_files(&ProcessTable::read(), process);
     let log = files.iter().filter_map(|file| job.host_path(file)).find(|file| file.is_file())?;
 
     let mut head = Vec::new();
     File::open(&log).ok()?.take(LOG_HEAD_BYTES).read_to_end(&mut head).ok()?;
     let head = String::from_utf8_lossy(&head);
     let framework_name = head.lines().find_map(framework::recognise).unwrap_or(FrameworkName::MegatronBridge);
-    let framework = framework::named(framework_name).ok()?;
+    let framework = framework::by_name(framework_name).ok()?;
     let mut progress = Progress::default();
     for line in head.lines() {
         framework.read_line(line, &mut progress);

@@ -10,8 +10,8 @@ mod node;
 
 use anyhow::Result;
 
-pub use discover::{Candidate, Clues, Target, candidates, find};
-pub use examine::{JobDetails, examine, log_of_saves_to};
+pub use discover::{AttachTarget, Candidate, RunMarkers, candidates, find};
+pub use examine::{JobDetails, examine, log_if_saving_to};
 pub(super) use node::Attached;
 
 use super::docker::{Engine, InContainer};

@@ -16,9 +16,9 @@ use crate::runtime::launch_spec::LaunchSpec;
 use crate::runtime::one_shot::OneShot;
 use crate::runtime::placement::Placement;
 use crate::shim::Access;
-use crate::shim::protocol::{self, SignalRequest, Spec};
+use crate::shim::protocol::{self, ShimSpec, SignalRequest};
 use crate::store::AttachedJob;
-use crate::sys::procfs::{self, Process, ProcessId, Table};
+use crate::sys::procfs::{self, Process, ProcessId, ProcessTable};
 use crate::sys::raw;
 
 /// How long to wait for Docker, which learns of an exit a moment after the process is gone.
@@ -65,13 +65,13 @@ impl Attached {
 
     /// The launcher, its children and its grandchildren, as the host sees them, in the order of their pids.
     fn top_processes(&self) -> Vec<ProcessId> {
-        let table = Table::read();
+        let table = ProcessTable::read();
         let Some(launcher) = self.running_launcher_on_host() else { return Vec::new() };
         let is_near_top = |process: &&Process| {
             process.id == launcher || table.ancestors(process).take(2).any(|ancestor| ancestor.id == launcher)
         };
         let mut top: Vec<ProcessId> =
-            table.family(&[launcher]).into_iter().filter(is_near_top).map(|process| process.id).collect();
+            table.with_descendants(&[launcher]).into_iter().filter(is_near_top).map(|process| process.id).collect();
         top.sort_by_key(|process| process.pid);
         top
     }
@@ -187,10 +187,10 @@ impl Runtime for Attached {
         }
     }
 
-    fn stand_in(&mut self) -> Result<()> {
+    fn substitute_for_shim(&mut self) -> Result<()> {
         let folder = self.placement.folder();
         if !folder.has(protocol::PROGRAM)? {
-            folder.prepare(&Spec::default(), Access::Owner)?;
+            folder.prepare(&ShimSpec::default(), Access::Owner)?;
         }
         self.follow_container_log()?;
         self.update_ranks()
@@ -223,7 +223,7 @@ impl Runtime for Attached {
         if self.job.container.is_some() {
             self.kill_trees(&[self.launcher_in_job()])?;
         } else {
-            for process in Table::read().family(&[launcher]) {
+            for process in ProcessTable::read().with_descendants(&[launcher]) {
                 let _ = raw::send_signal(process.id, raw::SIGKILL);
             }
         }

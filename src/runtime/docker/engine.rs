@@ -18,7 +18,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use super::ssh::SshTransport;
-use crate::config::{Host, Route};
+use crate::config::{Host, Transport};
 use crate::domain::run::Exit;
 
 /// The limit for any request. It is long because creating a container from a large image on a busy disk is slow.
@@ -113,15 +113,15 @@ impl Engine {
 
     /// Connects to one of `docker.hosts`. `tls_dir` is the folder with the certificates for a host that uses TLS.
     pub fn connect_to_host(host: &Host, tls_dir: Option<&Path>) -> Result<Self> {
-        match &host.route {
-            Route::Socket(_) => Self::connect(&host.to_string()),
-            Route::Ssh { user, port } => {
+        match &host.transport {
+            Transport::Socket(_) => Self::connect(&host.to_string()),
+            Transport::Ssh { user, port } => {
                 let ssh = SshTransport::new(&host.name, user.as_deref(), *port)?;
                 let fix = "check that the host is up, and that `ssh HOST docker ps` works with no prompt";
                 let endpoint = Endpoint { host: host.to_string(), fix: Some(fix), ssh: Some(ssh.clone()) };
                 Self::open(endpoint, || ssh.client(REQUEST_TIMEOUT_SECONDS))
             }
-            Route::Tls { .. } => Self::connect_with_tls(&host.to_string(), tls_dir.unwrap_or(Path::new(""))),
+            Transport::Tls { .. } => Self::connect_with_tls(&host.to_string(), tls_dir.unwrap_or(Path::new(""))),
         }
     }
 

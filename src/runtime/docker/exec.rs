@@ -44,7 +44,7 @@ pub fn check_container(engine: &Engine, snapshot: &Snapshot, settings: &DockerCo
 
     let actual_mounts: Vec<BindMount> = container.mounts.iter().flatten().filter_map(to_bind_mount).collect();
     let mut needed_mounts = job_mounts(snapshot, settings);
-    needed_mounts.push(BindMount::in_place(&snapshot.config.runtime_dir, false));
+    needed_mounts.push(BindMount::at_same_path(&snapshot.config.runtime_dir, false));
     let resolve = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
     for needed in needed_mounts {
         let actual_source = BindMount::host_path(&actual_mounts, needed.target());
@@ -102,7 +102,8 @@ impl ExistingContainer {
         let request = spec.exec_request(&self.node.placement, &launch.passed);
         let folder = self.node.folder();
         folder.prepare(&shim_control::spec(&snapshot.config, launch.argv.clone()), Access::Owner)?;
-        engine.exec_detached(&container, request, |exec| Ok(folder.note(IDS_FILE, &format!("{container} {exec}"))?))
+        engine
+            .exec_detached(&container, request, |exec| Ok(folder.write_file(IDS_FILE, &format!("{container} {exec}"))?))
     }
 }
 
@@ -168,7 +169,7 @@ fn liveness_from_engine(node: &DockerNode) -> Result<Liveness> {
         Some(container) => all_processes(node, &container)?,
         None => Vec::new(),
     };
-    Ok(if folder.report()?.lives_among(&processes) { Liveness::Running } else { Liveness::Absent })
+    Ok(if folder.report()?.is_running_among(&processes) { Liveness::Running } else { Liveness::Absent })
 }
 
 impl Runtime for ExistingContainer {

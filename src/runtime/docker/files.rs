@@ -19,9 +19,9 @@ use crate::sys::{self, user};
 #[derive(Clone, Copy, PartialEq)]
 pub enum ChownScope {
     /// Only the given folder.
-    Itself,
+    FolderOnly,
     /// The given folder and every folder below it.
-    AllBelow,
+    Recursive,
 }
 
 /// Deletes everything in `folder`, as the job's user.
@@ -32,8 +32,8 @@ pub fn empty_folder(snapshot: &Snapshot, folder: &Path) -> Result<()> {
 /// Makes the current user the owner of folders that a container wrote.
 ///
 /// Files keep their owner, since owning the folders is enough to move them and to delete the files in them.
-pub fn take_over(snapshot: &Snapshot, folder: &Path, scope: ChownScope) -> Result<()> {
-    let depth: &[&str] = if scope == ChownScope::Itself { &["-maxdepth", "0"] } else { &[] };
+pub fn take_ownership(snapshot: &Snapshot, folder: &Path, scope: ChownScope) -> Result<()> {
+    let depth: &[&str] = if scope == ChownScope::FolderOnly { &["-maxdepth", "0"] } else { &[] };
     let chown = ["-type", "d", "-exec", "chown", "-h", &user::uid().to_string(), "{}", "+"];
     run_find(snapshot, folder, Some("0"), &[depth, &chown].concat())
 }

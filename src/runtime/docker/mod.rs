@@ -30,7 +30,7 @@ pub use container_spec::describe;
 pub use endpoint::{engine_for, resolve_host};
 pub use engine::Engine;
 pub use exec::check_container;
-pub use files::{ChownScope, empty_folder, take_over};
+pub use files::{ChownScope, empty_folder, take_ownership};
 pub use mounts::job_mounts;
 pub(super) use one_shot::InContainer;
 pub use pull::ensure_image;
@@ -40,7 +40,7 @@ use super::placement::Placement;
 
 /// Makes the runtime for one node of a job whose config has a `[docker]` table.
 pub(super) fn runtime(placement: Placement) -> Box<dyn Runtime> {
-    match placement.snapshot.config.execs_in().map(str::to_owned) {
+    match placement.snapshot.config.existing_container().map(str::to_owned) {
         Some(container_name) => Box::new(exec::ExistingContainer::new(placement, container_name)),
         None => Box::new(container::OwnContainer::new(placement)),
     }

@@ -19,7 +19,7 @@ pub fn job_mounts(snapshot: &Snapshot, settings: &DockerConfig) -> Vec<BindMount
     let mut mounts = settings.mounts.clone();
     for (folder, usage) in needed_folders(config) {
         if !is_covered(&mounts, folder, usage) {
-            mounts.push(BindMount::in_place(folder, false));
+            mounts.push(BindMount::at_same_path(folder, false));
         }
     }
     if let Some(protected) = &snapshot.protected
@@ -28,12 +28,12 @@ pub fn job_mounts(snapshot: &Snapshot, settings: &DockerConfig) -> Vec<BindMount
         make_read_only(&mut mounts, protected);
         // If `checkpoints.state_dir` is inside the real checkpoint folder, so is a scratch run's, which must be
         // writable.
-        if let Some(scratch) = config.checkpoint_home()
+        if let Some(scratch) = config.checkpoint_dir_to_create()
             && scratch.starts_with(protected)
             && scratch != protected
         {
             mounts.retain(|mount| mount.target() != scratch);
-            mounts.push(BindMount::in_place(scratch, false));
+            mounts.push(BindMount::at_same_path(scratch, false));
         }
     }
     mounts
@@ -42,7 +42,7 @@ pub fn job_mounts(snapshot: &Snapshot, settings: &DockerConfig) -> Vec<BindMount
 /// The working directory, the checkpoint folder, and the folders of the data.
 fn needed_folders(config: &Config) -> Vec<(&Path, Usage)> {
     let mut folders = vec![(config.workdir.as_path(), Usage::Write)];
-    if let Some(checkpoints) = config.checkpoint_home() {
+    if let Some(checkpoints) = config.checkpoint_dir_to_create() {
         folders.push((checkpoints, Usage::Write));
     }
     if let Some(blend) = &config.blend {

@@ -10,7 +10,7 @@ use crate::shim::protocol;
 pub fn add_variables(env: &mut Variables, settings: &DockerConfig, node_rank: usize, first_host: &Host) {
     if settings.hosts.len() > 1 {
         let master = env.get("MASTER_ADDR").unwrap_or(&first_host.name).clone();
-        env.extend(protocol::rendezvous("NODE_RANK", node_rank.to_string()));
-        env.extend(protocol::rendezvous("MASTER_ADDR", master));
+        env.extend(protocol::rendezvous_variables("NODE_RANK", node_rank.to_string()));
+        env.extend(protocol::rendezvous_variables("MASTER_ADDR", master));
     }
 }

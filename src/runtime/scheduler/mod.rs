@@ -46,7 +46,7 @@ pub trait Cluster {
 
     /// Whether jobs wait in a queue until nodes are free. If so, trainctl runs no checks on the nodes, and does not
     /// delay a launch because nodes are missing.
-    fn has_a_queue(&self) -> bool;
+    fn has_queue(&self) -> bool;
 
     /// Whether the scheduler allocates this kind of device and checks its health, so that trainctl need not.
     fn manages(&self, accelerator: Accelerator) -> bool;

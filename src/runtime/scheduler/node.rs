@@ -127,7 +127,7 @@ impl ScheduledNode {
 
         // If the scheduler ended the job, wait for its reason: a job that an operator cancelled must not be restarted.
         let is_overdue = self.exit_first_seen.get_or_insert_with(Instant::now).elapsed() > END_REASON_TIMEOUT;
-        let awaits_reason = (report.terminated || report.cut_off) && !is_overdue;
+        let awaits_reason = (report.terminated || report.proxy_killed) && !is_overdue;
         let is_final = !awaits_reason && !self.job().handle.has_outside_workers();
         if is_final || exit.not_started.is_some() { Ok(Some(Liveness::Exited(exit))) } else { Ok(None) }
     }
@@ -226,11 +226,11 @@ impl Runtime for ScheduledNode {
         Ok(())
     }
 
-    fn patience_with_its_queue(&self) -> Option<Duration> {
+    fn queue_wait(&self) -> Option<Duration> {
         Some(self.job().handle.start_wait())
     }
 
-    fn held_back(&self) -> Option<String> {
+    fn hold_reason(&self) -> Option<String> {
         // The scheduler is not asked while the heartbeat goes on, so its last answer may be out of date.
         if self.is_beating {
             return None;

@@ -91,7 +91,7 @@ impl BatchJob {
             folder.path().display().to_string(),
             self.first_node.attempt_id.clone(),
         ];
-        let srun = text::line_to_execute(srun_command_line(&self.settings).iter().chain(&task));
+        let srun = text::shell_line_exact(srun_command_line(&self.settings).iter().chain(&task));
         format!("#!/bin/sh\ntrap '' TERM\nstatus=$( ({srun} >&2; echo $?) & )\nexit \"${{status:-1}}\"\n")
     }
 
@@ -120,7 +120,7 @@ impl ClusterJob for BatchJob {
         let Err(error) = run(sbatch.envs(env), &self.script()) else { return Ok(()) };
         let message = format!("{error:#}");
         let is_unreachable = UNREACHABLE_MESSAGES.iter().any(|part| message.contains(part));
-        Err(LaunchError::of_a_runtime(is_unreachable, message))
+        Err(LaunchError::from_runtime(is_unreachable, message))
     }
 
     fn state(&self) -> Result<JobState> {
@@ -203,7 +203,7 @@ impl Cluster for SlurmConfig {
         format!("env {variables} \\\n  sbatch {options} \\\n  --wrap {}", text::shell_word(&task))
     }
 
-    fn has_a_queue(&self) -> bool {
+    fn has_queue(&self) -> bool {
         true
     }
 
@@ -273,10 +273,10 @@ fn run(command: &mut Command, input: &str) -> Result<String> {
     raw::start_clean(command).stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     let child =
         command.spawn().with_context(|| format!("cannot run {program}; use a login node that has Slurm's commands"))?;
-    let status = child::wait_within(child, COMMAND_TIMEOUT)?
+    let status = child::wait_with_timeout(child, COMMAND_TIMEOUT)?
         .ok_or_else(|| anyhow!("{program} has not answered; check the controller"))?;
     if !status.success() {
-        bail!("{program} fails: {}", child::said_in(stderr)?.lines().collect::<Vec<_>>().join("; "));
+        bail!("{program} fails: {}", child::read_output(stderr)?.lines().collect::<Vec<_>>().join("; "));
     }
-    Ok(child::said_in(stdout)?)
+    Ok(child::read_output(stdout)?)
 }

@@ -29,7 +29,7 @@ pub fn start(folder: PathBuf) {
 
 /// Overwrites the count in place. Its fixed width means that the file never has to be truncated.
 fn write_count(folder: &Path, count: u64) -> io::Result<()> {
-    OpenOptions::new().write(true).open(folder.join(protocol::BEAT))?.write_all(format!("{count:20}").as_bytes())
+    OpenOptions::new().write(true).open(folder.join(protocol::HEARTBEAT))?.write_all(format!("{count:20}").as_bytes())
 }
 
 /// A file that is appended to on this host. Unless it is flushed, a network file system may keep the new bytes in this

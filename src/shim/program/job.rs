@@ -7,13 +7,13 @@ use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::protocol::{self, ProbeReport, ShimEvent, SignalRequest, Spec};
+use crate::protocol::{self, ProbeReport, ShimEvent, ShimSpec, SignalRequest};
 use crate::sys::procfs::Process;
 use crate::sys::raw;
 
 /// Starts the job's command with `variables` added to the shim's environment, and returns its pid. An error is a
 /// message for the user.
-pub fn spawn(folder: &Path, spec: &Spec, variables: &[(&str, OsString)]) -> Result<u32, String> {
+pub fn spawn(folder: &Path, spec: &ShimSpec, variables: &[(&str, OsString)]) -> Result<u32, String> {
     let (program, arguments) = spec.argv.split_first().ok_or("the command is empty")?;
     env::set_current_dir(&spec.workdir).map_err(|error| format!("cannot enter workdir {}: {error}", spec.workdir))?;
     if let Some(script) = &spec.script
@@ -42,7 +42,7 @@ pub fn spawn(folder: &Path, spec: &Spec, variables: &[(&str, OsString)]) -> Resu
     let child = raw::start_clean(&mut command).spawn();
     child
         .map(|child| child.id())
-        .map_err(|error| format!("cannot run {program}: {error}; {}", protocol::CHECK_THE_PROGRAM))
+        .map_err(|error| format!("cannot run {program}: {error}; {}", protocol::CANNOT_RUN_ADVICE))
 }
 
 /// Sends the stop signal, unless the file `marker` shows that it has already been sent. Reaching any one target counts

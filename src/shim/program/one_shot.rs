@@ -13,7 +13,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use crate::protocol::{ATTEMPT_VARIABLE, ShimEvent, SignalRequest};
-use crate::sys::procfs::{ProcessId, Table};
+use crate::sys::procfs::{ProcessId, ProcessTable};
 use crate::{job, roles};
 
 pub fn run(command: &str, arguments: &[String]) -> io::Result<()> {
@@ -21,8 +21,8 @@ pub fn run(command: &str, arguments: &[String]) -> io::Result<()> {
     let mut out = io::stdout();
     match (command, arguments) {
         ("survey", [folder, processes @ ..]) => {
-            let table = Table::read();
-            let members = table.family(&parse_processes(processes).ok_or_else(usage_error)?);
+            let table = ProcessTable::read();
+            let members = table.with_descendants(&parse_processes(processes).ok_or_else(usage_error)?);
             // A container that trainctl did not launch has neither the folder nor a probe.
             let probe = job::read_probe(Path::new(folder)).unwrap_or_default();
             let survey = roles::survey(&table, &members, &probe);
@@ -34,17 +34,17 @@ pub fn run(command: &str, arguments: &[String]) -> io::Result<()> {
         }
         ("kill", processes) => {
             let roots = parse_processes(processes).ok_or_else(usage_error)?;
-            job::kill(&Table::read().family(&roots))
+            job::kill(&ProcessTable::read().with_descendants(&roots))
         }
         ("members", [attempt_id, processes @ ..]) => {
-            let table = Table::read();
+            let table = ProcessTable::read();
             let mut roots = table.with_variable(ATTEMPT_VARIABLE, attempt_id);
             roots.extend(parse_processes(processes).ok_or_else(usage_error)?);
-            table.family(&roots).iter().try_for_each(|process| writeln!(out, "{}", process.id))
+            table.with_descendants(&roots).iter().try_for_each(|process| writeln!(out, "{}", process.id))
         }
         ("paths", [process]) => {
-            let table = Table::read();
-            let family = table.family(&[ProcessId::parse(process).ok_or_else(usage_error)?]);
+            let table = ProcessTable::read();
+            let family = table.with_descendants(&[ProcessId::parse(process).ok_or_else(usage_error)?]);
             let writer = family.first().ok_or_else(usage_error)?;
             let files = roles::output_files(&table, writer).into_iter().filter(|file| file.is_file());
             let mut paths = writer.link("cwd").into_iter().chain(files);

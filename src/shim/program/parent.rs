@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 
 use crate::events::EventWriter;
 use crate::flight_recorder::FlightRecorder;
-use crate::protocol::{self, Phase, ProbeReport, ShimEvent, SignalRequest, Spec, Survey};
+use crate::protocol::{self, ProbePhase, ProbeReport, ShimEvent, ShimSpec, SignalRequest, Survey};
 use crate::scheduler_proxy::ProxyPipe;
 use crate::shared_memory::SegmentTracker;
-use crate::sys::procfs::{Process, ProcessId, Table};
+use crate::sys::procfs::{Process, ProcessId, ProcessTable};
 use crate::sys::raw::{self, Reaped, Waker};
 use crate::{heartbeat, job, roles};
 
@@ -49,7 +49,7 @@ pub fn run(folder: &Path, started_by: StartedBy) -> io::Result<u8> {
     waker.watch(&folder.join(protocol::PROBE_EVENTS));
 
     let me = ProcessId::of(std::process::id()).ok_or_else(|| io::Error::other("/proc is not mounted"))?;
-    let spec = Spec::decode(&fs::read_to_string(folder.join(protocol::SPEC))?);
+    let spec = ShimSpec::decode(&fs::read_to_string(folder.join(protocol::SPEC))?);
     if spec.is_remote {
         heartbeat::start(folder.to_owned());
     }
@@ -111,7 +111,9 @@ fn claim(folder: &Path) -> io::Result<File> {
     }
     match File::create_new(folder.join(protocol::CLAIM)) {
         Ok(_) => Ok(lock),
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(io::Error::other(protocol::CLAIMED_BEFORE)),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            Err(io::Error::other(protocol::ALREADY_CLAIMED_MESSAGE))
+        }
         Err(error) => Err(explain(error)),
     }
 }
@@ -119,7 +121,7 @@ fn claim(folder: &Path) -> io::Result<File> {
 /// The shim's state while the job is running.
 struct Parent {
     folder: PathBuf,
-    spec: Spec,
+    spec: ShimSpec,
     events: EventWriter,
     me: ProcessId,
     proxy_pipe: Option<ProxyPipe>,
@@ -189,8 +191,8 @@ impl Parent {
     }
 
     /// Lists the job's processes, with parents before their children.
-    fn members<'a>(&self, table: &'a Table) -> Vec<&'a Process> {
-        table.family(&[self.me]).into_iter().filter(|process| process.id != self.me).collect()
+    fn members<'a>(&self, table: &'a ProcessTable) -> Vec<&'a Process> {
+        table.with_descendants(&[self.me]).into_iter().filter(|process| process.id != self.me).collect()
     }
 
     /// Rereads the probe's events if the file has grown, and returns whether it had. A failed read keeps the old
@@ -214,7 +216,7 @@ impl Parent {
             return;
         }
 
-        let table = Table::read();
+        let table = ProcessTable::read();
         let survey = roles::survey(&table, &self.members(&table), &self.probe);
         // A stop may kill a job that has a launcher but no ranks yet without a save, so that state must never be stale.
         let awaiting_ranks = survey.launcher.is_some() && survey.ranks.is_empty();
@@ -295,13 +297,13 @@ impl Parent {
         }
         match self.probe.phase() {
             // There is nothing to save yet.
-            Phase::Setup => {
+            ProbePhase::Setup => {
                 self.killing = true;
                 self.events.record(&ShimEvent::EndedInSetup);
             }
             // Wait, because a kill would leave a partial index cache.
-            Phase::Caching => {}
-            Phase::Loop | Phase::Unknown => self.signal_if_armed(),
+            ProbePhase::Caching => {}
+            ProbePhase::Loop | ProbePhase::Unknown => self.signal_if_armed(),
         }
     }
 
@@ -356,7 +358,7 @@ impl Parent {
             self.handle_main_exit(status, exited_at);
         }
         if self.killing {
-            let _ = job::kill(&self.members(&Table::read()));
+            let _ = job::kill(&self.members(&ProcessTable::read()));
         }
     }
 
@@ -380,7 +382,7 @@ impl Parent {
             self.record_leftovers();
         } else if !status.success() {
             // The ranks and workers of a failed job have nothing to finish, and would only delay the restart.
-            let table = Table::read();
+            let table = ProcessTable::read();
             let mut members = self.members(&table);
             members.retain(|process| process.variable("LOCAL_RANK").is_some() && roles::is_python(process));
             let _ = job::kill(&members);
@@ -388,7 +390,8 @@ impl Parent {
     }
 
     fn record_leftovers(&mut self) {
-        let names: BTreeSet<String> = self.members(&Table::read()).iter().map(|process| process.comm.clone()).collect();
+        let names: BTreeSet<String> =
+            self.members(&ProcessTable::read()).iter().map(|process| process.comm.clone()).collect();
         self.events.record(&ShimEvent::KilledLeftovers(names.into_iter().collect::<Vec<_>>().join(", ")));
     }
 

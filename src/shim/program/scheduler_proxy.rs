@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use crate::job;
 use crate::protocol::{self, ShimEvent};
-use crate::sys::procfs::{ProcessId, Table};
+use crate::sys::procfs::{ProcessId, ProcessTable};
 use crate::sys::raw::{self, Waker};
 
 /// The command of the intermediate process, which starts the shim and exits.
@@ -36,7 +36,9 @@ pub fn run_slurm_task(first_node_folder: &Path, attempt_id: &str) -> io::Result<
         folder.set_file_name(protocol::node_folder_name(&index));
         // srun runs on the first node, so the launch node's address is the master's.
         let master = variable("MASTER_ADDR").or_else(|_| variable("SLURM_LAUNCH_NODE_IPADDR"))?;
-        variables = [protocol::rendezvous("NODE_RANK", index), protocol::rendezvous("MASTER_ADDR", master)].concat();
+        variables =
+            [protocol::rendezvous_variables("NODE_RANK", index), protocol::rendezvous_variables("MASTER_ADDR", master)]
+                .concat();
     }
     if !folder.join(protocol::CLAIM).exists() {
         fs::write(folder.join(protocol::HOST), variable("SLURMD_NODENAME")?)?;
@@ -48,7 +50,7 @@ pub fn run_slurm_task(first_node_folder: &Path, attempt_id: &str) -> io::Result<
 /// of the job is left.
 pub fn run(folder: &Path, attempt_id: &str, variables: Vec<(String, String)>) -> io::Result<u8> {
     if folder.join(protocol::CLAIM).exists() {
-        return Err(io::Error::other(protocol::CLAIMED_BEFORE));
+        return Err(io::Error::other(protocol::ALREADY_CLAIMED_MESSAGE));
     }
     let mut waker = Waker::new(&[raw::SIGTERM, raw::SIGINT, raw::SIGHUP])?;
     let mut command = raw::this_program(protocol::PROGRAM);
@@ -78,8 +80,8 @@ pub fn run(folder: &Path, attempt_id: &str, variables: Vec<(String, String)>) ->
         return Ok(status);
     }
     // The shim died early, so whatever remains of the job has to be killed from here.
-    let table = Table::read();
-    let _ = job::kill(&table.family(&table.with_variable(protocol::ATTEMPT_VARIABLE, attempt_id)));
+    let table = ProcessTable::read();
+    let _ = job::kill(&table.with_descendants(&table.with_variable(protocol::ATTEMPT_VARIABLE, attempt_id)));
     Err(io::Error::other("the shim left no exit record"))
 }
 

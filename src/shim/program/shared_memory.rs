@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use crate::sys::procfs::{Process, ProcessId, Table};
+use crate::sys::procfs::{Process, ProcessId, ProcessTable};
 use crate::sys::raw;
 
 const FOLDER: &str = "/dev/shm";
@@ -54,8 +54,8 @@ impl SegmentTracker {
         if new.is_empty() {
             return;
         }
-        let table = Table::read();
-        let family = table.family(&[shim]);
+        let table = ProcessTable::read();
+        let family = table.with_descendants(&[shim]);
         for files_of in [Process::files_being_written, files_mapped_for_writing] {
             for process in &family {
                 // Most segments are unlinked right after they are created, which saves reading further processes.

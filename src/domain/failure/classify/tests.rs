@@ -24,7 +24,7 @@ fn root_cause(code: i32) -> String {
 }
 
 fn explain(parts: &[&str], own: &[config::SignatureConfig]) -> Finding {
-    let framework = framework::of(&config::JobConfig::default()).unwrap();
+    let framework = framework::for_job(&config::JobConfig::default()).unwrap();
     let mut classifier = Classifier::new(&*framework, own).unwrap();
     for line in parts.iter().flat_map(|part| part.lines()) {
         classifier.read_line(line);

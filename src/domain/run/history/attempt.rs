@@ -54,7 +54,7 @@ pub struct Attempt {
     pub non_persistent: Option<u64>,
     pub resume_context: ResumeContext,
     /// The resume point. It is recorded before the job starts, so it survives a supervisor that dies in mid-launch.
-    pub chosen: Option<ResumePoint>,
+    pub resume_point: Option<ResumePoint>,
     /// If the stop signal must not be sent, the reason.
     pub no_handler: Option<String>,
     /// The warnings recorded so far, so that none is repeated.
@@ -76,7 +76,7 @@ pub struct Attempt {
     /// One node has failed, and the remaining nodes are being killed.
     pub ending_nodes: bool,
     /// The mount of an outage that may have harmed the job. A checkpoint saved after the outage clears it.
-    pub met_outage: Option<PathBuf>,
+    pub outage_mount: Option<PathBuf>,
     /// The stop that is in progress, or that ended the attempt.
     pub stop: Option<StopState>,
 }
@@ -125,7 +125,7 @@ impl Attempt {
             resumes_from: None,
             non_persistent: None,
             resume_context: ResumeContext::default(),
-            chosen: None,
+            resume_point: None,
             no_handler: None,
             warnings: Vec::new(),
             restart: pending_launch.restart,
@@ -136,7 +136,7 @@ impl Attempt {
             longest_save_gap: None,
             kill_decision: None,
             ending_nodes: false,
-            met_outage: None,
+            outage_mount: None,
             stop: None,
         }
     }
@@ -152,7 +152,7 @@ impl Attempt {
     }
 
     /// Marks the job as training. This is for a reader that has seen a step in the log before the journal has it.
-    pub fn note_training(&mut self) {
+    pub fn mark_trained(&mut self) {
         self.trained = true;
     }
 
@@ -197,7 +197,7 @@ impl Attempt {
     /// Whether this is an attached job that is running and not being stopped.
     ///
     /// Another `trainctl attach` may replace such an attempt, to correct what the first one found.
-    pub fn is_only_watched(&self) -> bool {
+    pub fn is_replaceable_by_attach(&self) -> bool {
         self.attached && self.stop.is_none() && self.is_live()
     }
 
@@ -208,7 +208,7 @@ impl Attempt {
 
     /// The latest stop request that is not a mere interruption.
     pub fn operator_stop(&self) -> Option<&StopRequest> {
-        self.stop.as_ref()?.last_operators()
+        self.stop.as_ref()?.last_operator_request()
     }
 
     /// Whether the job is being stopped, or was, only because its shim or its host was told to shut down.
@@ -218,11 +218,11 @@ impl Attempt {
 
     /// If a stop has decided to kill the job, the reason.
     pub fn kill_reason(&self) -> Option<KillReason> {
-        self.stop.as_ref()?.ending
+        self.stop.as_ref()?.kill_reason
     }
 
     /// Whether the attempt has ended, and another follows without an operator having asked.
-    pub fn resumes_by_itself(&self) -> bool {
+    pub fn resumes_automatically(&self) -> bool {
         self.result().and_then(|result| self.next_launch(result)).is_some_and(|launch| launch.is_automatic())
     }
 
@@ -242,7 +242,7 @@ impl Attempt {
                 self.automatic_launch(Some(result.restart.clone()?))
             };
 
-        let has_nothing_to_train = result.is_final() && launch.spec.line == self.spec.line;
+        let has_nothing_to_train = result.is_final() && launch.spec.command_id == self.spec.command_id;
         if has_nothing_to_train { None } else { Some(launch) }
     }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::domain::run::{AttemptResult, Checkpoint, Outage, Outcome, Receipt, RunSpec};
 pub use attempt::{Attempt, PendingLaunch, ResumeContext};
-pub use replay::SUPERVISOR_STAYS;
+pub use replay::UPGRADE_FAILED_PREFIX;
 pub use restart_state::RestartState;
 pub use stop_state::StopState;
 
@@ -130,7 +130,7 @@ impl Run {
     pub fn has_finished(&self, spec: &RunSpec) -> bool {
         let Some(attempt) = &self.attempt else { return false };
         let finished = attempt.result().is_some_and(AttemptResult::is_final);
-        finished && !self.rolled_back && attempt.spec.name == spec.name && attempt.spec.line == spec.line
+        finished && !self.rolled_back && attempt.spec.name == spec.name && attempt.spec.command_id == spec.command_id
     }
 
     /// The run's phase. A pending launch counts only if the run is `supervised`, since nothing else would carry it out.
@@ -163,7 +163,7 @@ impl Run {
     }
 
     /// The number that an attempt of `spec` would get. A spec with another name begins a new run, which counts from 1.
-    pub fn next_number(&self, spec: &RunSpec) -> u32 {
+    pub fn next_attempt_number(&self, spec: &RunSpec) -> u32 {
         match &self.attempt {
             Some(attempt) if attempt.spec.name == spec.name => attempt.number + 1,
             _ => 1,

@@ -12,7 +12,7 @@ use crate::domain::run::{
 /// How the warning begins that a supervisor could not be replaced by the installed binary.
 ///
 /// The warning is dropped when another supervisor adopts the job. Journals hold this text, so it must not change.
-pub const SUPERVISOR_STAYS: &str = "this supervisor stays";
+pub const UPGRADE_FAILED_PREFIX: &str = "this supervisor stays";
 
 impl Run {
     /// Updates the run with the next entry of its journal.
@@ -61,7 +61,7 @@ impl Run {
                 if let Some(attempt) = &mut self.attempt
                     && !attempt.has_ended()
                 {
-                    attempt.met_outage = Some(outage.mount.clone());
+                    attempt.outage_mount = Some(outage.mount.clone());
                 }
             }
             Record::OutageEnded { .. } => self.outage = None,
@@ -88,7 +88,7 @@ impl Run {
         }
         if !launch.is_automatic() {
             let previous = self.attempt.as_ref().map(|attempt| &attempt.spec);
-            self.restart_state = if previous.is_some_and(|spec| spec.line == launch.spec.line) {
+            self.restart_state = if previous.is_some_and(|spec| spec.command_id == launch.spec.command_id) {
                 self.restart_state.with_only_measured_times()
             } else {
                 RestartState::default()
@@ -129,7 +129,7 @@ impl Run {
             attempt.longest_save_gap = attempt.longest_save_gap.max(Some(step - previous.step));
         }
         if attempt.is_live() && self.outage.is_none() {
-            attempt.met_outage = None;
+            attempt.outage_mount = None;
         }
     }
 
@@ -167,11 +167,11 @@ impl Attempt {
             Record::EndingNodes { .. } => self.ending_nodes = true,
             Record::LossWentBad { fault, .. } => {
                 self.bad_loss = Some(*fault);
-                self.last_spike = fault.jumped_at().or(self.last_spike);
+                self.last_spike = fault.jump_step().or(self.last_spike);
             }
             Record::LossRecovered => self.bad_loss = None,
             Record::Warning { message } => self.warnings.push(message.clone()),
-            Record::Adopted { .. } => self.warnings.retain(|warning| !warning.starts_with(SUPERVISOR_STAYS)),
+            Record::Adopted { .. } => self.warnings.retain(|warning| !warning.starts_with(UPGRADE_FAILED_PREFIX)),
             Record::Exited { exit, .. } => self.stage = Stage::Exited(exit.clone()),
             Record::Closed { .. } => {
                 if let Stage::Ended(exit, result) = &self.stage {
@@ -194,10 +194,10 @@ impl Attempt {
         // If the checkpoint was saved during a spike that the last attempt reported, that spike is not reported again.
         let spike_at_checkpoint = point.losses.jump().map(|jump| jump.since);
         let is_the_same_spike =
-            |fault: &TrainingFault| spike_at_checkpoint.is_some() && fault.jumped_at() == spike_at_checkpoint;
+            |fault: &TrainingFault| spike_at_checkpoint.is_some() && fault.jump_step() == spike_at_checkpoint;
         self.bad_loss = self.resume_context.bad_loss.filter(is_the_same_spike);
-        self.last_spike = self.bad_loss.and_then(TrainingFault::jumped_at);
-        self.chosen = Some(point.clone());
+        self.last_spike = self.bad_loss.and_then(TrainingFault::jump_step);
+        self.resume_point = Some(point.clone());
     }
 
     /// What this attempt passes on to the next. An attempt whose job never started passes on what it was given.

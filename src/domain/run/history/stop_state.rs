@@ -19,10 +19,10 @@ pub struct StopState {
     /// A request has arrived since the latest baseline was taken.
     pub baseline_due: bool,
     /// The baseline when the signal was sent. This is `None` if the shim sent the signal on its own.
-    pub at_signal: Option<Baseline>,
+    pub baseline_at_signal: Option<Baseline>,
     signal: SignalState,
     /// If the stop has decided to kill the job, the reason.
-    pub ending: Option<KillReason>,
+    pub kill_reason: Option<KillReason>,
 }
 
 /// How far the stop signal has got on its way to the job.
@@ -44,22 +44,22 @@ impl StopState {
             timed_out: Vec::new(),
             baseline: None,
             baseline_due: true,
-            at_signal: None,
+            baseline_at_signal: None,
             signal: SignalState::NotSent,
-            ending: None,
+            kill_reason: None,
         }
     }
 
     /// The latest request that is not a mere interruption by the shim or by a host that is going down.
     ///
     /// The supervisor's own stops, such as the one for a deadline, count as an operator's.
-    pub fn last_operators(&self) -> Option<&StopRequest> {
+    pub fn last_operator_request(&self) -> Option<&StopRequest> {
         self.requests.iter().rfind(|request| !matches!(request.kind, StopKind::Interrupted | StopKind::HostShutdown))
     }
 
     /// Whether the run is to stay stopped, rather than restart or resume.
     pub fn is_permanent(&self) -> bool {
-        self.last_operators().is_some_and(|request| !matches!(request.kind, StopKind::Restart { .. }))
+        self.last_operator_request().is_some_and(|request| !matches!(request.kind, StopKind::Restart { .. }))
     }
 
     pub fn has_request(&self, id: &str) -> bool {
@@ -73,7 +73,7 @@ impl StopState {
     /// Whether the stop has decided to kill the job whatever that loses.
     pub fn is_forced(&self) -> bool {
         matches!(
-            self.ending,
+            self.kill_reason,
             Some(KillReason::Killed | KillReason::TimedOut | KillReason::WrongStart | KillReason::NoRoom)
         )
     }
@@ -109,11 +109,11 @@ impl StopState {
                 if self.signal == SignalState::NotSent {
                     self.signal = SignalState::Sending;
                 }
-                self.ending = None;
-                self.at_signal = self.baseline.clone();
+                self.kill_reason = None;
+                self.baseline_at_signal = self.baseline.clone();
             }
             Record::Signalled => self.signal = SignalState::Delivered,
-            Record::Ending { why, .. } => self.ending = Some(*why),
+            Record::Ending { why, .. } => self.kill_reason = Some(*why),
             Record::StopTimedOut { request, withdrawn: true, .. } => {
                 self.requests.retain(|known| known.request != *request);
             }

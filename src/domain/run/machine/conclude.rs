@@ -49,7 +49,7 @@ impl Transition<'_> {
         // A failure despite status 0 may only mean that a network file system does not show the last checkpoint yet.
         let may_rest_on_a_stale_scan = result.failure.is_some()
             && exit.code == Some(0)
-            && checkpoints.is_on_a_network
+            && checkpoints.is_on_network_fs
             && !observed.checkpoints.is_fresh_since(due_since + NETWORK_FS_SETTLE_TIME);
         if may_rest_on_a_stale_scan {
             return None;

@@ -23,13 +23,13 @@ impl Transition<'_> {
     pub(super) fn handle_event(&mut self, event: Event) {
         match event {
             Event::Tick => {}
-            Event::Nudge => self.state.observed.job.poll_soon(),
+            Event::JobChanged => self.state.observed.job.poll_soon(),
             Event::FolderChanged => {
                 self.state.observed.job.poll_soon();
                 self.state.observed.checkpoints.poll_soon();
             }
             Event::Request(request) => self.state.callers.enqueue(*request),
-            Event::Preparing(record) => self.record(*record),
+            Event::CheckpointWork(record) => self.record(*record),
             Event::Launched(result) => self.handle_launch_result(result),
             Event::Job(report) => self.handle_job_report(*report),
             Event::Checkpoints(report) => self.handle_checkpoint_report(report),
@@ -37,9 +37,9 @@ impl Transition<'_> {
                 self.finish(SlowOperation::Examine);
                 self.handle_hang_report(report);
             }
-            Event::Round(task, report) => self.handle_maintenance_report(task, *report),
+            Event::MaintenanceDone(task, report) => self.handle_maintenance_report(task, *report),
             Event::KilledDirectly(is_gone) => self.state.observed.stop.job_is_gone = is_gone,
-            Event::Trouble(why) => self.warn(why),
+            Event::Warning(why) => self.warn(why),
             Event::CleanedUp(result) => self.handle_clean_up_result(result),
         }
     }
@@ -101,7 +101,7 @@ impl Transition<'_> {
     ///
     /// Such a scan is ignored, so that one stale answer does not make the run forget its newest checkpoint.
     fn may_be_stale(&mut self, report: &CheckpointReport) -> bool {
-        let is_missing = report.is_on_a_network && report.good_step() < self.state.run.checkpoint_step();
+        let is_missing = report.is_on_network_fs && report.good_step() < self.state.run.checkpoint_step();
         let missing_since = &mut self.state.observed.checkpoint_missing_since;
         track_since(missing_since, is_missing, self.now.uptime);
         missing_since.is_some_and(|since| self.now.uptime < since + NETWORK_FS_SETTLE_TIME)

@@ -25,7 +25,7 @@ impl Transition<'_> {
             return;
         }
 
-        let attempt = state.run.next_number(&launch.spec);
+        let attempt = state.run.next_attempt_number(&launch.spec);
         state.launch_at = None;
         self.record(Record::Launching { attempt });
         self.state.observed = Observations { in_progress: Some(SlowOperation::Launch), ..Observations::default() };

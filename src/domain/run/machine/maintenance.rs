@@ -47,7 +47,7 @@ impl Transition<'_> {
     /// The current milestone. Returns `None` until the job is launched and known to save to `checkpoints.dir`.
     fn milestone(&self) -> Option<Milestone> {
         let attempt = self.state.run.open_attempt().filter(|attempt| attempt.was_launched())?;
-        if self.state.checkpoints()?.elsewhere.is_some() {
+        if self.state.checkpoints()?.saves_elsewhere.is_some() {
             return None;
         }
         let checkpoint_step = self.state.run.checkpoint_step();
@@ -101,7 +101,7 @@ impl Transition<'_> {
         let (Some(attempt), Some(job)) = (self.state.run.open_attempt(), self.state.job()) else { return };
         let is_stopping = attempt.stop.as_ref().is_some_and(|stop| stop.timed_out.is_empty());
         let is_over = attempt.has_exited() && !self.awaits_final_maintenance();
-        if is_over || (is_stopping && job.progress.is_leaving()) || !self.state.mounts_are_healthy() {
+        if is_over || (is_stopping && job.progress.is_exiting()) || !self.state.mounts_are_healthy() {
             return;
         }
 
@@ -132,7 +132,7 @@ impl Transition<'_> {
     fn request_maintenance(&mut self, task: MaintenanceTask) {
         let (Some(attempt), Some(job)) = (self.state.run.open_attempt(), self.state.job()) else { return };
         let request = MaintenanceRequest { task, step: job.progress.step, target: job.progress.target };
-        self.actions.push(Action::Round(Box::new(attempt.clone()), request));
+        self.actions.push(Action::Maintain(Box::new(attempt.clone()), request));
     }
 
     /// Whether a finished run is still to be pruned or hashed.
@@ -165,7 +165,7 @@ impl Transition<'_> {
         let State { run, maintenance, observed, .. } = &*self.state;
         let (Some(attempt), Some(job)) = (run.live_attempt(), self.state.job()) else { return };
         let may_stop = attempt.spec.stop_when_full && !attempt.attached && attempt.stop.is_none();
-        let is_training = attempt.has_trained() && !job.progress.is_leaving();
+        let is_training = attempt.has_trained() && !job.progress.is_exiting();
         let forecast_is_current = maintenance.forecast_for.is_some()
             && maintenance.forecast_for == self.milestone()
             && self.state.mounts_are_healthy();

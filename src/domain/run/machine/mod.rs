@@ -45,12 +45,11 @@ use jiff::Timestamp;
 use super::arming::{HandlerStatus, handler_status};
 use crate::domain::retention::Forecast;
 use crate::domain::run::{
-    Action, CheckpointReport, Event, Incident, JobOperation, JobReport, JournalEntry, Record, Run,
-    nodes_that_have_ended,
+    Action, CheckpointReport, Event, Incident, JobOperation, JobReport, JournalEntry, Record, Run, ended_nodes,
 };
 use maintenance::Maintenance;
 use nodes::NodeFailureTimers;
-pub use observe::SAVES_ELSEWHERE;
+pub use observe::SAVES_ELSEWHERE_PREFIX;
 use outage::Mounts;
 use polled::Polled;
 use requests::Callers;
@@ -265,7 +264,7 @@ impl Transition<'_> {
 
     /// Kills the job on every node where it has not ended. The caller must have recorded the reason first.
     fn kill_job(&mut self) {
-        let except = self.state.job().map(|job| nodes_that_have_ended(&job.nodes)).unwrap_or_default();
+        let except = self.state.job().map(|job| ended_nodes(&job.nodes)).unwrap_or_default();
         self.on_job(JobOperation::Kill { except });
     }
 }

@@ -37,7 +37,7 @@ impl Transition<'_> {
             timers.failed_since = None;
             return;
         };
-        let may_be_saving = job.signalled || job.progress.saving.is_some() || job.progress.is_leaving();
+        let may_be_saving = job.signalled || job.progress.saving.is_some() || job.progress.is_exiting();
         let grace_period = if may_be_saving { GRACE_PERIOD_IN_A_SAVE } else { GRACE_PERIOD };
         let failed_since = *timers.failed_since.get_or_insert(uptime);
         if !observed.job.is_fresh_since(failed_since + grace_period) {

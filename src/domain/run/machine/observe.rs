@@ -9,7 +9,7 @@ use crate::domain::run::{
 /// How the warning begins that the job does not save to `checkpoints.dir`.
 ///
 /// Commands find that warning by this text in order to repeat it. Journals hold the text, so it must not change.
-pub const SAVES_ELSEWHERE: &str = "THE JOB SAVES TO";
+pub const SAVES_ELSEWHERE_PREFIX: &str = "THE JOB SAVES TO";
 
 impl Transition<'_> {
     /// Records that the job has started, begun to train, armed its handler or been stopped by its shim.
@@ -18,7 +18,7 @@ impl Transition<'_> {
         let records = new_facts_about_job(attempt, job);
         let warning = match &job.presence {
             Presence::Unreachable(why) => Some(why.clone()),
-            Presence::Running | Presence::Exited(_) => job.trouble.clone(),
+            Presence::Running | Presence::Exited(_) => job.warning.clone(),
         };
         let must_tell_shim = !self.state.observed.shim_knows_armed && is_armed_unknown_to_shim(attempt, job);
 
@@ -30,7 +30,7 @@ impl Transition<'_> {
         }
         if must_tell_shim {
             self.state.observed.shim_knows_armed = true;
-            self.on_job(JobOperation::Vouch);
+            self.on_job(JobOperation::ConfirmArmed);
         }
         self.record_external_stops();
     }
@@ -74,7 +74,7 @@ fn new_facts_about_job(attempt: &Attempt, job: &JobReport) -> Vec<Record> {
         Presence::Unreachable(_) => false,
     };
     if has_started && !attempt.was_launched() {
-        let ResumePoint { checkpoint, non_persistent, .. } = attempt.chosen.clone().unwrap_or_default();
+        let ResumePoint { checkpoint, non_persistent, .. } = attempt.resume_point.clone().unwrap_or_default();
         records.push(Record::Launched { attempt: attempt.number, resumes_from: checkpoint, non_persistent });
     }
 
@@ -109,7 +109,7 @@ fn is_armed_unknown_to_shim(attempt: &Attempt, job: &JobReport) -> bool {
 
 /// The warning for a job that saves somewhere other than `checkpoints.dir`.
 fn wrong_folder_warning(report: &CheckpointReport, job: Option<&JobReport>) -> Option<String> {
-    let (dir, harm) = if let Some(dir) = &report.elsewhere {
+    let (dir, harm) = if let Some(dir) = &report.saves_elsewhere {
         (dir.display().to_string(), "so its checkpoints are not pruned, or checked before a resume")
     } else if let Some(job) = job
         && job.job_saves_to.is_none()
@@ -120,5 +120,5 @@ fn wrong_folder_warning(report: &CheckpointReport, job: Option<&JobReport>) -> O
     } else {
         return None;
     };
-    Some(format!("{SAVES_ELSEWHERE} {dir}, NOT TO checkpoints.dir, {harm}; pass it {{{{checkpoints.dir}}}}"))
+    Some(format!("{SAVES_ELSEWHERE_PREFIX} {dir}, NOT TO checkpoints.dir, {harm}; pass it {{{{checkpoints.dir}}}}"))
 }

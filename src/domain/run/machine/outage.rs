@@ -32,7 +32,7 @@ struct MountTrouble {
 
 impl State {
     /// Tells the machine whether a mount is unavailable at this moment. Call it before each [`step`](super::step).
-    pub fn note_mounts(&mut self, unavailable: Option<Outage>, uptime: Duration) {
+    pub fn observe_mounts(&mut self, unavailable: Option<Outage>, uptime: Duration) {
         let mounts = &mut self.mounts;
         track_since(&mut mounts.working_since, unavailable.is_none(), uptime);
         if let Some(latest) = unavailable {

@@ -28,11 +28,11 @@ impl Transition<'_> {
                 job_saves_to: job.job_saves_to.clone(),
                 saves_by_full_path: declared.save_dir.as_ref().is_some_and(|dir| dir.starts_with('/')),
                 format: declared.format.clone(),
-                settled_through: last_step_fully_written(run, attempt, job),
-                afresh: attempt.has_exited(),
+                assume_complete_through: last_step_fully_written(run, attempt, job),
+                recheck_all: attempt.has_exited(),
                 // A checkpoint that grows shows that a job which logs nothing is still saving.
-                measure: attempt.is_live() && (attempt.stop.is_some() || observed.watchdog.is_job_idle()),
-                overdue: observed.awaited_save.and_then(AwaitedSave::overdue_step),
+                measure_bytes: attempt.is_live() && (attempt.stop.is_some() || observed.watchdog.is_job_idle()),
+                overdue_step: observed.awaited_save.and_then(AwaitedSave::overdue_step),
                 settings_since: job.has_a_rank_without_probe().then_some(attempt.began),
             };
             self.actions.push(Action::Scan(Box::new(attempt.clone()), request));

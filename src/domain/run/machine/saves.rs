@@ -60,7 +60,7 @@ impl Transition<'_> {
             _ => AwaitedSave { step, since: uptime, overdue_since: None },
         });
 
-        let settle_time = if report.is_on_a_network { NETWORK_FS_SETTLE_TIME } else { LOCAL_DISK_SETTLE_TIME };
+        let settle_time = if report.is_on_network_fs { NETWORK_FS_SETTLE_TIME } else { LOCAL_DISK_SETTLE_TIME };
         if uptime - awaited.since < time_allowed(attempt, job, awaited.step).saturating_add(settle_time) {
             return;
         }

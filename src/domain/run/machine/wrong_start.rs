@@ -46,7 +46,7 @@ fn judge_start(attempt: &Attempt, job: &JobReport, checkpoints: &CheckpointRepor
         return Start::Dangerous;
     }
     let expected = attempt.resumes_from.unwrap_or(0);
-    let Some(began) = job.progress.began_at(expected) else { return Start::Fine };
+    let Some(began) = job.progress.resumed_from(expected) else { return Start::Fine };
 
     let saves_non_persistent = job.progress.declared.saves_non_persistent;
     let ignored_non_persistent = began == 0 && attempt.non_persistent.is_some() && saves_non_persistent;
@@ -59,7 +59,7 @@ fn judge_start(attempt: &Attempt, job: &JobReport, checkpoints: &CheckpointRepor
     }
 
     let good = checkpoints.good_step();
-    let saves_elsewhere = checkpoints.elsewhere.is_some();
+    let saves_elsewhere = checkpoints.saves_elsewhere.is_some();
     let has_saved = good != attempt.resumes_from && (good.is_some() || !saves_elsewhere);
     // A launcher that restarts its ranks by itself has them resume from this attempt's own saves.
     if began > expected && (has_saved || checkpoints.unfinished.contains(&began)) {

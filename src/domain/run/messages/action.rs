@@ -17,7 +17,7 @@ pub enum Action {
     /// Scan the checkpoint folder, and answer with `Event::Checkpoints`.
     Scan(Box<Attempt>, ScanRequest),
     /// Run a maintenance task, and answer with `Event::MaintenanceDone`. It may take long, and no other action waits.
-    Round(Box<Attempt>, MaintenanceRequest),
+    Maintain(Box<Attempt>, MaintenanceRequest),
     /// Send an alert. Nothing waits for its delivery.
     Alert(Box<Incident>),
     /// Exit, because nothing is left to supervise.
@@ -37,7 +37,7 @@ pub enum JobOperation {
     /// Send the stop signal. The job gets it at most once, however often this is repeated.
     Signal { signal: Signal, ranks: Vec<Rank> },
     /// Tell the shim that the stop handler is armed, so that it may send the signal on its own.
-    Vouch,
+    ConfirmArmed,
     /// Gather evidence on a job that seems to hang. Answer with `Event::Examined`.
     Examine,
     /// Have the shims kill the job, on every node except those with these indexes.

@@ -10,13 +10,13 @@ pub enum Event {
     /// Time has passed. An early or extra tick is harmless.
     Tick,
     /// Something about the job may have changed, so it should be polled now.
-    Nudge,
+    JobChanged,
     /// The checkpoint folder has changed, so a save may have finished.
     FolderChanged,
     /// A command has asked for something, and waits for the reply.
     Request(Box<Request>),
     /// A launch or a clean-up has done something to the checkpoints that belongs in the journal.
-    Preparing(Box<Record>),
+    CheckpointWork(Box<Record>),
     /// The launch is over: either the job was started from this resume point, or it was not started at all.
     Launched(Result<ResumePoint, LaunchError>),
     /// The job has been polled.
@@ -26,11 +26,11 @@ pub enum Event {
     /// A job that seems to hang has been examined.
     Examined(HangReport),
     /// A maintenance task has finished.
-    Round(MaintenanceTask, Box<MaintenanceReport>),
+    MaintenanceDone(MaintenanceTask, Box<MaintenanceReport>),
     /// A direct kill has been tried. The value is true if the job is now known to be gone.
     KilledDirectly(bool),
     /// There is something to warn the operator about, such as a signal that could not be delivered.
-    Trouble(String),
+    Warning(String),
     /// The clean-up after an attempt has finished, or has failed for the reason given.
     CleanedUp(Result<(), String>),
 }
@@ -60,7 +60,7 @@ impl LaunchError {
     }
 
     /// An error from Docker or a scheduler, which either did not answer or refused the job.
-    pub fn of_a_runtime(is_unreachable: bool, message: String) -> Self {
+    pub fn from_runtime(is_unreachable: bool, message: String) -> Self {
         Self { message, cause: if is_unreachable { LaunchFailure::RuntimeUnreachable } else { LaunchFailure::Refused } }
     }
 }

@@ -53,7 +53,7 @@ impl Record {
             Self::EndingNodes { .. } => "killing the job on the remaining nodes".to_owned(),
             Self::OutageBegan(outage) => format!("{outage}. The run is waiting for it to come back"),
             Self::OutageEnded { mount, seconds } => {
-                let lasted = text::span(Duration::try_from_secs_f64(*seconds).unwrap_or_default());
+                let lasted = text::format_duration(Duration::try_from_secs_f64(*seconds).unwrap_or_default());
                 format!("the mount {} is back after {lasted}", mount.display())
             }
             Self::PutBack { .. } => {
@@ -82,7 +82,7 @@ impl Record {
                 format!("pointed the tracker files at step {step}, the newest good checkpoint{problem}")
             }
             Self::ChecksumsRecorded { step } => format!("recorded the checksums of step {step}"),
-            Self::Pruned { steps, bytes } => format!("pruned {} ({})", text::steps(steps), ByteSize(*bytes)),
+            Self::Pruned { steps, bytes } => format!("pruned {} ({})", text::format_steps(steps), ByteSize(*bytes)),
             Self::RolledBack { by, checkpoint } => {
                 let step = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
                 format!("{by} moved the resume point to step {step}")
@@ -122,7 +122,7 @@ fn steps_by_reason(checkpoints: &[SetAside]) -> String {
     let mut groups = Vec::new();
     for group in checkpoints.chunk_by(|a, b| a.why == b.why) {
         let steps: Vec<u64> = group.iter().map(|checkpoint| checkpoint.step).collect();
-        groups.push(format!("{} ({})", text::steps(&steps), group[0].why));
+        groups.push(format!("{} ({})", text::format_steps(&steps), group[0].why));
     }
     groups.join(", ")
 }
@@ -184,7 +184,7 @@ impl TrainingFault {
     pub fn with_values(self, values: Option<LossValues>) -> String {
         let Some(LossValues { good_step, good, bad_step, bad }) = values else { return self.to_string() };
         match bad {
-            Some(bad) if self.jumped_at().is_some() => {
+            Some(bad) if self.jump_step().is_some() => {
                 format!("{self}: it was {good:.4} at step {good_step}, and {bad:.4} at step {bad_step}")
             }
             _ => format!("{self}: it was {good:.4} at step {good_step}"),
@@ -268,7 +268,7 @@ impl fmt::Display for AttemptResult {
 
 impl fmt::Display for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let took = text::span(Duration::try_from_secs_f64(self.seconds).unwrap_or_default());
+        let took = text::format_duration(Duration::try_from_secs_f64(self.seconds).unwrap_or_default());
         let detail = self.detail.as_deref().unwrap_or_default();
         match self.outcome {
             StopOutcome::Saved => write!(f, "Saved in {took}.")?,
@@ -282,7 +282,7 @@ impl fmt::Display for Receipt {
         let label = if self.outcome == StopOutcome::Saved { "Verified checkpoint" } else { "Last good checkpoint" };
         if let (Some(step), Some(path)) = (self.step, &self.checkpoint) {
             write!(f, " {label}: step {step}, {}.", path.display())?;
-        } else if !self.is_proof() {
+        } else if !self.is_success() {
             write!(f, " There is no good checkpoint.")?;
         }
         match self.steps_lost {

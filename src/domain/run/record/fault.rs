@@ -31,7 +31,7 @@ pub enum TrainingFault {
 
 impl TrainingFault {
     /// The first step of a spike or a collapse. Returns `None` for the other faults.
-    pub fn jumped_at(self) -> Option<u64> {
+    pub fn jump_step(self) -> Option<u64> {
         match self {
             Self::Spike { since } | Self::Collapse { since } => Some(since),
             Self::Hang | Self::Nan { .. } => None,

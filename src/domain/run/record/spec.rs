@@ -17,7 +17,7 @@ pub struct RunSpec {
     pub snapshot: String,
     /// An id that is equal for two specs that launch the same command line, environment and image.
     #[serde(rename = "line")]
-    pub line: String,
+    pub command_id: String,
     /// The names of the nodes, in the order of their node ranks.
     pub nodes: Vec<String>,
     #[serde(deserialize_with = "wire::known_keys")]

@@ -132,7 +132,7 @@ impl Receipt {
     }
 
     /// Whether the job has ended, and the stop lost none of its work.
-    pub fn is_proof(&self) -> bool {
+    pub fn is_success(&self) -> bool {
         matches!(self.outcome, StopOutcome::Saved | StopOutcome::NothingToSave)
     }
 }

@@ -17,13 +17,13 @@ pub struct ScanRequest {
     /// The checkpoint format that the job says it writes.
     pub format: Option<String>,
     /// A checkpoint that has no marker of completion counts as complete if its step is at most this.
-    pub settled_through: Option<u64>,
+    pub assume_complete_through: Option<u64>,
     /// Check every file again, even in a checkpoint that passed before.
-    pub afresh: bool,
+    pub recheck_all: bool,
     /// Measure the size of the unfinished checkpoints.
-    pub measure: bool,
+    pub measure_bytes: bool,
     /// The step of a checkpoint that is overdue. If that checkpoint has a flaw, report it as the problem.
-    pub overdue: Option<u64>,
+    pub overdue_step: Option<u64>,
     /// Read the job's settings from its newest checkpoint, if that was written after this time.
     pub settings_since: Option<Timestamp>,
 }
@@ -46,13 +46,13 @@ pub struct CheckpointReport {
     /// What the settings in `good` say about the stop handler, if the request asked for them.
     pub handler_claim: HandlerClaim,
     /// The folder that the job saves to, if that is not `checkpoints.dir`.
-    pub elsewhere: Option<PathBuf>,
+    pub saves_elsewhere: Option<PathBuf>,
     /// Neither the config nor the job names a folder that this host can see.
     pub has_no_folder: bool,
     /// The folder could not be read, for a transient reason. The rest of the report is then meaningless.
     pub unreadable: Option<Unreadable>,
     /// The folder is on a network file system, which can return stale contents for a while.
-    pub is_on_a_network: bool,
+    pub is_on_network_fs: bool,
 }
 
 impl CheckpointReport {

@@ -36,23 +36,23 @@ pub struct JobReport {
     /// The job's scheduler is holding it back, so a lack of progress is not a hang.
     pub is_held: bool,
     /// Why some or all of the job cannot go on: it is held back, or a node is unreachable.
-    pub hindrance: Option<String>,
+    pub blocked_reason: Option<String>,
     /// Somebody has cancelled the job through its runtime.
     pub is_cancelled: bool,
     /// The name of a client, such as `docker`, that the job's command runs. The ranks behind it are out of reach.
-    pub behind: Option<String>,
+    pub wrapping_client: Option<String>,
     /// Somebody other than trainctl has sent SIGTERM to a shim.
-    pub terminated: bool,
+    pub shim_got_sigterm: bool,
     /// A shim has delivered the stop signal.
     pub signalled: bool,
     /// Something to warn the operator about, such as a signal that could not be delivered.
-    pub trouble: Option<String>,
+    pub warning: Option<String>,
     /// `None` until the probe has reported from the training loop, and always without the probe.
     pub step_counter: Option<StepCounter>,
     /// A rank or a node has ended while the rest of the job is still running.
     pub has_lost_a_rank: bool,
     /// The launcher, such as torchrun, has exited, and the script around it is still running.
-    pub is_past_its_launcher: bool,
+    pub launcher_has_exited: bool,
     pub losses: LossWatch,
     /// The job has failed with nothing in its log.
     pub left_no_output: bool,
@@ -109,11 +109,11 @@ pub struct NodeReport {
     /// The shim has written down how the job exited.
     pub has_an_exit_record: bool,
     /// trainctl has asked this node's shim to kill the job.
-    pub was_told_to_die: bool,
+    pub kill_requested: bool,
     /// When the shim last wrote anything.
     pub ended_at: Option<Timestamp>,
     /// The node's log shows only that it lost contact with another node. This is filled in only for suspect nodes.
-    pub is_a_victim: bool,
+    pub only_lost_a_peer: bool,
 }
 
 impl NodeReport {
@@ -127,7 +127,7 @@ impl NodeReport {
     }
 
     pub fn was_killed_by_trainctl(&self) -> bool {
-        self.was_told_to_die && self.exit().is_some_and(Exit::is_by_sigkill)
+        self.kill_requested && self.exit().is_some_and(Exit::is_by_sigkill)
     }
 
     /// For a node that has ended, whether its shim vanished without recording an exit, as when a host crashes.

@@ -70,10 +70,10 @@ impl SimulatedJob {
             name,
             has_started: true,
             has_an_exit_record: exit.is_some(),
-            was_told_to_die: self.was_killed && !has_failed,
+            kill_requested: self.was_killed && !has_failed,
             // The hosts' clocks differ, so the one at fault need not be the first.
             ended_at: jiff::Timestamp::from_second(i64::try_from(index).unwrap()).ok(),
-            is_a_victim: self.failed_node.is_some() && !has_failed,
+            only_lost_a_peer: self.failed_node.is_some() && !has_failed,
             presence: exit.map_or(Presence::Running, Presence::Exited),
         }
     }
@@ -114,7 +114,7 @@ impl SimulatedJob {
         self.step += 1;
         // Megatron-LM logs its first step, whatever the interval.
         if self.step.is_multiple_of(behaviour.log_interval) || self.step == self.first_step + 1 {
-            self.log.step_line(self.step);
+            self.log.record_logged_step(self.step);
         }
         if self.signalled || self.step.is_multiple_of(behaviour.save_interval) {
             self.writing = Some((self.step, random.u32(1..25)));

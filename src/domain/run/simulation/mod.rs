@@ -107,7 +107,7 @@ impl Simulation {
             prepared_since: None,
             name: "run".into(),
             snapshot: format!("{:x}", self.random.u64(..)),
-            line: "line".into(),
+            command_id: "line".into(),
             nodes: self.world.node_names(),
             stop,
             stop_when_full: true,
@@ -229,7 +229,7 @@ impl Simulation {
         // The wall clock jumps about, and nothing may depend on it.
         let wall = Timestamp::from_second(self.random.i64(..1_000_000).rem_euclid(1_000_000)).unwrap();
         let now = Now { wall, uptime: self.clock - supervisor.started_at };
-        supervisor.state.note_mounts(self.world.mount_trouble(), now.uptime);
+        supervisor.state.observe_mounts(self.world.mount_trouble(), now.uptime);
         for action in step(&mut supervisor.state, now, event) {
             if self.one_in(60) {
                 self.count("crash");
@@ -255,7 +255,7 @@ impl Simulation {
             }
             Action::OnJob(attempt, operation) => supervisor.job_worker.push_back((attempt, operation)),
             Action::Scan(_, request) => supervisor.scan_worker.push_back(request),
-            Action::Round(attempt, MaintenanceRequest { task, .. }) => {
+            Action::Maintain(attempt, MaintenanceRequest { task, .. }) => {
                 let is_stopping = attempt.stop.is_some_and(|stop| stop.timed_out.is_empty());
                 assert!(task == MaintenanceTask::Prune || !is_stopping, "{task:?} competes with a stop");
                 supervisor.maintenance_worker.push_back(task);
@@ -314,7 +314,7 @@ impl Simulation {
             assert_eq!(Some(blamed), self.world.node_that_failed(&attempt.id()).as_ref(), "the wrong node is blamed");
             self.count("blamed");
         }
-        if attempt.met_outage.is_some() && attempt.stop.is_none() && attempt.was_launched() {
+        if attempt.outage_mount.is_some() && attempt.stop.is_none() && attempt.was_launched() {
             let restarts = result.restart.as_ref().map(|restart| restart.number);
             assert_eq!(restarts, Some(run.restart_state.restarts), "an outage cost a restart");
             self.count("waited out");
@@ -344,7 +344,7 @@ impl Simulation {
         let caller = self.callers.remove(index);
         let Reply::Stopped { receipt, .. } = reply else { return };
         self.count(format!("{:?}", receipt.outcome));
-        if receipt.is_proof()
+        if receipt.is_success()
             && let Some((attempt, trained)) = caller.trained_before_request
         {
             assert!(

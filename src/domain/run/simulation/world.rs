@@ -12,7 +12,7 @@ use crate::domain::retention::{Forecast, Outlook};
 use crate::domain::run::{
     Attempt, Checkpoint, CheckpointReport, Event, Exit, Handlers, HangReport, JobOperation, JobReport, KillReason,
     LaunchError, MaintenanceReport, MaintenanceTask, NodeReport, Outage, Presence, Rank, ResumePoint, SetupState,
-    StopKind, Unreadable, presence_of,
+    StopKind, Unreadable, job_presence,
 };
 
 /// Everything outside the supervisor. Attempts are identified by [`Attempt::id`].
@@ -119,7 +119,7 @@ impl World {
             unhashed: task == MaintenanceTask::Hash && self.random.bool(),
             ..MaintenanceReport::default()
         };
-        Event::Round(task, Box::new(report))
+        Event::MaintenanceDone(task, Box::new(report))
     }
 
     /// Lets the attempt's shim start at some later tick, although its supervisor is dead.
@@ -202,7 +202,7 @@ impl World {
         match operation {
             JobOperation::Launch if self.unreachable => {
                 self.fenced.insert(id);
-                return Some(Event::Launched(Err(LaunchError::of_a_runtime(true, "down".into()))));
+                return Some(Event::Launched(Err(LaunchError::from_runtime(true, "down".into()))));
             }
             JobOperation::Launch => {
                 self.start(id);
@@ -233,7 +233,7 @@ impl World {
             }
             JobOperation::KillDirectly => {
                 assert!(
-                    attempt.stop.as_ref().is_some_and(|stop| stop.ending.is_some()),
+                    attempt.stop.as_ref().is_some_and(|stop| stop.kill_reason.is_some()),
                     "a kill that is not journaled"
                 );
                 if let Some(job) = live {
@@ -255,7 +255,7 @@ impl World {
                 let job = live?;
                 let stop = attempt.stop.as_ref().expect("a healthy job was killed");
                 let ordered = stop.requests.iter().any(|request| request.kind == StopKind::Kill);
-                let in_setup = stop.ending == Some(KillReason::BeforeLoop) && job.step <= job.first_step + 10;
+                let in_setup = stop.kill_reason == Some(KillReason::BeforeLoop) && job.step <= job.first_step + 10;
                 let has_saved = self.saved.last() > Some(&job.first_step);
                 assert!(
                     ordered || in_setup || !self.behaviour.has_handler && has_saved,
@@ -263,7 +263,7 @@ impl World {
                 );
                 job.kill();
             }
-            JobOperation::Vouch => {}
+            JobOperation::ConfirmArmed => {}
         }
         None
     }
@@ -291,7 +291,7 @@ impl World {
             }
         }
         JobReport {
-            presence: presence_of(&nodes),
+            presence: job_presence(&nodes),
             nodes,
             progress: job.log.clone(),
             ranks: (0..2).map(|rank| Rank { rank, handlers: Some(handlers.clone()), ..Rank::default() }).collect(),
@@ -300,7 +300,7 @@ impl World {
                 Stage::SettingUp => SetupState::UnderWay,
                 Stage::Training | Stage::Leaving => SetupState::Over,
             },
-            terminated: job.terminated,
+            shim_got_sigterm: job.terminated,
             signalled: job.signalled,
             ..JobReport::default()
         }
@@ -330,7 +330,7 @@ impl World {
         CheckpointReport {
             good: self.saved.last().map(|step| Checkpoint { step: *step, path: step.to_string().into() }),
             unfinished: writing.iter().map(|(step, _)| *step).collect(),
-            is_on_a_network: true,
+            is_on_network_fs: true,
             bytes: writing.map_or(0, |(_, left)| u64::from(100 - left)),
             ..CheckpointReport::default()
         }

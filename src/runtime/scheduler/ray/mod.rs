@@ -49,7 +49,7 @@ impl RayJob {
         let api = self.api()?;
         let runtime_env = RuntimeEnv::read(&self.placement.snapshot.config, &self.settings)?;
         let folder = self.placement.folder();
-        let proxy = text::line_to_execute(&[
+        let proxy = text::shell_line_exact(&[
             folder.file(protocol::PROGRAM).display().to_string(),
             "tether".to_owned(),
             folder.path().display().to_string(),
@@ -86,7 +86,7 @@ impl RayJob {
 impl ClusterJob for RayJob {
     fn submit(&self, env: Variables) -> Result<(), LaunchError> {
         self.post_job(env)
-            .map_err(|error| LaunchError::of_a_runtime(error.is::<api::Unreachable>(), format!("{error:#}")))
+            .map_err(|error| LaunchError::from_runtime(error.is::<api::Unreachable>(), format!("{error:#}")))
     }
 
     fn state(&self) -> Result<JobState> {
@@ -132,7 +132,7 @@ impl Cluster for RayConfig {
         }
         let expected = self.nodes.unwrap_or(1);
         if nodes.len() < expected as usize {
-            let found = text::count(nodes.len() as u64, "live node");
+            let found = text::pluralize(nodes.len() as u64, "live node");
             bail!("Ray has {found}, and ray.nodes is {expected}; {FIX_FOR_MISSING_NODES}");
         }
         Ok(())
@@ -153,7 +153,7 @@ impl Cluster for RayConfig {
         )
     }
 
-    fn has_a_queue(&self) -> bool {
+    fn has_queue(&self) -> bool {
         false
     }
 
@@ -165,7 +165,7 @@ impl Cluster for RayConfig {
 /// Checks that every host in `hostfile` is among `live_nodes`, by address or by name.
 fn check_hostfile(hostfile: &Path, live_nodes: &[Value]) -> Result<()> {
     let (hosts, _) = text_file::read(hostfile)
-        .and_then(|text| config::read_hostfile(&text))
+        .and_then(|text| config::parse_hostfile(&text))
         .map_err(anyhow::Error::msg)
         .with_context(|| format!("cannot use ray.hostfile {}", hostfile.display()))?;
     let is_up = |name: &str| live_nodes.iter().any(|node| node["node_ip"] == name || node["node_name"] == name);

@@ -39,7 +39,7 @@ impl RuntimeEnv {
     }
 
     fn parse(yaml: &str, workdir: &Path) -> Result<Self> {
-        let mut keys = match config::yaml(yaml).map_err(anyhow::Error::msg)? {
+        let mut keys = match config::parse_yaml(yaml).map_err(anyhow::Error::msg)? {
             Value::Null => Map::new(),
             Value::Object(map) => map,
             _ => bail!("it must have keys such as `env_vars:`"),

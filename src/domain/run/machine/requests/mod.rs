@@ -117,7 +117,7 @@ impl Transition<'_> {
     }
 
     fn handle_attach(&mut self, request: &Request, spec: RunSpec, job: String, began: Timestamp) -> Handling {
-        let replaces_an_attached_job = self.state.run.live_attempt().is_some_and(Attempt::is_only_watched);
+        let replaces_an_attached_job = self.state.run.live_attempt().is_some_and(Attempt::is_replaceable_by_attach);
         if !replaces_an_attached_job && (self.is_already_supervising() || self.has_live_attempt()) {
             return self.answer(request, Reply::AlreadySupervised);
         }
@@ -127,7 +127,7 @@ impl Transition<'_> {
         if !self.state.observed.awaits_no_answer() {
             return Handling::Deferred;
         }
-        let attempt = self.state.run.next_number(&spec);
+        let attempt = self.state.run.next_attempt_number(&spec);
         self.record(Record::Attached {
             attempt,
             request: request.id.clone(),

@@ -45,7 +45,7 @@ impl Transition<'_> {
     pub(super) fn is_killing_for_stop(&self) -> bool {
         let sent_at = self.state.observed.stop.sent_at;
         let has_just_sent = sent_at.is_some_and(|sent_at| self.now.uptime < sent_at + 2 * RESEND_INTERVAL);
-        has_just_sent && self.current_stop().is_some_and(|stop| stop.ending.is_some())
+        has_just_sent && self.current_stop().is_some_and(|stop| stop.kill_reason.is_some())
     }
 
     /// Begins a stop, or adds a request to the one in progress.
@@ -74,11 +74,11 @@ impl Transition<'_> {
 
     /// Records stops that began outside the supervisor, and the shim's confirmation that it has sent the signal.
     pub(super) fn record_external_stops(&mut self) {
-        let Some(&JobReport { terminated, signalled, is_cancelled, .. }) = self.state.job() else { return };
+        let Some(&JobReport { shim_got_sigterm, signalled, is_cancelled, .. }) = self.state.job() else { return };
         // A signal with no stop on record was sent for a request that could not be written to the journal.
         let is_signal_unexplained = signalled && self.current_stop().is_none();
 
-        if terminated {
+        if shim_got_sigterm {
             self.record_external_stop(SHIM_REQUEST_ID, "the shim", StopKind::Interrupted);
         }
         if is_signal_unexplained {
@@ -135,7 +135,7 @@ impl Transition<'_> {
 
         let mut complete = checkpoints.good_step().max(self.state.run.checkpoint_step());
         // A network file system may hide a finished save for a while. It must not pass for one made after the request.
-        if checkpoints.is_on_a_network && progress.saving != progress.last_save {
+        if checkpoints.is_on_network_fs && progress.saving != progress.last_save {
             complete = complete.max(progress.last_save);
         }
         let in_flight = if progress.loop_began && !progress.saves_in_background {
@@ -166,7 +166,7 @@ impl Transition<'_> {
             return Some(KillReason::NoRoom);
         }
         // Any other forced kill stands, even if an earlier supervisor decided on it.
-        stop.ending.filter(|reason| stop.is_forced() && *reason != KillReason::NoRoom)
+        stop.kill_reason.filter(|reason| stop.is_forced() && *reason != KillReason::NoRoom)
     }
 
     /// Signals or kills the job, if that can be done now without losing its work.
@@ -204,14 +204,14 @@ impl Transition<'_> {
         let is_assumed_armed = stop.requests.iter().any(|request| request.assume_armed) && !targets.is_empty();
         if is_assumed_armed || handler_status(job, policy) == HandlerStatus::Armed {
             self.send_signal(policy.signal, targets.to_vec());
-        } else if job.behind.is_none() && self.has_just_saved(job, baseline) {
+        } else if job.wrapping_client.is_none() && self.has_just_saved(job, baseline) {
             self.kill_for_stop(KillReason::AfterCheckpoint);
         }
     }
 
     fn send_signal(&mut self, signal: Signal, ranks: Vec<Rank>) {
         // The record also cancels an earlier decision to kill the job.
-        if self.current_stop().is_some_and(|stop| !stop.may_have_signalled() || stop.ending.is_some()) {
+        if self.current_stop().is_some_and(|stop| !stop.may_have_signalled() || stop.kill_reason.is_some()) {
             self.record(Record::Signalling { signal, ranks: ranks.iter().map(|rank| rank.rank).collect() });
         }
         if is_time_to_send(&mut self.state.observed.stop.sent_at, self.now.uptime) {
@@ -232,7 +232,7 @@ impl Transition<'_> {
         let has_had_time =
             progress.last_save.is_none() && self.now.uptime.saturating_sub(saved_at) >= UNCONFIRMED_SAVE_SETTLE_TIME;
         let is_fully_written = log_has_moved_on || progress.tracker_confirms_saves || has_had_time;
-        let will_exit = progress.is_leaving() || progress.target.is_some_and(|target| step >= target);
+        let will_exit = progress.is_exiting() || progress.target.is_some_and(|target| step >= target);
 
         is_fully_written
             && !will_exit
@@ -243,7 +243,7 @@ impl Transition<'_> {
     /// Records the reason for killing the job if it is new, and sends or repeats the kill.
     fn kill_for_stop(&mut self, why: KillReason) {
         let uptime = self.now.uptime;
-        if self.current_stop().is_some_and(|stop| stop.ending != Some(why)) {
+        if self.current_stop().is_some_and(|stop| stop.kill_reason != Some(why)) {
             self.record(Record::Ending { why, evidence: self.evidence_for_kill(why) });
             self.state.observed.stop.sent_at = None;
         }

@@ -216,7 +216,7 @@ impl Transition<'_> {
     /// The step of the newest checkpoint, if it holds everything that was trained before the signal.
     fn step_saved_since_signal(&self, stop: &StopState) -> Option<u64> {
         let step = self.state.run.checkpoint_step()?;
-        checkpoint_covers(step, stop.at_signal.as_ref()?, &self.state.job()?.progress).then_some(step)
+        checkpoint_covers(step, stop.baseline_at_signal.as_ref()?, &self.state.job()?.progress).then_some(step)
     }
 
     fn why_not_signalled(&self) -> String {
@@ -242,5 +242,5 @@ fn next_save_hint(job: &JobReport) -> String {
     let (Some(step), Some(interval)) = (job.progress.step, job.progress.declared.save_interval) else {
         return String::new();
     };
-    format!(" (the next is {} away)", text::count(interval - step % interval, "step"))
+    format!(" (the next is {} away)", text::pluralize(interval - step % interval, "step"))
 }

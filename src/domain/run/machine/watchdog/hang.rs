@@ -74,7 +74,7 @@ impl Transition<'_> {
             (attempt.spec.watchdog.on_hang == OnHang::Alert, "watchdog.on_hang is \"alert\""),
             (attempt.operator_stop().is_some(), "it is being stopped"),
             (activity == Activity::StartUp && !has_ever_stepped, "no step of this run has been seen yet"),
-            (job.is_past_its_launcher && job.progress.is_leaving(), "its training is over"),
+            (job.launcher_has_exited && job.progress.is_exiting(), "its training is over"),
             (job.setup == SetupState::Caching, "it is writing its index cache"),
             (!report.log_is_writable, "its log cannot be written, so its steps may not show"),
             (self.state.observed.checkpoints.fresh().is_none(), "its checkpoint folder does not answer"),
@@ -102,5 +102,5 @@ fn describe_hang(job: &JobReport, activity: Activity, idle_time: Duration) -> St
         (Activity::Step, Some(step)) => format!("after step {step}"),
         _ => format!("in its {activity}"),
     };
-    format!("the job has made no progress for {} {place}", text::span(idle_time))
+    format!("the job has made no progress for {} {place}", text::format_duration(idle_time))
 }

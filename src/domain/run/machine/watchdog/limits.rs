@@ -94,9 +94,9 @@ impl Limits<'_> {
         let shows_only_steps =
             job.step_counter.is_none() && !progress.loop_began && self.settings.stall_timeout == StallTimeout::Auto;
         let may_be_saving =
-            shows_only_steps || progress.is_leaving() || (progress.saves_in_background && progress.saving.is_some());
+            shows_only_steps || progress.is_exiting() || (progress.saves_in_background && progress.saving.is_some());
         let may_be_evaluating = evaluation_is_due(job)
-            || progress.is_leaving()
+            || progress.is_exiting()
             || progress.declared.evaluates_unannounced
             || (shows_only_steps && self.longest_seconds.contains_key(&Activity::Evaluation));
 

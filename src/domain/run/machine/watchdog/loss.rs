@@ -30,7 +30,7 @@ impl Transition<'_> {
     fn rollback_decision(&self) -> Option<KillDecision> {
         let attempt = self.state.run.open_attempt()?;
         let job = self.state.job()?;
-        if attempt.attached || attempt.stop.is_some() || job.progress.is_leaving() {
+        if attempt.attached || attempt.stop.is_some() || job.progress.is_exiting() {
             return None;
         }
         let settings = &attempt.spec.watchdog;
@@ -100,7 +100,7 @@ fn fault_of(Jump { since, is_a_collapse, .. }: Jump) -> TrainingFault {
 fn is_accepted(bad: &BadLoss, attempt: &Attempt, job: &JobReport) -> bool {
     // The operator may have changed the data, or chosen this very checkpoint.
     let began_with_operators_launch = attempt.request.is_some() && Some(bad.since) <= job.progress.first_step_line;
-    let at_checkpoint = attempt.chosen.as_ref().and_then(|point| point.losses.bad.as_ref());
+    let at_checkpoint = attempt.resume_point.as_ref().and_then(|point| point.losses.bad.as_ref());
     let was_left_alone_before = at_checkpoint
         .is_some_and(|earlier| earlier.since == bad.since && earlier.bad_lines >= LOGGED_STEPS_BEFORE_A_ROLLBACK);
     began_with_operators_launch || was_left_alone_before

@@ -148,7 +148,7 @@ impl Transition<'_> {
         let Some(attempt) = run.open_attempt() else { return };
         let obstacle = observed.job.latest().and_then(|job| match &job.presence {
             Presence::Unreachable(why) => Some(why),
-            Presence::Running | Presence::Exited(_) => job.hindrance.as_ref(),
+            Presence::Running | Presence::Exited(_) => job.blocked_reason.as_ref(),
         });
         let launch_awaits_clean_up = attempt.has_ended() && run.pending_launch.is_some();
         let blocked_since = &mut observed.watchdog.blocked_since;

@@ -5,14 +5,14 @@ use std::path::Path;
 
 use crate::config::{Config, PlanConfig};
 use crate::domain::framework::setting;
-use crate::planner::{self, Hardware, Sharding, Stack, Workload};
+use crate::planner::{self, Hardware, Sharding, SoftwareStack, Workload};
 use crate::sys::text_file;
 
 /// The files that may describe a model in a folder, in the order of preference: Bridge's and Hugging Face's.
 const MODEL_FILES: [&str; 2] = ["run_config.yaml", "config.json"];
 
 /// What the planner is asked to find a layout for.
-pub struct Question {
+pub struct PlannerInput {
     pub job: Workload,
     /// The kinds of sharding that the planner may choose from.
     pub shardings: &'static [Sharding],
@@ -23,7 +23,11 @@ pub struct Question {
 /// Builds the planner's input. `options` take precedence over `config`, and `config` over the model's file.
 ///
 /// `parameters` are the `-p` overrides for a model that is given as msadvisor's `train.json`.
-pub fn question(options: &PlanConfig, config: Option<&Config>, parameters: &[String]) -> Result<Question, String> {
+pub fn planner_input(
+    options: &PlanConfig,
+    config: Option<&Config>,
+    parameters: &[String],
+) -> Result<PlannerInput, String> {
     let table = config.and_then(|config| config.plan.clone()).unwrap_or_default();
     let model_path =
         options.model.as_ref().or(table.model.as_ref()).ok_or("name the model's file, here or in plan.model")?;
@@ -57,13 +61,13 @@ pub fn question(options: &PlanConfig, config: Option<&Config>, parameters: &[Str
             [options.sequence_length, job_argument("seq_length"), table.sequence_length, input.sequence_length],
         )?,
         fp8: options.fp8 || table.fp8,
-        stack: Stack { overlaps_tp: hardware.is_nvidias, ..Stack::default() },
+        stack: SoftwareStack { overlaps_tp: hardware.is_nvidia, ..SoftwareStack::default() },
         hardware,
     };
     job.check()?;
     let shardings: &[Sharding] =
         if input.forbids_sharding { &[Sharding::None] } else { &[Sharding::Optimizer, Sharding::None] };
-    Ok(Question { job, shardings, notes: input.notes })
+    Ok(PlannerInput { job, shardings, notes: input.notes })
 }
 
 /// `name` is a preset such as `H200`, or the path of a TOML file relative to `base`.

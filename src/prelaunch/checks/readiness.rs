@@ -15,20 +15,20 @@ const MIN_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(20);
 
 /// Whether a problem may go away by itself.
-pub fn may_pass(problem: &str) -> bool {
+pub fn is_transient(problem: &str) -> bool {
     problem.contains(NOT_READY)
 }
 
 /// Returns the first problem if all of the problems are transient, so that waiting could let the launch go ahead.
-pub fn all_that_is_wrong(findings: &Findings) -> Option<&String> {
-    if findings.problems.iter().all(|problem| may_pass(problem)) { findings.problems.first() } else { None }
+pub fn first_problem_if_all_transient(findings: &Findings) -> Option<&String> {
+    if findings.problems.iter().all(|problem| is_transient(problem)) { findings.problems.first() } else { None }
 }
 
 /// Repeats `check` for up to ten minutes, while `reason_to_wait` finds a problem in its result. Returns the last
 /// result.
 ///
 /// `announce` gets a message for the user when the waiting begins.
-pub fn wait_out<T>(
+pub fn repeat_until_ready<T>(
     mut check: impl FnMut() -> T,
     reason_to_wait: impl Fn(&T) -> Option<&String>,
     sink: &dyn ProgressSink,
@@ -43,7 +43,7 @@ pub fn wait_out<T>(
             return result;
         }
         if let Some(announce) = announce.take() {
-            announce(format!("the launch waits for up to {}, since {problem}", text::span(MAX_WAIT)));
+            announce(format!("the launch waits for up to {}, since {problem}", text::format_duration(MAX_WAIT)));
         }
         let next_check = Instant::now() + (began.elapsed() / 4).clamp(MIN_PAUSE, MAX_PAUSE);
         while Instant::now() < next_check {
