@@ -13,29 +13,18 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(text.replace(is_unsafe, "\u{fffd}"))
 }
 
-/// Removes the escape sequences for colours and cursor movements, which run from `ESC [` to the next letter.
-///
-/// `anstream`'s `strip_str` is not used, because it acts like a terminal: after a stray `ESC ]` or `ESC P` it discards
-/// the rest of the text, which could hide the error that explains a crash.
+/// Removes escape sequences, such as those for colours. An unterminated one hides at most the rest of its line.
 pub fn without_colours(text: &str) -> Cow<'_, str> {
-    let Some((before_first_escape, rest)) = text.split_once('\x1b') else { return Cow::Borrowed(text) };
-    let mut plain = before_first_escape.to_owned();
-    for piece in rest.split('\x1b') {
-        let Some(sequence) = piece.strip_prefix('[') else {
-            plain.push_str(piece);
-            continue;
-        };
-        if let Some((_, after_sequence)) = sequence.split_once(|character: char| character.is_ascii_alphabetic()) {
-            plain.push_str(after_sequence);
-        }
+    if !text.contains('\x1b') {
+        return Cow::Borrowed(text);
     }
-    Cow::Owned(plain)
+    text.split_inclusive('\n').flat_map(anstream::adapter::strip_str).collect()
 }
 
 /// Quotes `text` so that a shell reads it as one word with exactly that content. The result may span lines.
 ///
-/// `shlex` is not used, because it makes ordinary words hard to read. It quotes `--flag=value`, and it doubles the
-/// backslashes in the name of a systemd service, such as `trainctl@my\x2drun`.
+/// `shlex` is not used, because its quoting would change `active_training.txt`, which users' scripts parse. It would also
+/// quote `--flag=value`, and double the backslash in the name of a systemd service such as `trainctl@my\x2drun`.
 fn quote_exactly(text: &str) -> String {
     let is_plain = |character: char| character.is_ascii_alphanumeric() || "_-+=/.,:@%".contains(character);
     if !text.is_empty() && text.chars().all(is_plain) {

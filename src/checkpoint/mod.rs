@@ -39,7 +39,7 @@
 //!
 //! While a server is unavailable, a client may fail a read, omit a file from a listing, or return zeros for a file's
 //! contents. None of that must be mistaken for damage. So a failed read is kept apart as an
-//! [`Unknown`](crate::sys::reading::Unknown), a file that seems to be missing is looked up again by name, and a
+//! [`Unknown`](crate::sys::reading::ReadError), a file that seems to be missing is looked up again by name, and a
 //! checkpoint is moved or deleted only if two reads agree.
 
 mod activity;

@@ -267,7 +267,7 @@ impl Scan<'_> {
         Ok(())
     }
 
-    /// The newest checkpoint that passes its check. One that is not sealed counts only up to `settled_through`.
+    /// The newest checkpoint that passes its check. One that is not sealed counts only up to `assume_complete_through`.
     fn newest_complete(
         &mut self,
         checkpoints: &[CheckpointDir],

@@ -56,7 +56,7 @@ impl fmt::Display for CheckReport {
             writeln!(f, "problem: {problem}")?;
         }
         match self.problems.len() {
-            0 => write!(f, "Nothing stands in the way of a launch."),
+            0 => write!(f, "No problems were found."),
             count => write!(f, "Found {}.", text::pluralize(count as u64, "problem")),
         }
     }

@@ -90,12 +90,24 @@ impl Redactor {
         let is_flag = word.starts_with('-') && !word.contains('=');
         let is_secret_value = self.after_secret_flag && !is_flag;
         self.after_secret_flag = is_flag && text::looks_secret(word, "");
-        if is_secret_value {
+        let is_a_url_with_a_login = !word.contains('=') && text::looks_secret("", word);
+        if is_secret_value || is_a_url_with_a_login {
             return text::HIDDEN.to_owned();
         }
         match word.split_once('=') {
             Some((name, value)) if text::looks_secret(name, value) => format!("{name}={}", text::HIDDEN),
             _ => word.to_owned(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_url_with_a_login_is_hidden_after_any_flag() {
+        let args = "['--proxy', 'http://me:pw@proxy', '--mirror=http://me:pw@mirror', '--hub', 'http://hub']";
+        let config = crate::config::parse(&format!("name = 'n'\njob = {{ script = 'a.py', args = {args} }}"), &[]);
+        let shown: Vec<String> = config.unwrap().without_secrets().job.args.into_iter().map(|arg| arg.0).collect();
+        assert_eq!(shown, ["--proxy", "<hidden>", "--mirror=<hidden>", "--hub", "http://hub"]);
     }
 }

@@ -73,8 +73,8 @@ impl Job {
     ) -> Result<(), LaunchError> {
         let active_file_warning = checks::retire_stale_active_file(&self.store, &self.snapshot.config);
         let variables = self.resolve_pass_env(attempt, pass_env, record);
-        let spec = LaunchSpec::new(&self.snapshot.config, variables).map_err(LaunchError::refused)?;
-        if let Err(error) = self.start_nodes(&spec, stop_requested) {
+        let spec = LaunchSpec::new(&self.snapshot.config, variables).map_err(LaunchError::refused);
+        if let Err(error) = spec.and_then(|spec| self.start_nodes(&spec, stop_requested)) {
             self.abort_launch(error, record)?;
         }
         if let Some(warning) = active_file_warning

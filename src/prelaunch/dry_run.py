@@ -124,7 +124,7 @@ def report_data(blend: Any, per_split: Any) -> None:
 
 
 def report_settings(train: Any, checkpoint: Any, cache: Any, is_mock: bool, defaults: dict[str, Any]) -> None:
-    """Reports what `DryRun` in dry_run.rs holds. `defaults` are variables that the recipe sets if they are unset."""
+    """Reports what `RecipeSettings` in dry_run.rs holds. `defaults` are variables that the recipe sets if they are unset."""
 
     def absolute(path: Any) -> str | None:
         return os.path.realpath(path) if path else None

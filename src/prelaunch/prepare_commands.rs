@@ -27,7 +27,7 @@ impl Prelaunch<'_> {
     /// A command that names neither inputs nor outputs is always due. A failed read is an error and not a reason to
     /// run, because running the command rewrites its outputs.
     pub(super) fn is_due(&self, config: &Config, command: &PrepareCommand) -> Result<bool> {
-        let Some(record) = records::load::<CommandRecord>(self.store, &title(command))? else { return Ok(true) };
+        let Some(record) = records::load::<CommandRecord>(self.store, &stored_name(command))? else { return Ok(true) };
         if command.inputs.is_empty() && command.outputs.is_empty() {
             return Ok(true);
         }
@@ -75,12 +75,16 @@ impl Prelaunch<'_> {
 
         let key = fingerprint(&snapshot.config, command).with_context(|| format!("an input of {title}"))?;
         // If the command fails halfway, its outputs must not pass for up to date.
-        records::delete(self.store, &title)?;
+        records::delete(self.store, &stored_name(command))?;
         self.sink.note(&format!("running {title}"));
-        let task = Task { uses_gpus: true, ..Task::new(&title, command.command.clone(), command.timeout) };
+        let task = Task {
+            key: stored_name(command),
+            uses_gpus: true,
+            ..Task::new(&title, command.command.clone(), command.timeout)
+        };
         let log = task.run(self.store, snapshot, self.sink)?.log;
         let outputs = list_outputs(command, &log)?;
-        records::save(self.store, &title, &CommandRecord { key, outputs })
+        records::save(self.store, &stored_name(command), &CommandRecord { key, outputs })
     }
 }
 
@@ -104,8 +108,13 @@ pub fn require_mounted(snapshot: &Snapshot, command: &PrepareCommand) -> Result<
     Ok(())
 }
 
-/// What messages call the command. It also names the command's record, so rewording it makes every command run again.
+/// What messages call the command.
 fn title(command: &PrepareCommand) -> String {
+    format!("the preparation command `{}`", command.name)
+}
+
+/// Names the command's record and its task's folder. Changing this would make every user's commands run again.
+fn stored_name(command: &PrepareCommand) -> String {
     format!("the step `{}`", command.name)
 }
 

@@ -42,8 +42,10 @@ const CLOSED_FILE: &str = "closed";
 
 /// A command to run in the job's environment.
 pub struct Task {
-    /// What messages call the task. Two tasks with the same name never run at the same time on one host.
+    /// What messages call the task.
     pub name: String,
+    /// Names the task's folder, and is `name` by default. Two tasks with one key never run at the same time on a host.
+    pub key: String,
     pub command: Vec<Scalar>,
     /// Variables that override the job's.
     pub env: Vec<(&'static str, String)>,
@@ -80,7 +82,8 @@ impl TaskOutput {
 impl Task {
     /// Makes a task with no extra variables and no GPUs.
     pub fn new(name: impl Into<String>, command: Vec<Scalar>, timeout: HumanDuration) -> Self {
-        Self { name: name.into(), command, env: Vec::new(), uses_gpus: false, timeout }
+        let name = name.into();
+        Self { key: name.clone(), name, command, env: Vec::new(), uses_gpus: false, timeout }
     }
 
     /// Runs the task on the job's first node, and waits for it. If it fails, the error shows the end of its log.
@@ -126,8 +129,8 @@ impl Task {
     /// The task's directory. Each Docker host has its own, so that a task can run on all hosts at once.
     fn directory(&self, store: &Store, config: &Config) -> PathBuf {
         let key = match config.docker.as_ref().and_then(|docker| docker.hosts.first()) {
-            Some(host) => format!("{} on {}", self.name, host.name),
-            None => self.name.clone(),
+            Some(host) => format!("{} on {}", self.key, host.name),
+            None => self.key.clone(),
         };
         store.file(TASKS_DIR).join(data::digest(&key))
     }

@@ -64,23 +64,23 @@ impl Timeline {
         let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
     }
 
-    /// Appends the marks from byte `offset` on to `marks`, and returns the offset from which to continue next time.
-    pub fn read(&self, offset: u64, marks: &mut Vec<TimelineEntry>) -> u64 {
+    /// Appends the entries from byte `offset` on to `entries`, and returns the offset from which to continue next time.
+    pub fn read(&self, offset: u64, entries: &mut Vec<TimelineEntry>) -> u64 {
         let end = log::read_lines(&self.path, offset, false, |line| {
-            if let Some(mark) = parse(line) {
-                marks.push(mark);
+            if let Some(entry) = parse(line) {
+                entries.push(entry);
             }
         });
         end.unwrap_or(offset)
     }
 
-    /// Returns the last `count` marks, oldest first.
+    /// Returns the last `count` entries, oldest first.
     pub fn last(&self, count: usize) -> Vec<TimelineEntry> {
-        let mut marks = Vec::new();
+        let mut entries = Vec::new();
         if let Ok(offset) = File::open(&self.path).and_then(|file| log::start_of_last_lines(&file, count)) {
-            self.read(offset, &mut marks);
+            self.read(offset, &mut entries);
         }
-        marks
+        entries
     }
 }
 

@@ -1,55 +1,48 @@
 //! Runs work on short-lived threads: many items at once, or one item with a time limit.
 //!
-//! These are plain scoped threads rather than a rayon pool. A rayon pool fails as a whole if one thread cannot start,
-//! whereas a stop must still reach every node from a host that is short of threads. Rayon's iterators also do not
-//! promise that items which block run at the same time, or that `prepare` runs only once on each thread.
+//! Each call builds a rayon pool of its own. The global pool would outlive the call, and the process may fork later.
 
 use std::panic::Location;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use rayon::iter::{ParallelBridge, ParallelIterator};
+use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
+
 /// Applies `work` to each item on up to `threads` threads, and returns the results in the order of the items.
 ///
-/// Each thread first calls `prepare`, and passes the result to `work` for every item that it takes. The threads have
-/// ended when this returns, and a panic in one of them is propagated. If no thread can be started, the calling thread
-/// does the work.
+/// Items are started in order. A thread calls `prepare` before its first item, and passes the result to `work`. A panic
+/// is propagated. If the threads cannot be started, the calling thread does the work, so that a stop still reaches
+/// every node from a host that is short of threads.
 pub fn map<T: Sync, S, R: Send>(
     items: &[T],
     threads: usize,
     prepare: impl Fn() -> S + Sync,
     work: impl Fn(&mut S, &T) -> R + Sync,
 ) -> Vec<R> {
-    let next_index = AtomicUsize::new(0);
-    let run_worker = || {
-        let mut state = prepare();
-        let mut results = Vec::new();
-        loop {
-            let index = next_index.fetch_add(1, Ordering::Relaxed);
-            let Some(item) = items.get(index) else { return results };
-            results.push((index, work(&mut state, item)));
-        }
+    if items.is_empty() {
+        return Vec::new();
+    }
+    let numbered_work = |state: &mut S, (index, item)| (index, work(state, item));
+    let on_the_pool = |pool: &ThreadPool| {
+        pool.install(|| items.iter().enumerate().par_bridge().map_init(&prepare, numbered_work).collect())
     };
-    let mut results: Vec<(usize, R)> = std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads.min(items.len()))
-            .filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, run_worker).ok())
-            .collect();
-        if workers.is_empty() && !items.is_empty() {
-            return run_worker();
-        }
-        workers
-            .into_iter()
-            .flat_map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    });
+    let pool = ThreadPoolBuilder::new().num_threads(threads.clamp(1, items.len()));
+    let Ok(mut results): Result<Vec<(usize, R)>, _> = pool.build_scoped(ThreadBuilder::run, on_the_pool) else {
+        let mut state = prepare();
+        return items.iter().map(|item| work(&mut state, item)).collect();
+    };
     results.sort_unstable_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
 }
 
 /// Runs `work` on a new thread, and waits until that thread has ended and dropped its thread-local values.
 pub fn on_a_new_thread<R: Send>(work: impl Fn() -> R + Sync) -> R {
-    map(&[()], 1, || (), |(), ()| work()).remove(0)
+    std::thread::scope(|scope| match std::thread::Builder::new().spawn_scoped(scope, &work) {
+        Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        Err(_) => work(),
+    })
 }
 
 /// Runs `work` on a new thread. Returns `None` if it takes longer than `timeout`, and leaves the thread running.
@@ -94,6 +87,19 @@ pub fn cores() -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn items_that_block_run_at_once_and_come_back_in_order() {
+        for count in [2, 7, 64].repeat(10) {
+            let all_have_begun = std::sync::Barrier::new(count);
+            let mut items: Vec<usize> = (0..count).collect();
+            let results = each(&mut items, |item| {
+                all_have_begun.wait();
+                *item
+            });
+            assert_eq!(results, items);
+        }
+    }
 
     #[test]
     fn work_that_never_returns_is_started_once() {

@@ -122,7 +122,7 @@ fn another_launchers_file_is_kept_while_it_may_be_true_and_never_acted_on() {
     project.write(".runtime/active_training.txt", &theirs);
     project.run("graceful-stop").exits(3).says("trainctl attach");
     project.run("attach").exits(3);
-    project.ok("start").says("another launcher's");
+    project.ok("start").says("belongs to another launcher");
     project.ok("kill");
     assert_eq!(project.read(".runtime/active_training.txt"), theirs);
     assert_untouched(bystander);

@@ -164,7 +164,7 @@ fn check_refuses_a_layout_that_cannot_divide_and_warns_of_one_that_will_not_fit(
     project.run("start -- model.tensor_model_parallel_size=3").exits(1).says("tp=3 does not divide 64 heads");
     project.ok("check -- --tensor-model-parallel-size 8").says("will not fit");
     project.run("check --set plan.layout=tp=8 -- train.global_batch_size=100").exits(1).says("global_batch of 100");
-    project.ok("check -- train.micro_batch_size=8").says("warning: the layout cannot divide");
+    project.ok("check -- train.micro_batch_size=8").says("warning: the layout is not valid");
 
     let best = project.ok("plan --json").json()["layouts"][0]["overrides"].clone();
     let overrides: Vec<&str> = best.as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect();

@@ -258,7 +258,10 @@ fn a_job_that_ignores_the_signal_is_ended_after_its_next_checkpoint() {
     let project = Project::scripted(Process, &["--deaf", "--save-interval=30"]);
     project.start_training();
     let before = project.trained();
-    assert!(saved_step(&project, &project.ok("graceful-stop --json").says("trains on").json()) >= before);
+    assert!(
+        saved_step(&project, &project.ok("graceful-stop --json").says("still training after the stop signal").json())
+            >= before
+    );
     assert_eq!(project.lines("signals"), ["rank0 SIGINT"]);
 }
 

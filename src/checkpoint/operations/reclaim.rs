@@ -32,7 +32,7 @@ pub enum KeptBecause {
     NoOtherGoodCheckpoint,
 }
 
-/// Deletes every set-aside checkpoint that need not be [`KeptBecause`]. Without `hash_options` it is a dry run, which hashes
+/// Deletes every set-aside checkpoint that need not be kept. Without `hash_options` it is a dry run, which hashes
 /// and changes nothing.
 pub fn reclaim(
     folder: &CheckpointFolder,

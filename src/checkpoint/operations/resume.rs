@@ -26,7 +26,7 @@ use crate::sys::reading::ReadError;
 use crate::text;
 
 /// The reason that the journal gives for setting aside a checkpoint with nothing wrong with it.
-const ABANDONED: &str = "both trackers name an earlier step";
+const ABANDONED: &str = "both tracker files name an earlier step";
 /// How often a choice may turn out to be outdated once the lock is held, before the launch gives up.
 const MAX_TRIES: usize = 5;
 

@@ -136,7 +136,7 @@ mod tests {
         Bridge.handler_claim(&read(&parts.concat()).declared)
     }
 
-    fn record_logged_step(step: u64, loss: &str) -> String {
+    fn step_line(step: u64, loss: &str) -> String {
         format!(
             " [2026-12-25 03:44:59] iteration {step:8}/      20 | consumed samples:  80 |{loss} loss scale: 1.0 | grad norm: nan |\n"
         )
@@ -186,7 +186,7 @@ mod tests {
         };
         let (fresh, resumed) = (launch_of_0_2(""), launch_of_0_2(&loaded(20)));
         assert_eq!((began(&fresh), began(&resumed)), ((true, Some(0)), (true, Some(20))));
-        assert_eq!(began(&[resumed.as_str(), &record_logged_step(21, ""), &fresh].concat()), (true, Some(0)));
+        assert_eq!(began(&[resumed.as_str(), &step_line(21, ""), &fresh].concat()), (true, Some(0)));
         // PEFT loads its base weights first.
         assert_eq!(began(&resumed.replace(BUILT, &(loaded(0) + BUILT))), (true, Some(20)));
         // Neither the recipe's own output nor a log with a gap may be mistaken for a start from step 0.
@@ -215,23 +215,20 @@ mod tests {
     #[test]
     fn an_earlier_launch_in_the_same_log_is_forgotten() {
         let banner = "Configuration Summary (Non-Default Values vs Megatron Core)\n";
-        let log = [FLAG_ON, MARKS, INITIALIZED, &record_logged_step(9, ""), banner, FLAG_ON, INITIALIZED].concat();
+        let log = [FLAG_ON, MARKS, INITIALIZED, &step_line(9, ""), banner, FLAG_ON, INITIALIZED].concat();
         assert_eq!(read(&log).step, None);
         assert!(matches!(handler_claim(&[&log]), HandlerClaim::Never(_)));
     }
 
     #[test]
     fn a_step_line_gives_step_target_and_loss() {
-        let progress = read(&record_logged_step(7, " load_balancing_loss: 1.0E+00 | lm loss: 3.991382E+00 |"));
+        let progress = read(&step_line(7, " load_balancing_loss: 1.0E+00 | lm loss: 3.991382E+00 |"));
         assert_eq!((progress.step, progress.target, progress.loss), (Some(7), Some(20), Some(3.991382)));
         assert!(!progress.logs_every_step());
 
-        let progress = read(&[record_logged_step(9, ""), record_logged_step(10, "")].concat());
+        let progress = read(&[step_line(9, ""), step_line(10, "")].concat());
         assert!(!progress.logs_every_step());
-        let progress = read(
-            &[record_logged_step(6, ""), record_logged_step(7, " lm loss: 3.9E+00 |"), record_logged_step(8, "")]
-                .concat(),
-        );
+        let progress = read(&[step_line(6, ""), step_line(7, " lm loss: 3.9E+00 |"), step_line(8, "")].concat());
         assert_eq!((progress.loss, progress.logs_every_step()), (None, true));
         assert_eq!(read(" validation loss at iteration 20 | lm loss value: 3.9E+00 |").step, None);
     }
@@ -239,8 +236,8 @@ mod tests {
     #[test]
     fn a_loss_that_vanishes_is_a_nan_unless_fp16_is_finding_its_scale() {
         let overflows =
-            |count| (1..=count).map(|step| record_logged_step(step, "").replace("1.0", "4096.0")).collect::<String>();
-        assert_eq!(read(&record_logged_step(1, "")).loss_line, Some((1, None)));
+            |count| (1..=count).map(|step| step_line(step, "").replace("1.0", "4096.0")).collect::<String>();
+        assert_eq!(read(&step_line(1, "")).loss_line, Some((1, None)));
         assert_eq!((read(&overflows(20)).loss_line, read(&overflows(50)).loss_line), (None, Some((50, None))));
     }
 

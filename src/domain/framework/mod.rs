@@ -40,7 +40,7 @@ use crate::config::{Config, FrameworkName, JobConfig, Signal};
 /// - [`handler_claim`](Self::handler_claim), which says whether a signal makes the job save;
 /// - [`checkpoint_step`](Self::checkpoint_step) and [`layout`](Self::layout), which are all that the `checkpoint`
 ///   module needs in order to verify, prune, resume and roll back;
-/// - [`config_template`](Self::sample), for `trainctl init`.
+/// - [`config_template`](Self::config_template), for `trainctl init`.
 ///
 /// The other methods have defaults. `torchtitan.rs` is a short example.
 pub trait Framework: Send + Sync {

@@ -194,7 +194,7 @@ mod tests {
 - INFO - Training starts at step 6
 ";
 
-    fn record_logged_step(step: u64, loss: &str) -> String {
+    fn step_line(step: u64, loss: &str) -> String {
         format!(
             "[rank0]:[titan] 2026-01-01 03:39:32,599 - root - INFO - \x1b[31mstep: {step:2}  \x1b[32mloss: {loss:>8}  \x1b[38;2;180;60;0mgrad_norm:  1.1784  \x1b[34mtps: 1,071\n"
         )
@@ -220,18 +220,13 @@ mod tests {
     #[test]
     fn a_coloured_log_gives_steps_and_the_loss_of_the_last_stage() {
         let validation = "- INFO - \x1b[33mvalidate step:  7  \x1b[32mloss:  6.5000  \x1b[0m\n";
-        let progress = read(&[
-            START,
-            &record_logged_step(7, "6.93650"),
-            &record_logged_step(7, "-1.00000"),
-            &record_logged_step(6, "9"),
-            validation,
-        ]);
+        let progress =
+            read(&[START, &step_line(7, "6.93650"), &step_line(7, "-1.00000"), &step_line(6, "9"), validation]);
         assert_eq!((progress.first_step, progress.step, progress.target), (Some(5), Some(7), Some(10)));
         assert_eq!((progress.loss, progress.validation), (Some(6.9365), Some((7, 6.5))));
         assert_eq!(progress.declared.save_dir.as_deref(), Some("o6/checkpoint"));
-        assert_eq!(read(&[START, &record_logged_step(9, "1"), START, &record_logged_step(6, "1")]).step, Some(6));
-        assert_eq!(read(&[&record_logged_step(8, "nan")]).loss_line, Some((8, None)));
+        assert_eq!(read(&[START, &step_line(9, "1"), START, &step_line(6, "1")]).step, Some(6));
+        assert_eq!(read(&[&step_line(8, "nan")]).loss_line, Some((8, None)));
         assert!(read(&[START.split_once('\n').unwrap().1]).declared.saves_nothing && !progress.declared.saves_nothing);
     }
 

@@ -31,7 +31,7 @@ pub struct TrackerState {
 
 /// What is known about a checkpoint folder besides its checkpoints' own files.
 pub struct HealthContext<'a> {
-    /// The checkpoints are Megatron's, whose legacy format has one weight file for each rank and no list of them.
+    /// Each rank writes a weight file with the same name in every save, as in Megatron's legacy format.
     pub rank_files_repeat: bool,
     /// The framework writes tracker files.
     pub has_trackers: bool,

@@ -1,6 +1,6 @@
 //! A checkpoint's health: whether it is complete, being written or damaged, and whether it counts as the run's own.
 //!
-//! The answer comes in two stages. [`judge_by_files`] judges one checkpoint by its own files. [`place`] then corrects that
+//! The answer comes in two stages. [`judge_by_files`] judges one checkpoint by its own files. [`apply_context`] then corrects that
 //! with what only its context shows: the other checkpoints, the tracker files and the job's log.
 
 mod context;

@@ -22,7 +22,7 @@ use crate::domain::run::{Checkpoint, ResumeContext};
 /// One reading of a checkpoint folder, with what the run's history says about it.
 pub struct Evidence<'a> {
     pub dir: &'a Path,
-    /// The checkpoints are Megatron's, which have either a `.metadata` file or one weight file for each rank.
+    /// An interrupted save can be recognised at any step, by its missing `.metadata` file or a missing rank.
     pub dead_saves_are_recognisable: bool,
     /// The framework finds its checkpoint through tracker files.
     pub has_trackers: bool,

@@ -67,8 +67,8 @@ pub trait ClusterJob: Send {
     /// It must be safe to call again after an error.
     fn submit(&self, env: Variables) -> Result<(), LaunchError>;
 
-    /// Asks the scheduler for the job's state. No answer must be an error, because `Unknown` lets the next attempt
-    /// start.
+    /// Asks the scheduler for the job's state. If the scheduler does not answer, this must return an error, because
+    /// `Unknown` lets the next attempt start.
     fn state(&self) -> Result<JobState>;
 
     /// Asks the scheduler to end the job, or to take it out of the queue. It may be called repeatedly.

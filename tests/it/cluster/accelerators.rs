@@ -21,7 +21,7 @@ fn npus_are_counted_and_judged_and_the_toolkit_is_sourced() {
     project.configure(toml! { job.source = ["set_env.sh"] });
     project.run("check").exits(1).says("the job gets 1 NPU");
     project.write("devices", npu(0, "OK") + &npu(1, "Alarm"));
-    project.run("start").exits(1).says("NPU 1 has the health Alarm");
+    project.run("start").exits(1).says("NPU 1 reports its health as Alarm");
     project.write("devices", npu(0, "OK") + &npu(1, "OK"));
     project.run("check --set job.env.HCCL_SOCKET_IFNAME=nonesuch").exits(1).says("HCCL_SOCKET_IFNAME").says("lo");
     project.run("start --set job.source=['gone.sh']").exits(1).says("correct job.source");

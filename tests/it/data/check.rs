@@ -23,7 +23,7 @@ fn with_nvidia_smi(script: &str) -> Project {
 
 #[test]
 fn gpus_must_be_there_healthy_and_free() {
-    with_gpus(HEALTHY, "", "GPU-aa, No, No").ok("check").says("Nothing stands in the way");
+    with_gpus(HEALTHY, "", "GPU-aa, No, No").ok("check").says("No problems were found");
     with_gpus("Copyright A, B, C, D\n0, GPU-aa, 4, [N/A]", "", "").run("check").exits(1).says("the job gets 1 GPU");
     with_gpus(HEALTHY, "", "").run("check --set job.env.CUDA_VISIBLE_DEVICES=1,2").exits(1).says("there is no GPU 2");
     let mut passing = with_gpus(HEALTHY, "", "");

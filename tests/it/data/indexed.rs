@@ -108,7 +108,7 @@ fn check_finds_every_fault_of_the_data_in_one_pass() {
     outcome
         .says("token id 65279, and the tokenizer has 257")
         .says("nothing.jsonl does not exist")
-        .says("never handed to the job");
-    project.run("start").exits(1).says("5 things stand in the way");
+        .says("never passed to the job");
+    project.run("start").exits(1).says("5 problems were found");
     assert!(!project.exists("launches"));
 }

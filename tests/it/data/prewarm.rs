@@ -45,6 +45,6 @@ fn start_prewarms_after_the_data_is_there_and_before_the_launch() {
 fn keys_that_do_not_suit_the_kind_are_refused() {
     let project = Project::scripted(Process, &[]);
     project.set("prewarm = [{ kind = 'hf-datasets' }, { kind = 'command', max_size = '1GB' }]");
-    project.run("prewarm").exits(2).says("needs `paths`").says("has `command`").says("takes `max_size`");
+    project.run("prewarm").exits(2).says("needs `paths`").says("needs `command`").says("takes `max_size`");
     project.set("prewarm = [{ kind = 'pagecache' }]").run("prewarm").exits(2).says("Did you mean `page-cache`?");
 }

@@ -30,13 +30,13 @@ fn a_step_runs_until_it_is_up_to_date(runtime: Runtime) {
     assert_eq!((runs(), project.read("mcore/weights").as_str()), (Some(4), "2"));
 
     project.write("model/weights", "3");
-    project.run("restart").exits(1).says("under the live job").says("left running");
+    project.run("restart").exits(1).says("while the job is running").says("left running");
     project.run("prepare --shard 0/2").exits(1).says("--steps-only");
 }
 
 fn a_step_that_fails_or_hangs_shows_its_log_and_leaves_nothing(runtime: Runtime) {
     let project = with_step(runtime, "mkdir -p mcore; echo half of it; exit 3");
-    project.run("start").exits(1).says("the step `convert` exited with status 3").says("half of it");
+    project.run("start").exits(1).says("the preparation command `convert` exited with status 3").says("half of it");
     project.run("start").exits(1).says("status 3");
     project.write("convert.sh", "rmdir mcore");
     project.run("start").exits(1).says("did not make its output");
@@ -60,7 +60,7 @@ fn a_step_may_make_the_data_and_check_knows_that_it_is_to_come() {
     project.set("prepare = [{ name = 'a', command = ['true'], outputs = ['raw/c4'] }, { name = 'b', command = ['true'], inputs = ['raw'] }]");
     project.ok("check");
     project.set("prepare = [{ name = 'make', command = ['true'], inputs = ['typo'] }]");
-    project.run("check").exits(1).says("an input of the step `make`");
+    project.run("check").exits(1).says("an input of the preparation command `make`");
 }
 
 #[test]

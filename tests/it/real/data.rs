@@ -70,7 +70,7 @@ fn data_of_another_tokenizer_is_noticed() {
     assert!(!inspect("large", "large").exits(0).stderr.contains("warning"));
     inspect("large", "gpt2").exits(1).says("the tokenizer has 50257");
     inspect("gpt2", "large").exits(1).says("too narrow");
-    inspect("wordpiece", "gpt2").exits(0).says("looks like another tokenizer's");
+    inspect("wordpiece", "gpt2").exits(0).says("seems to come from another tokenizer");
 }
 
 /// Adds parquet data in two categories, a held-out file, and the index prewarm.

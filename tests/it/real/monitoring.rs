@@ -32,7 +32,7 @@ fn in_tmux_and_chromium_as_root_a_run_with_a_crash_is_seen_whole() {
         "bridge: finished (attempt 2)",
         "Tokens per second",
         "sigkill",
-        "would lose least",
+        "would lose the least time",
         "<polyline",
         "<circle",
         "<polygon",

@@ -1,6 +1,8 @@
 //! Tests alerts and the heartbeat, against servers on loopback.
 
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
+use std::process::Stdio;
 
 use nix::sys::signal::Signal;
 
@@ -145,4 +147,45 @@ fn a_test_message_shows_what_a_service_refuses_and_never_its_url() {
         project.write("trainctl.toml", format!("name = 'a'\n{key} = 'https://localhost/t0ken'"));
         assert!(!project.run("test-alerts").exits(2).stderr.contains("t0ken"));
     }
+}
+
+/// Serves HTTPS on a free port of loopback, with a certificate from a CA of its own, until its stdin closes.
+const HTTPS_SERVER: &str = "import http.server, ssl, subprocess, sys, threading
+certify = 'openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 '
+subprocess.run((certify + '-subj /CN=ca -keyout ca.key -out ca.pem').split(), check=True)
+signed = '-subj /CN=server -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key'
+extensions = ' -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1'
+subprocess.run((certify + signed + extensions).split(), check=True)
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers['Content-Length']))
+        self.send_response(204)
+        self.end_headers()
+server, context = http.server.HTTPServer(('127.0.0.1', 0), Handler), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain('cert.pem', 'key.pem')
+server.socket = context.wrap_socket(server.socket, server_side=True)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+print(server.server_port, flush=True)
+sys.stdin.read()";
+
+#[test]
+fn https_trusts_only_the_systems_certificates_and_plain_http_needs_none() {
+    let project = unattended(Process, &[]);
+    let mut python = project.shell(PLAIN_PYTHON);
+    python.args(["-c", HTTPS_SERVER]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut https = python.spawn().unwrap();
+    let port = BufReader::new(https.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let http = Server::start(|_| Server::reply(200, "", b""));
+    project.write("no-certificates/empty.pem", "");
+
+    let is_delivered = |url: &str, certificates: &str| {
+        project.configure(toml! { alert = [{ kind = "webhook", url = url }] });
+        let mut command = project.command("test-alerts");
+        command.env("SSL_CERT_FILE", certificates).env("SSL_CERT_DIR", "no-certificates");
+        command.output().unwrap().status.success()
+    };
+    assert!(is_delivered(&format!("https://127.0.0.1:{port}"), "ca.pem"));
+    assert!(!is_delivered(&format!("https://127.0.0.1:{port}"), "no-certificates/empty.pem"));
+    assert!(is_delivered(&http.address, "no-certificates/empty.pem"));
+    https.wait().unwrap();
 }

@@ -99,6 +99,6 @@ fn a_memory_error_is_got_over_unless_the_driver_asks_for_a_reset() {
 #[test]
 fn a_memory_error_halts_the_run_where_no_driver_is_asked() {
     let project = on_gpus(&["--fail-at=13", MEMORY_ERROR]);
-    project.run("start --foreground --set job.env.CUDA_VISIBLE_DEVICES=-1").exits(4).says("It is not restarted");
+    project.run("start --foreground --set job.env.CUDA_VISIBLE_DEVICES=-1").exits(4).says("It will not be restarted");
     assert_eq!(project.lines("launches").len(), 1);
 }

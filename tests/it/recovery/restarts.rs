@@ -41,7 +41,7 @@ fn a_failure_that_no_launch_can_mend_halts_the_run_at_once_or_at_its_second_sigh
     ] {
         let project = unattended(Process, &["--fail-at=13", option]);
         project.configure(toml! { signature = [{ class = "licence", pattern = "lease ran", retry = false }] });
-        project.run("start --foreground").exits(4).says("It is not restarted");
+        project.run("start --foreground").exits(4).says("It will not be restarted");
         let seen = (project.status()["failure"]["class"].clone(), project.lines("launches").len());
         assert_eq!(seen, (class.into(), launches));
     }
@@ -82,7 +82,7 @@ fn a_stop_gives_up_on_a_launch_that_hangs_and_stays_in_force() {
     project.write("bin/nvidia-smi.hang", "");
     send(ranks[0], Signal::SIGKILL);
     project.until_event("launching", 2);
-    project.run("graceful-stop --timeout 1s").exits(1).says("its launch does not return").says("stays in force");
+    project.run("graceful-stop --timeout 1s").exits(1).says("the launch has not finished").says("stays in force");
     project.remove("bin/nvidia-smi.hang");
     project.run("wait").exits(3);
     project.assert_nothing_left();
@@ -194,7 +194,7 @@ fn a_restart_waits_for_its_port_and_does_not_launch_on_a_dead_gpu() {
 #[test]
 fn a_run_is_stopped_in_time_for_its_limit() {
     let project = unattended(Process, &[]);
-    project.ok("start --foreground --set stop.after=4s").says("stopping in time").says("Steps lost: 0");
+    project.ok("start --foreground --set stop.after=4s").says("before the time limit").says("Steps lost: 0");
     project.run("start --set stop.at=2020-01-01").exits(2).says("has passed");
 
     project.ok("start");

@@ -14,6 +14,7 @@ use crate::domain::run::{
 /// A launch that has been decided on. It waits for the previous attempt to close, and for any back-off.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PendingLaunch {
+    #[serde(rename = "plan")]
     pub spec: RunSpec,
     /// The id of the request that asked for the launch, or `None` if the run resumes automatically.
     pub request: Option<String>,
@@ -37,23 +38,28 @@ impl PendingLaunch {
 pub struct Attempt {
     /// Counts from 1 within a run.
     pub number: u32,
+    #[serde(rename = "plan")]
     pub spec: RunSpec,
     /// The id of the request that asked for this attempt, or `None` if the run resumed automatically.
     pub request: Option<String>,
     pub began: Timestamp,
     /// trainctl did not launch the job, but attached to it.
     pub attached: bool,
+    #[serde(flatten)]
     pub stage: Stage,
     /// The job was started. This stays true after it has exited.
     pub(super) launched: bool,
     /// The job reached its training loop. This stays true after it has exited.
+    #[serde(rename = "training")]
     pub(super) trained: bool,
     /// The step of the checkpoint that the job was launched to resume from.
     pub resumes_from: Option<u64>,
     /// The step of a non-persistent checkpoint that the job may load instead.
     pub non_persistent: Option<u64>,
+    #[serde(rename = "heritage")]
     pub resume_context: ResumeContext,
     /// The resume point. It is recorded before the job starts, so it survives a supervisor that dies in mid-launch.
+    #[serde(rename = "chosen")]
     pub resume_point: Option<ResumePoint>,
     /// If the stop signal must not be sent, the reason.
     pub no_handler: Option<String>,
@@ -72,10 +78,12 @@ pub struct Attempt {
     /// The largest number of steps between two consecutive good checkpoints of this attempt.
     pub longest_save_gap: Option<u64>,
     /// If the watchdog has decided to kill the job, its reason.
+    #[serde(rename = "condemned")]
     pub kill_decision: Option<KillDecision>,
     /// One node has failed, and the remaining nodes are being killed.
     pub ending_nodes: bool,
     /// The mount of an outage that may have harmed the job. A checkpoint saved after the outage clears it.
+    #[serde(rename = "met_outage")]
     pub outage_mount: Option<PathBuf>,
     /// The stop that is in progress, or that ended the attempt.
     pub stop: Option<StopState>,
@@ -83,6 +91,7 @@ pub struct Attempt {
 
 /// Where an attempt is in its life. It passes through these stages in order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredStage", into = "StoredStage")]
 pub enum Stage {
     /// The job is being launched or is running, as far as the journal knows.
     Live,
@@ -90,8 +99,39 @@ pub enum Stage {
     Exited(Exit),
     /// The result is recorded, and the job's container and owner record are being removed.
     Ended(Exit, AttemptResult),
-    /// Nothing of the job is left, and another attempt may write to the checkpoint folder.
-    Closed(Exit, AttemptResult),
+    /// Nothing of the job is left, and another attempt may write to the checkpoint folder. The result is
+    /// missing only if its line in the journal is damaged.
+    Closed(Exit, Option<AttemptResult>),
+}
+
+/// A [`Stage`] as the cache stores it.
+#[derive(Serialize, Deserialize)]
+struct StoredStage {
+    exit: Option<Exit>,
+    end: Option<AttemptResult>,
+    closed: bool,
+}
+
+impl From<Stage> for StoredStage {
+    fn from(stage: Stage) -> Self {
+        match stage {
+            Stage::Live => Self { exit: None, end: None, closed: false },
+            Stage::Exited(exit) => Self { exit: Some(exit), end: None, closed: false },
+            Stage::Ended(exit, result) => Self { exit: Some(exit), end: Some(result), closed: false },
+            Stage::Closed(exit, result) => Self { exit: Some(exit), end: result, closed: true },
+        }
+    }
+}
+
+impl From<StoredStage> for Stage {
+    fn from(stored: StoredStage) -> Self {
+        match stored {
+            StoredStage { closed: true, exit, end } => Self::Closed(exit.unwrap_or_default(), end),
+            StoredStage { end: Some(result), exit, .. } => Self::Ended(exit.unwrap_or_default(), result),
+            StoredStage { exit: Some(exit), .. } => Self::Exited(exit),
+            StoredStage { exit: None, .. } => Self::Live,
+        }
+    }
 }
 
 /// What earlier attempts have shown. A launch compares the checkpoint folder with this when it chooses where to resume.
@@ -185,7 +225,8 @@ impl Attempt {
     pub fn result(&self) -> Option<&AttemptResult> {
         match &self.stage {
             Stage::Live | Stage::Exited(_) => None,
-            Stage::Ended(_, result) | Stage::Closed(_, result) => Some(result),
+            Stage::Ended(_, result) => Some(result),
+            Stage::Closed(_, result) => result.as_ref(),
         }
     }
 

@@ -3,12 +3,16 @@
 //! [`Run`] is the whole of that state, and `replay` applies records to it. A run holds its latest [`Attempt`], which
 //! holds a [`StopState`] while it is being stopped. [`RestartState`] carries what must be remembered across attempts.
 //!
-//! These types are serialized only into a cache that each build of trainctl rebuilds, so their fields may change.
+//! These types are stored in the supervisor's cache. During an outage the journal cannot be read, so `status` and `kill`
+//! depend on the cache even if another version of trainctl wrote it. Stored names therefore never change, and a new field
+//! needs a default.
 
 mod attempt;
 mod replay;
 mod restart_state;
 mod stop_state;
+#[cfg(test)]
+mod tests;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -28,6 +32,7 @@ pub struct Run {
     pub last_incident: Option<(Timestamp, String)>,
     /// The latest attempt, which may be closed.
     pub attempt: Option<Attempt>,
+    #[serde(rename = "wanted")]
     pub pending_launch: Option<PendingLaunch>,
     /// The newest checkpoint that is known to be good.
     pub checkpoint: Option<Checkpoint>,
@@ -36,9 +41,11 @@ pub struct Run {
     pub rolled_back: bool,
     /// The request ids and the receipt of the last completed stop, for a caller that reconnects and asks again.
     pub last_stop: Option<(Vec<String>, Receipt)>,
+    #[serde(rename = "streak")]
     pub restart_state: RestartState,
     pub deadline: Option<Deadline>,
     /// The launch that was to follow the latest attempt was cancelled.
+    #[serde(rename = "called_off")]
     pub launch_cancelled: bool,
     /// The outage that is in progress, and when it was recorded.
     pub outage: Option<(Timestamp, Outage)>,

@@ -174,9 +174,7 @@ impl Attempt {
             Record::Adopted { .. } => self.warnings.retain(|warning| !warning.starts_with(UPGRADE_FAILED_PREFIX)),
             Record::Exited { exit, .. } => self.stage = Stage::Exited(exit.clone()),
             Record::Closed { .. } => {
-                if let Stage::Ended(exit, result) = &self.stage {
-                    self.stage = Stage::Closed(exit.clone(), result.clone());
-                }
+                self.stage = Stage::Closed(self.exit().cloned().unwrap_or_default(), self.result().cloned());
             }
             record @ Record::StopRequested(_) => {
                 self.stop.get_or_insert_with(|| StopState::new(entry.at)).apply(record);

@@ -21,9 +21,11 @@ pub struct RestartState {
     #[serde(default)]
     pub interruptions: u32,
     /// The step that a checkpoint must exceed to count as progress.
+    #[serde(rename = "furthest")]
     furthest_step: Option<u64>,
     /// The latest failure, with the number of its attempt.
     pub failure: Option<(u32, Failure)>,
+    #[serde(rename = "left")]
     pub skipped_checkpoint: Option<SkippedCheckpoint>,
     /// The last step that was discarded by a rollback after a spike. A spike up to this step causes no second rollback.
     pub spike_redone_to: Option<u64>,
@@ -32,15 +34,29 @@ pub struct RestartState {
     /// The latest NaN, spike or collapse, in words. The loss may have recovered since.
     pub bad_loss: Option<String>,
     /// The longest that each activity has taken. These times are kept for as long as the command line stays the same.
+    #[serde(rename = "paces")]
     pub longest_seconds: BTreeMap<Activity, f64>,
 }
 
 /// A checkpoint that a restart skipped in favour of an earlier one, because the job kept failing soon after loading it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(u64, Option<u64>)", into = "(u64, Option<u64>)")]
 pub struct SkippedCheckpoint {
     pub step: u64,
     /// The group of set-aside checkpoints that holds it, once the launch has moved it.
     pub group: Option<u64>,
+}
+
+impl From<(u64, Option<u64>)> for SkippedCheckpoint {
+    fn from((step, group): (u64, Option<u64>)) -> Self {
+        Self { step, group }
+    }
+}
+
+impl From<SkippedCheckpoint> for (u64, Option<u64>) {
+    fn from(skipped: SkippedCheckpoint) -> Self {
+        (skipped.step, skipped.group)
+    }
 }
 
 impl RestartState {

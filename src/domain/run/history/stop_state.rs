@@ -19,20 +19,47 @@ pub struct StopState {
     /// A request has arrived since the latest baseline was taken.
     pub baseline_due: bool,
     /// The baseline when the signal was sent. This is `None` if the shim sent the signal on its own.
+    #[serde(rename = "at_signal")]
     pub baseline_at_signal: Option<Baseline>,
+    #[serde(flatten)]
     signal: SignalState,
     /// If the stop has decided to kill the job, the reason.
+    #[serde(rename = "ending")]
     pub kill_reason: Option<KillReason>,
 }
 
 /// How far the stop signal has got on its way to the job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredSignalState", into = "StoredSignalState")]
 enum SignalState {
     NotSent,
     /// The supervisor has decided to send the signal, and the job may already have got it.
     Sending,
     /// The shim has confirmed that it delivered the signal.
     Delivered,
+}
+
+/// A [`SignalState`] as the cache stores it.
+#[derive(Serialize, Deserialize)]
+struct StoredSignalState {
+    signalling: bool,
+    signalled: bool,
+}
+
+impl From<SignalState> for StoredSignalState {
+    fn from(state: SignalState) -> Self {
+        Self { signalling: state != SignalState::NotSent, signalled: state == SignalState::Delivered }
+    }
+}
+
+impl From<StoredSignalState> for SignalState {
+    fn from(stored: StoredSignalState) -> Self {
+        match stored {
+            StoredSignalState { signalled: true, .. } => Self::Delivered,
+            StoredSignalState { signalling: true, .. } => Self::Sending,
+            StoredSignalState { signalling: false, .. } => Self::NotSent,
+        }
+    }
 }
 
 impl StopState {
