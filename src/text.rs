@@ -23,8 +23,8 @@ pub fn without_colours(text: &str) -> Cow<'_, str> {
 
 /// Quotes `text` so that a shell reads it as one word with exactly that content. The result may span lines.
 ///
-/// `shlex` is not used, because its quoting would change `active_training.txt`, which users' scripts parse. It would also
-/// quote `--flag=value`, and double the backslash in the name of a systemd service such as `trainctl@my\x2drun`.
+/// `shlex` is not used, because its quoting would change `active_training.txt`, which users' scripts parse. It would
+/// also quote `--flag=value`, and double the backslash in the name of a systemd service such as `trainctl@my\x2drun`.
 fn quote_exactly(text: &str) -> String {
     let is_plain = |character: char| character.is_ascii_alphanumeric() || "_-+=/.,:@%".contains(character);
     if !text.is_empty() && text.chars().all(is_plain) {

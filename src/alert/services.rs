@@ -20,7 +20,8 @@ pub struct Rejection {
     pub is_transient: bool,
 }
 
-/// The JSON to post to a chat service, or `None` if the alert does not go to one. DingTalk's signature is added to `url`.
+/// The JSON to post to a chat service, or `None` if the alert does not go to one. DingTalk's signature is added to
+/// `url`.
 pub fn body(alert: &AlertConfig, text: &str, url: &mut Url, now: Timestamp) -> Option<Value> {
     let cut = |text: &str| text[..text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned();
     // All but Slack treat `<at user_id="all">` or `<@name>` as a mention even in plain text, and offer no escape. Text

@@ -273,9 +273,6 @@ pub fn show_last_lines(store: &Store) {
 mod tests {
     #[test]
     fn a_terminal_gets_no_control_codes() {
-        assert_eq!(
-            super::for_terminal(b"\x1b[38;2;1mloss\x1b[0m 3\x1b]0;title\x07\xff\r\n"),
-            "loss 3]0;title\u{fffd}\u{fffd}\r\n"
-        );
+        assert_eq!(super::for_terminal(b"\x1b[38;2;1mloss\x1b[0m 3\x1b]0;title\x07\xff\r\n"), "loss 3\u{fffd}\r\n");
     }
 }

@@ -31,7 +31,7 @@ const EXAMPLES: &[&str] = &[
     "stacks",
     "explain",
     "explain job.log",
-    "plan config.json --hardware H200 --devices 64 --global-batch 512 --seq 8192",
+    "plan config.json --hardware H200 --devices 64 --global-batch 512 --sequence-length 8192",
     "plan --layout tp=4,pp=2",
     "check",
     "check --recipe",
@@ -166,7 +166,8 @@ mod tests {
         let command = root.find_subcommand(words[0]).unwrap_or_else(|| panic!("trainctl {command_line}"));
         let command = words.get(1).and_then(|word| command.find_subcommand(word)).unwrap_or(command);
         for long in words.iter().filter_map(|word| word.strip_prefix("--")).filter(|long| !long.is_empty()) {
-            assert!(command.get_arguments().any(|option| option.get_long() == Some(long)), "trainctl {command_line}");
+            let exists = command.get_arguments().any(|option| option.get_long() == Some(long));
+            assert!(exists, "the docs show `trainctl {command_line}`, but that command has no option --{long}");
         }
     }
 }

@@ -318,7 +318,8 @@ impl fmt::Display for PlanReport {
         match self.error_percent {
             Some(MeanError { step_time, memory }) => write!(
                 f,
-                "Compared with published runs of similar models on this GPU generation, the predicted step time is {}, and the predicted memory is {}.",
+                "Compared with published runs of similar models on this GPU generation, the predicted step time is \
+                 {}, and the predicted memory is {}.",
                 error(step_time),
                 error(memory)
             )?,

@@ -99,7 +99,8 @@ impl SlurmConfig {
         problems.require(self.save_before.0.as_secs() <= u16::MAX.into(), "slurm.save_before can be 18 hours at most");
         if let Some(arg) = self.sbatch_args.iter().chain(&self.srun_args).find(|arg| is_reserved_slurm_option(&arg.0)) {
             problems.add(format!(
-                "trainctl cannot run with `{}` among Slurm's options; remove it, and use the keys of [slurm] or SLURM_CLUSTERS",
+                "trainctl cannot run with `{}` among Slurm's options; remove it, and use the keys of [slurm] or \
+                 SLURM_CLUSTERS",
                 arg.0
             ));
         }

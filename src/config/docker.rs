@@ -129,7 +129,8 @@ impl DockerConfig {
             problems.require(is_container_name(name), "docker.container must be a name from `docker ps`");
             problems.require(
                 !self.has_creation_options(),
-                "docker.container is used as it was created; remove ulimits, runtime, devices, entrypoint, privileged, cap_add, security_opt, group_add and uts",
+                "docker.container is used as it was created; remove ulimits, runtime, devices, entrypoint, \
+                 privileged, cap_add, security_opt, group_add and uts",
             );
         }
         if let Some(mode) = &self.uts {

@@ -17,7 +17,8 @@
 //!    `skip_serializing_if` to store the key only when it is set.
 //! 2. Write the field's doc comment for a user, since editors and `docs/reference/config.md` show it word for word. Put
 //!    notes for maintainers in `//` comments.
-//! 3. If some values are invalid, refuse them in the table's `check` method, or in `validate`.
+//! 3. If some values are invalid, refuse them in the table's `check` method. If the table has none yet, write one and
+//!    call it from `validate`.
 //! 4. If the key is a path, add it to the method below that makes paths absolute. If it can hold a secret, hide it in
 //!    `secrets`.
 //! 5. Run `UPDATE_DOCS=1 cargo test --lib docs` to rewrite the reference. A new table also needs a line in

@@ -17,7 +17,7 @@ pub fn check(config: &Config) -> Result<(), String> {
     check_job_and_container(config, &mut problems);
     config.checkpoints.check(&mut problems);
     cluster::check(config, &mut problems);
-    check_monitoring(config, &mut problems);
+    check_supervision(config, &mut problems);
     config.job.check_variable_names(&mut problems);
     if let Some(docker) = &config.docker {
         docker.check_ulimits(&mut problems);
@@ -60,7 +60,8 @@ fn check_job_and_container(config: &Config, problems: &mut Problems) {
     }
 }
 
-fn check_monitoring(config: &Config, problems: &mut Problems) {
+/// The tables that say how a running job is watched and restarted.
+fn check_supervision(config: &Config, problems: &mut Problems) {
     if let Some(metrics) = &config.metrics {
         metrics.check(problems);
     }

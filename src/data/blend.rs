@@ -148,7 +148,8 @@ fn check_mix(categories: &Categories, mix: &BTreeMap<String, f64>) -> Result<(),
     if let Some(uncategorized) = categories.get(&None) {
         let count = text::pluralize(uncategorized.documents, "document");
         problems.push(format!(
-            "data.mix cannot be applied to {count} with no category; write that source as {{ path = ..., category = ... }}"
+            "data.mix cannot be applied to {count} with no category; write that source as {{ path = ..., category = \
+             ... }}"
         ));
     }
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }

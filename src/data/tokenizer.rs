@@ -44,7 +44,8 @@ impl Tokenizer {
             "does not exist. Correct the path; if it is a model's name, this command fetches its tokenizer".to_owned()
         };
         let script = "import sys, transformers; \
-                      transformers.AutoTokenizer.from_pretrained(sys.argv[1], use_fast=True).save_pretrained(sys.argv[2])";
+                      transformers.AutoTokenizer.from_pretrained(sys.argv[1], \
+                      use_fast=True).save_pretrained(sys.argv[2])";
         let source = text::shell_word(&folder.to_string_lossy());
         bail!("the tokenizer {} {state}:\n  python -c '{script}' {source} tokenizer-json", path.display())
     }

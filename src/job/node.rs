@@ -109,7 +109,8 @@ impl Node {
             Liveness::Exited(exit) => Presence::Exited(exit),
             Liveness::Unreadable(failure) => return Err(failure),
             Liveness::Unreachable(why) if self.is_remote => Presence::Unreachable(format!(
-                "node {name} may still be writing, so nothing is launched: {why}. If you are certain that it is off, run \
+                "node {name} may still be writing, so nothing is launched: {why}. If you are certain that it is off, \
+                 run \
                  `trainctl start --assume-dead {name}`"
             )),
             Liveness::Unreachable(why) => Presence::Unreachable(why),

@@ -19,6 +19,7 @@ use crate::sys::paths;
 /// How long to wait for the supervisor to find the ranks and decide whether the job has a stop handler.
 const FIRST_STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The options of `trainctl attach`.
 pub struct Options {
     /// How to find the job.
     pub target: AttachTarget,
@@ -55,7 +56,8 @@ pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend)
     warn_of_unknowns(&config, &details, frontend);
     if config.is_remote() {
         bail!(ExitError::Usage(
-            "`attach` works only for a job on this machine, and the config is for other hosts; stop that job with its own \
+            "`attach` works only for a job on this machine, and the config is for other hosts; stop that job with \
+             its own \
              scripts, then `trainctl start`"
                 .to_owned()
         ));

@@ -9,6 +9,7 @@ use crate::prelaunch::RecipeSettings;
 use crate::prelaunch::checks::{self, Findings};
 use crate::progress_sink::ProgressSink;
 
+/// The options of `trainctl check`.
 pub struct Options {
     /// Also runs the training script up to `pretrain()` and reads its config.
     pub recipe: bool,

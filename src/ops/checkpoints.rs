@@ -183,6 +183,7 @@ pub struct CheckpointSummary {
     pub checksums: Option<ChecksumStatus>,
 }
 
+/// What is known about a checkpoint's checksums.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ChecksumStatus {

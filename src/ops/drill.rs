@@ -23,6 +23,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FINISHED_TOO_SOON: &str =
     "the job finished before it could be stopped; give it more steps, as in `trainctl drill -- train.train_iters=1000`";
 
+/// The options of `trainctl drill`.
 pub struct Options {
     /// How many steps to train before the stop, and again after the resume.
     pub steps: u64,

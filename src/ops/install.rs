@@ -37,6 +37,7 @@ const RELOAD_WARNING: &str = "`systemctl daemon-reload` can take the GPUs from c
     so can a `systemctl enable` without --no-reload. New units need no reload. For changed ones, \
     reload while no job runs";
 
+/// The options of `trainctl install`.
 pub struct Options {
     /// Prunes from cron instead of from a systemd timer.
     pub cron: bool,

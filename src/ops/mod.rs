@@ -2,7 +2,7 @@
 //!
 //! An operation takes a [`project::Selection`] that names the run, a plain struct of options, and a [`Frontend`] to
 //! which it reports progress. It returns a typed outcome. Nothing here parses a command line, prints, or depends on the
-//! supervisor's code, so both the command line and the supervisor can call an operation.
+//! supervisor's code, so an operation does not need a terminal and could also be called by the supervisor.
 //!
 //! The operations have these parts in common:
 //!

@@ -11,6 +11,7 @@ use crate::data::prepare::WorkShare;
 use crate::prelaunch::PrewarmResult;
 use crate::progress_sink::ProgressSink;
 
+/// The options of `trainctl prepare`.
 pub struct PrepareOptions {
     /// Converts only this share of the files, so that several machines can split the work.
     pub shard: Option<WorkShare>,
@@ -22,6 +23,7 @@ pub struct PrepareOptions {
     pub clean: bool,
 }
 
+/// What `trainctl prepare` did.
 pub struct PrepareOutcome {
     /// `None` if there is no data to convert, or while other machines are still converting their shares.
     pub manifest: Option<Manifest>,
@@ -56,6 +58,7 @@ pub fn prepare(selection: &Selection, options: &PrepareOptions, sink: &dyn Progr
     })
 }
 
+/// The options of `trainctl prewarm`.
 pub struct PrewarmOptions {
     /// The kinds of `[[prewarm]]` to run. If it is empty, all are run.
     pub kinds: Vec<PrewarmKind>,

@@ -16,6 +16,7 @@ use crate::domain::retention::Reason;
 use crate::store::Store;
 use crate::sys::user;
 
+/// The options of `trainctl prune`.
 pub struct Options {
     /// Decides what to delete, and deletes nothing.
     pub dry_run: bool,
@@ -146,7 +147,8 @@ fn delete_set_aside(checkpoints: &RunCheckpoints, options: &Options, frontend: &
         reclaimed.iter().find(|checkpoint| checkpoint.kept == Some(KeptBecause::NoOtherGoodCheckpoint))
     {
         outcome.error = Some(format!(
-            "{} has no good checkpoint, so the set-aside ones may be all that is left. Run this again after the next save, or \
+            "{} has no good checkpoint, so the set-aside ones may be all that is left. Run this again after the next \
+             save, or \
              delete {} yourself",
             manager.folder.dir.display(),
             last_copy.group.path.display()

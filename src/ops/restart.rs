@@ -15,9 +15,10 @@ use crate::domain::run::{Receipt, Reply, StopKind};
 use crate::error::ExitError;
 use crate::store::{Snapshot, Store};
 
-/// The context of every error that comes before the stop.
+/// The context of an error in checking or preparing the new config, which happens before the stop.
 const JOB_LEFT_RUNNING: &str = "the job was left running";
 
+/// The options of `trainctl restart`.
 pub struct Options {
     pub stop: stop::Options,
     /// Leaves out the extra arguments that the run was started with.
@@ -26,6 +27,7 @@ pub struct Options {
     pub extra_args: Vec<String>,
 }
 
+/// What `trainctl restart` did.
 pub struct Outcome {
     pub store: Store,
     pub receipt: Receipt,

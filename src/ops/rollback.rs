@@ -24,12 +24,14 @@ use crate::sys::procfs::{self, ProcessId};
 use crate::sys::reading;
 use crate::{runtime, sys};
 
+/// The options of `trainctl rollback`.
 pub struct Options {
     pub direction: Direction,
     /// Goes ahead even if a job that trainctl did not launch uses the run's folder.
     pub ignore_other_jobs: bool,
 }
 
+/// Which way the resume point moves.
 #[derive(Clone, Copy)]
 pub enum Direction {
     /// Resumes from this step, and sets the later checkpoints aside.

@@ -1,7 +1,8 @@
 //! What the systemd service does when it starts: it takes over a running job, launches the run, or leaves it alone.
 //!
-//! The choice depends on who started the service. An operator's `systemctl start` always launches. A start at boot, or
-//! after a crash of the supervisor, only continues what was under way, and launches a run that has never been started.
+//! The choice depends on who started the service. An operator's `systemctl start` acts like `trainctl start`. A start
+//! at boot, or after a crash of the supervisor, only continues what was under way, and launches a run that has never
+//! been started.
 
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -24,6 +25,7 @@ const LAUNCH_MARKER: &str = "unit-launches-after";
 const LAUNCH_CANCELLED: &str = "called-off";
 const MAX_TAKEOVER_TRIES: u32 = 10;
 
+/// What the systemd service did.
 pub enum Outcome {
     /// The service supervised the run until it ended, or found that its job had ended.
     RunEnded,

@@ -16,6 +16,7 @@ use crate::store::preparing::Preparing;
 use crate::store::{Snapshot, Store};
 use crate::sys::reading;
 
+/// The options of `trainctl start`.
 #[derive(Default)]
 pub struct Options<'a> {
     /// Makes this process the supervisor until the run ends. With `None`, the supervisor runs in the background.
@@ -32,6 +33,7 @@ pub struct Options<'a> {
     pub later_signals: LaterSignals,
 }
 
+/// What `trainctl start` did.
 pub enum Outcome {
     /// The supervisor replied, which may be with a refusal. [`describe_reply`] interprets the reply.
     Replied { store: Store, reply: Box<Reply> },

@@ -23,6 +23,7 @@ use crate::sys::{self, raw};
 /// How long a `start` that is preparing may take to exit after SIGTERM.
 const CANCEL_PREPARATION_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The options of a stop or a kill.
 #[derive(Clone, Copy, Default)]
 pub struct Options {
     /// Overrides `stop.timeout`.

@@ -10,6 +10,7 @@ use crate::checkpoint::{Catalog, CatalogEntry, CheckpointFolder, HashOptions, fl
 use crate::domain::health::{Exclusion, Health};
 use crate::text;
 
+/// The options of `trainctl checkpoints verify`.
 pub struct Options {
     /// The steps to verify. If it is empty, all are verified.
     pub steps: Vec<u64>,
@@ -17,6 +18,7 @@ pub struct Options {
     pub checksums: Option<HashMode>,
 }
 
+/// What `trainctl checkpoints verify` did.
 pub struct Outcome {
     pub checkpoints: RunCheckpoints,
     pub catalog: Catalog,

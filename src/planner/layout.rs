@@ -121,7 +121,8 @@ impl Layout {
             ("sharding", _) => return Err(wrong("none, optimizer or fsdp")),
             _ => {
                 return Err(format!(
-                    "a layout has no `{key}`; use tp, pp, vpp, cp, ep, micro_batch, recompute, sharding and sequence_parallel"
+                    "a layout has no `{key}`; use tp, pp, vpp, cp, ep, micro_batch, recompute, sharding and \
+                     sequence_parallel"
                 ));
             }
         }

@@ -40,6 +40,7 @@ pub struct AttemptReport {
     pub tokens_per_step: Option<u64>,
 }
 
+/// A checkpoint that the run saved.
 #[derive(Serialize)]
 pub struct SavedCheckpoint {
     pub at: Timestamp,

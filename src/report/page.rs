@@ -23,6 +23,7 @@ pub struct Header {
     pub rows: Vec<HeaderRow>,
 }
 
+/// One row of the summary at the top of the page.
 pub struct HeaderRow {
     pub label: &'static str,
     pub value: String,

@@ -1,7 +1,7 @@
 //! Defines the files through which the shim, the probe and the supervisor communicate.
 //!
-//! Each node of an attempt has its own folder. The supervisor writes a [`ShimSpec`] there, and later creates request files.
-//! The shim appends [`ShimEvent`]s to one file, and the probe appends its own events to another.
+//! Each node of an attempt has its own folder. The supervisor writes a [`ShimSpec`] there, and later creates request
+//! files. The shim appends [`ShimEvent`]s to one file, and the probe appends its own events to another.
 //!
 //! A running shim outlasts upgrades of trainctl, so this protocol may only be extended, and readers skip lines that
 //! they do not understand. The shim compiles this file too, so it uses only the standard library.

@@ -117,7 +117,8 @@ pub fn load_into_cache(file: &File, start: u64, length: u64) -> io::Result<u64> 
     Ok(length)
 }
 
-/// Like [`load_into_cache`], but faster, for a file on a local disk. It sends the bytes to `/dev/null`, which copies nothing.
+/// Like [`load_into_cache`], but faster, for a file on a local disk. It sends the bytes to `/dev/null`, which copies
+/// nothing.
 pub fn load_into_cache_from_local_disk(file: &File, start: u64, length: u64) -> io::Result<u64> {
     let null = File::options().write(true).open("/dev/null")?;
     let mut done = 0;

@@ -193,7 +193,7 @@ fn docker_run_in_the_command_is_not_signalled_and_the_advice_works() {
     let run = format!("docker run --rm --name {name} --network=none -v /usr:/usr:ro -v $PWD:$PWD -w $PWD {}", image());
     project.wrap(&format!("{run} $TORCHRUN $JOB \"$@\"")).ok("start").says("seems to call docker");
     project.until_event("no_handler", 1);
-    project.run("graceful-stop").exits(1).says("behind `docker`");
+    project.run("graceful-stop").exits(1).says("through `docker`");
     project.ok("kill").says("trainctl attach");
     project.run("start").exits(1).says("trainctl attach");
     assert_eq!(project.read("signals"), "");

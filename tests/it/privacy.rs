@@ -80,7 +80,7 @@ fn a_restart_that_is_dropped_leaves_its_variables_out_of_the_next_attempt() {
     project.wrap("echo $TOKEN >>seen; $TORCHRUN $JOB \"$@\"").configure(toml! { job.pass_env = ["TOKEN"] });
     let ranks = rank_pids(&project.restart_at_once().start_training());
     project.env[0].1 = "a visitor's".to_owned();
-    project.run("restart --timeout 1s").exits(1).says("dropped");
+    project.run("restart --timeout 1s").exits(1).says("this request is cancelled");
     send(ranks[0], nix::sys::signal::Signal::SIGKILL);
     project.until_attempt(2);
     assert_eq!(project.lines("seen"), ["the launcher's"; 2]);

@@ -120,7 +120,8 @@ impl Chooser<'_> {
 
     fn waiting_message(&self) -> String {
         format!(
-            "a checkpoint in {} looked damaged or missing; the mount may be at fault, so trainctl keeps checking for {} before \
+            "a checkpoint in {} looked damaged or missing; the mount may be at fault, so trainctl keeps checking for \
+             {} before \
              it acts on that",
             self.folder.dir.display(),
             text::format_duration(resume::CONFIRM_LOSS_AFTER)

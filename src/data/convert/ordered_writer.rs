@@ -100,7 +100,8 @@ impl OrderedWriter {
                 && self.writers.len() > MAX_CATEGORIES
             {
                 bail!(
-                    "`{column}` has over {MAX_CATEGORIES} values in {}; choose a column that holds a few category names",
+                    "`{column}` has over {MAX_CATEGORIES} values in {}; choose a column that holds a few category \
+                     names",
                     conversion.files[file].display()
                 );
             }

@@ -1,7 +1,7 @@
 //! Reads and checks an indexed dataset, whichever tool wrote it.
 //!
-//! All reads go through [`pages::read_without_evicting`], so that they do not evict the cached pages of a job that is training on
-//! the dataset.
+//! All reads go through [`pages::read_without_evicting`], so that they do not evict the cached pages of a job that is
+//! training on the dataset.
 
 use std::fs::{self, File};
 use std::io;

@@ -75,7 +75,8 @@ impl DataPlan<'_> {
             prefix_list::EXPECTED
         );
         self.notes.push(format!(
-            "{} lists {} of the prefixes: {with_category} with a category, {} with a token count, {} for validation, {} for testing and left out",
+            "{} lists {} of the prefixes: {with_category} with a category, {} with a token count, {} for validation, \
+             {} for testing and left out",
             path.display(),
             applied.len(),
             count(|listed| listed.tokens.is_some()),

@@ -178,7 +178,7 @@ impl<'a> DataPlan<'a> {
             Err(_) if files_if_any(path)?.files.iter().any(|file| is_idx(file)) => {
                 self.add_indexed(path, Split::Valid, &None)
             }
-            // This is probably a mistyped prefix, for which `find_prefix` has the better message.
+            // This is probably a mistyped prefix, for which `check_prefix_exists` has the better message.
             Err(error) if path.extension().is_none() && !user_paths::exists(path)? => {
                 indexed::check_prefix_exists(path).and(Err(error))
             }

@@ -45,6 +45,7 @@ pub struct PendingGroup {
     inputs: Vec<InputFile>,
 }
 
+/// How the lock on the output folder is held.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum LockMode {
     Shared,

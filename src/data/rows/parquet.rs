@@ -112,7 +112,8 @@ fn find_column(schema: &SchemaDescriptor, name: &str) -> Result<usize> {
     let names: Vec<String> = schema.columns().iter().map(name_of).collect();
     let Some(index) = names.iter().position(|known| known == name) else {
         bail!(
-            "it has no column `{name}`; its columns are {}. To give a whole source one category, write it as {{ path = ..., category = ... }}",
+            "it has no column `{name}`; its columns are {}. To give a whole source one category, write it as {{ path \
+             = ..., category = ... }}",
             names.join(", ")
         );
     };

@@ -1,13 +1,6 @@
 //! The classes of failure, with the restart policy and the remedy of each.
 //!
-//! # Adding a class
-//!
-//! 1. Add a variant to [`FailureClass`]. Write its doc comment for a user, since `docs/reference/failure-classes.md`
-//!    shows it word for word.
-//! 2. Give it an arm in `policy`. Then read the four predicates above that method, and add it to those that apply.
-//! 3. Add its name to `STORED_NAMES` in the tests below.
-//! 4. Add a signature for it to a file in `signatures/`, and a sample log line to `classify/kinds.txt`.
-//! 5. Run `UPDATE_DOCS=1 cargo test --lib docs` to rewrite the reference.
+//! `docs/contributing/extending.md` has the steps for adding a class.
 
 use std::time::Duration;
 
@@ -100,6 +93,21 @@ pub enum FailureClass {
     Custom(String),
 }
 
+/// Where the cause of a class lies. This decides which node is blamed, and whether a checkpoint can be.
+#[derive(PartialEq)]
+enum Source {
+    /// The node's own hardware. A spare host replaces the node.
+    Hardware,
+    /// The host, the storage or another service. No checkpoint is ever blamed.
+    Environment,
+    /// The nodes did not find each other. Another node may be at fault, and no checkpoint is.
+    Rendezvous,
+    /// A collective failed. Another node may be at fault, and so may a checkpoint.
+    Collective,
+    /// Anything else. If it repeats soon after a checkpoint is loaded, that checkpoint is set aside.
+    PossiblyTheJob,
+}
+
 /// The usual response to a class, which a signature can override. The fields are those of [`Finding`].
 struct Policy {
     retry: bool,
@@ -136,35 +144,55 @@ impl FailureClass {
 
     /// Whether the node itself is broken, so that another node would not fail in this way.
     pub fn is_a_hardware_fault(&self) -> bool {
-        matches!(self, Self::GpuLost | Self::GpuEcc | Self::GpuNvlink)
+        self.source() == Source::Hardware
     }
 
     /// Whether a healthy node shows this class when one of its peers has failed.
     pub fn may_be_caused_by_a_peer(&self) -> bool {
-        matches!(self, Self::NcclRemote | Self::NcclTimeout | Self::HcclTimeout | Self::McclTimeout | Self::Rendezvous)
+        matches!(self.source(), Source::Collective | Source::Rendezvous)
     }
 
     /// Whether the cause lies outside the job, so that resuming from an earlier checkpoint cannot help.
     pub fn is_external(&self) -> bool {
-        self.is_a_hardware_fault()
-            || matches!(
-                self,
-                Self::Sigkill
-                    | Self::HostOom
-                    | Self::AddrInUse
-                    | Self::Rendezvous
-                    | Self::ContainerGpuAccess
-                    | Self::StopLostCheckpoint
-                    | Self::HcclInit
-                    | Self::Storage
-                    | Self::FabricManager
-                    | Self::DiskFull
-            )
+        matches!(self.source(), Source::Hardware | Source::Environment | Source::Rendezvous)
     }
 
     /// Whether only the supervisor assigns this class, since no log shows it.
     pub fn is_assigned_by_the_supervisor(&self) -> bool {
         matches!(self, Self::Outage | Self::BadSave | Self::LossSpike)
+    }
+
+    fn source(&self) -> Source {
+        match self {
+            Self::GpuLost | Self::GpuEcc | Self::GpuNvlink => Source::Hardware,
+            Self::Sigkill
+            | Self::HostOom
+            | Self::AddrInUse
+            | Self::ContainerGpuAccess
+            | Self::StopLostCheckpoint
+            | Self::HcclInit
+            | Self::Storage
+            | Self::FabricManager
+            | Self::DiskFull => Source::Environment,
+            Self::Rendezvous => Source::Rendezvous,
+            Self::NcclRemote | Self::NcclTimeout | Self::HcclTimeout | Self::McclTimeout => Source::Collective,
+            Self::CudaOom
+            | Self::NpuOom
+            | Self::MusaOom
+            | Self::Nan
+            | Self::Shm
+            | Self::ImportConfig
+            | Self::Dataset
+            | Self::CorruptCheckpoint
+            | Self::MusaError
+            | Self::Hang
+            | Self::Outage
+            | Self::BadSave
+            | Self::LossSpike
+            | Self::Unknown
+            | Self::None
+            | Self::Custom(_) => Source::PossiblyTheJob,
+        }
     }
 
     fn policy(&self) -> Policy {

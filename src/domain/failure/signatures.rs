@@ -71,7 +71,8 @@ pub struct Signature {
     pub within: Option<Origin>,
     /// The signature does not apply to an exception that was raised in this part of the trainer.
     pub not_within: Option<Origin>,
-    /// Healthy jobs raise this error too, when they try an import or clean up after another exception.
+    /// Healthy jobs raise and catch this error too. It is ignored in clean-up code and on a line that says it was
+    /// tolerated, and it is only a hint if a fatal exception follows it.
     pub is_often_caught: bool,
     /// This field and the next two override the policy of the class.
     retry: Option<bool>,

@@ -10,6 +10,7 @@ const VERSION_MARKS: [&str; 2] = ["also_save_hf_checkpoint", "use_tokenizer_voca
 /// The value of `version_marks` once both settings have been seen.
 const ALL_MARKS: u8 = 0b11;
 
+/// The [`Framework`] for Megatron-Bridge.
 pub struct Bridge;
 
 impl Framework for Bridge {

@@ -4,6 +4,7 @@ use super::megatron::{self, LineKind};
 use super::parse::number_after;
 use super::{CheckpointLayout, ConfigTemplate, DeclaredSettings, Framework, HandlerClaim, Progress};
 
+/// The [`Framework`] for Megatron-LM.
 pub struct MegatronLm;
 
 impl Framework for MegatronLm {

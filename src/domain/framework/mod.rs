@@ -47,8 +47,8 @@ pub trait Framework: Send + Sync {
     /// Updates `progress` from one line of the job's log. The lines of a checkpoint's
     /// [settings file](CheckpointLayout::settings_file) are passed here too.
     ///
-    /// At the least, call [`Progress::record_logged_step`] for each logged step, since hang detection depends on it. Callers
-    /// that read a log use the free function [`read_line`], which adds what all frameworks share.
+    /// At the least, call [`Progress::record_logged_step`] for each logged step, since hang detection depends on it.
+    /// Callers that read a log use the free function [`read_line`], which adds what all frameworks share.
     fn read_line(&self, line: &str, progress: &mut Progress);
 
     /// What the job's printed settings say about its stop handler. Without the probe, this is the only evidence that

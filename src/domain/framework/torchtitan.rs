@@ -15,6 +15,7 @@ const PLACEHOLDER_LOSS: f64 = -1.0;
 /// torchtitan's default for `checkpoint.keep_latest_k`.
 const DEFAULT_KEEP_LATEST: &str = "10";
 
+/// The [`Framework`] for torchtitan.
 pub struct Torchtitan;
 
 impl Framework for Torchtitan {

@@ -16,6 +16,7 @@ const SAVE_ANNOUNCEMENTS: [&str; 2] = ["local_global_step_folder: ", "Saving che
 /// The settings under `trainer` that make VeRL delete old checkpoints itself.
 const RETENTION_KEYS: [&str; 2] = ["max_actor_ckpt_to_keep", "max_critic_ckpt_to_keep"];
 
+/// The [`Framework`] for VeRL.
 pub struct Verl;
 
 impl Framework for Verl {

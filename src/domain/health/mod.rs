@@ -1,7 +1,7 @@
 //! A checkpoint's health: whether it is complete, being written or damaged, and whether it counts as the run's own.
 //!
-//! The answer comes in two stages. [`judge_by_files`] judges one checkpoint by its own files. [`apply_context`] then corrects that
-//! with what only its context shows: the other checkpoints, the tracker files and the job's log.
+//! The answer comes in two stages. [`judge_by_files`] judges one checkpoint by its own files. [`apply_context`] then
+//! corrects that with what only its context shows: the other checkpoints, the tracker files and the job's log.
 
 mod context;
 
@@ -115,7 +115,8 @@ pub enum Flaw {
     Zeros(PathBuf),
     /// A read failed in a way that may be transient. This says nothing about the checkpoint.
     Unknown { path: PathBuf, why: String },
-    /// A read failed in a way that someone has to fix, such as a file mode. This also says nothing about the checkpoint.
+    /// A read failed in a way that someone has to fix, such as a file mode. This also says nothing about the
+    /// checkpoint.
     Unreadable(String),
     /// It has a checkpoint's name, but not a checkpoint's contents.
     Unrecognised,

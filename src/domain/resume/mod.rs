@@ -1,8 +1,8 @@
 //! Chooses the checkpoint that a launch resumes from, and those that must be set aside so that the job loads it.
 //!
 //! [`choose`] answers for one reading of the checkpoint folder. On a network file system one reading can be wrong, so
-//! `confirmation` says how long the answer must stay the same before anyone acts on it. `step_zero` keeps a run that has
-//! saved before from silently starting over.
+//! `confirmation` says how long the answer must stay the same before anyone acts on it. `step_zero` keeps a run that
+//! has saved before from silently starting over.
 
 mod confirmation;
 mod search;

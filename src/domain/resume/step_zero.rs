@@ -24,7 +24,8 @@ pub(super) fn refusal(evidence: &Evidence<'_>, rejected: &HashMap<&Path, String>
         let sign = match in_the_journal {
             Some(known) if known.path.parent() != Some(dir) => {
                 return Some(format!(
-                    "{} has no checkpoint, but this run saved {}. Set checkpoints.dir to that checkpoint's folder, or move the \
+                    "{} has no checkpoint, but this run saved {}. Set checkpoints.dir to that checkpoint's folder, \
+                     or move the \
                      checkpoints here; `trainctl start --fresh` trains from step 0",
                     dir.display(),
                     known.path.display()

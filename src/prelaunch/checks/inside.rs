@@ -290,6 +290,7 @@ fn unmounted_hf_cache(snapshot: &Snapshot) -> Option<String> {
         return None;
     }
     Some(format!(
-        "{name} is {cache}, which is not on a mount, so the cache would be deleted with its container; add it to docker.mounts"
+        "{name} is {cache}, which is not on a mount, so the cache would be deleted with its container; add it to \
+         docker.mounts"
     ))
 }

@@ -20,6 +20,7 @@ const DRIVER_PATHS: [&str; 5] = [
 /// Where some installations have the tool instead.
 const ALTERNATIVE_TOOL_PATH: &str = "/usr/local/sbin/npu-smi";
 
+/// The [`Vendor`] for Huawei's Ascend NPUs.
 pub struct Ascend;
 
 impl Vendor for Ascend {

@@ -8,6 +8,7 @@ use crate::config::{Config, Gpus};
 /// A device with more memory in use than this counts as busy.
 const MAX_IDLE_MEBIBYTES: u64 = 2048;
 
+/// The [`Vendor`] for Moore Threads' GPUs.
 pub struct Mthreads;
 
 impl Vendor for Mthreads {

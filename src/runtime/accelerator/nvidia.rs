@@ -20,6 +20,7 @@ const HANG_REPORT_QUERY: &str = "--query-gpu=index,utilization.gpu,memory.used,p
 /// The cells of one line of CSV.
 type Row = Vec<String>;
 
+/// The [`Vendor`] for NVIDIA's GPUs.
 pub struct Nvidia;
 
 impl Vendor for Nvidia {

@@ -218,7 +218,8 @@ impl Runtime for ExistingContainer {
         while kill_all(&self.node)? {
             if Instant::now() > deadline {
                 bail!(
-                    "processes of the job are still running after SIGKILL in container {}; look for a hung mount or GPU in `dmesg`",
+                    "processes of the job are still running after SIGKILL in container {}; look for a hung mount or \
+                     GPU in `dmesg`",
                     self.name
                 );
             }

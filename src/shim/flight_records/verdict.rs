@@ -162,7 +162,7 @@ mod tests {
         let operation = |word: &str| Operation {
             group: word[..1].to_owned(),
             description: if word.starts_with('w') { "default_pg" } else { "other" }.to_owned(),
-            number: word[1..2].parse().ok().filter(|_| !word.starts_with('p')),
+            number: if word.starts_with('p') { None } else { word[1..2].parse().ok() },
             name: if word.contains('b') { "broadcast" } else { "all_reduce" }.to_owned(),
             is_pending: word.ends_with('?'),
         };

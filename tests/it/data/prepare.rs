@@ -179,7 +179,7 @@ fn a_changed_blend_is_called_out_and_the_live_job_keeps_its_data() {
     assert!(!is_called_out(project.ok("restart")));
     project.until_step(project.trained() + 1);
     project.write_rows("corpus/b.jsonl", &[("other", "web")]);
-    project.run("prepare --clean").exits(1).says("the run is active");
+    project.run("prepare --clean").exits(1).says("still uses the earlier data");
     assert!(is_called_out(project.ok("restart")));
     project.ok("prepare --clean");
 }

@@ -3,9 +3,9 @@
 //! [`Run`] is the whole of that state, and `replay` applies records to it. A run holds its latest [`Attempt`], which
 //! holds a [`StopState`] while it is being stopped. [`RestartState`] carries what must be remembered across attempts.
 //!
-//! These types are stored in the supervisor's cache. During an outage the journal cannot be read, so `status` and `kill`
-//! depend on the cache even if another version of trainctl wrote it. Stored names therefore never change, and a new field
-//! needs a default.
+//! These types are stored in the supervisor's cache. During an outage the journal cannot be read, so `status` and
+//! `kill` depend on the cache even if another version of trainctl wrote it. Stored names therefore never change, and a
+//! new field needs a default.
 
 mod attempt;
 mod replay;

@@ -14,7 +14,8 @@ use crate::domain::run::{
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RestartState {
     /// Automatic restarts since the last progress.
-    pub restarts: u32,
+    #[serde(rename = "restarts")]
+    pub restarts_without_progress: u32,
     /// Failed attempts since the last progress, not counting those that an outage caused.
     pub failures: u32,
     /// Stops that the shim began since the last progress, such as preemptions.
@@ -109,7 +110,7 @@ impl RestartState {
         self.bad_save.take_if(|bad| bad.step <= step);
         if Some(step) > self.furthest_step {
             self.furthest_step = Some(step);
-            self.restarts = 0;
+            self.restarts_without_progress = 0;
             self.failures = 0;
             self.interruptions = 0;
             self.skipped_checkpoint = None;
@@ -131,7 +132,7 @@ impl RestartState {
         }
 
         let Some(restart) = &result.restart else { return };
-        self.restarts = restart.number;
+        self.restarts_without_progress = restart.number;
         let Some(avoid) = &restart.avoid else { return };
         if result.failure.is_some() {
             self.skipped_checkpoint.get_or_insert(SkippedCheckpoint { step: avoid.from, group: None });

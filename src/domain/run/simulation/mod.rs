@@ -316,7 +316,7 @@ impl Simulation {
         }
         if attempt.outage_mount.is_some() && attempt.stop.is_none() && attempt.was_launched() {
             let restarts = result.restart.as_ref().map(|restart| restart.number);
-            assert_eq!(restarts, Some(run.restart_state.restarts), "an outage cost a restart");
+            assert_eq!(restarts, Some(run.restart_state.restarts_without_progress), "an outage cost a restart");
             self.count("waited out");
         }
     }

@@ -102,7 +102,7 @@ impl Recovery<'_> {
             return result;
         };
 
-        let number = history.restarts + 1;
+        let number = history.restarts_without_progress + 1;
         match self.apply_restart_limit(decision, number, &result) {
             Decision::Restart { avoid } => {
                 let pause = job.finding.as_ref().map_or(Duration::ZERO, |finding| finding.pause);
@@ -197,7 +197,7 @@ impl Recovery<'_> {
             Some(restart) if !self.attempt.was_launched() => restart.avoid.clone(),
             _ => None,
         };
-        result.restart = Some(self.schedule_restart(self.history.restarts, Duration::ZERO, avoid));
+        result.restart = Some(self.schedule_restart(self.history.restarts_without_progress, Duration::ZERO, avoid));
         result
     }
 
@@ -314,3 +314,6 @@ impl Recovery<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
