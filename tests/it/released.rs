@@ -40,9 +40,21 @@ fn assert_kept(old: &Value, new: &Value, same: Same, at: &str) {
             let compared = items.iter().take(if same == Same::Type { now.len() } else { usize::MAX });
             compared.enumerate().for_each(|(index, old)| below(index.to_string(), old));
         }
+        // These fields are sentences for people. They may be reworded, but must give the same figures.
+        (Value::String(old), Value::String(new)) if same == Same::Value && is_a_sentence(at) => {
+            assert_eq!(numbers_in(old), numbers_in(new), "{at} was {old:?}, and is {new:?}");
+        }
         _ if same == Same::Type => assert_eq!(discriminant(old), discriminant(new), "{at} was {old}, and is {new}"),
         _ => assert_eq!(old, new, "{at}"),
     }
+}
+
+fn is_a_sentence(field: &str) -> bool {
+    field.ends_with("/text") || field.ends_with("/reason")
+}
+
+fn numbers_in(sentence: &str) -> Vec<&str> {
+    sentence.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty()).collect()
 }
 
 /// Serializes these tests. Copies of an archive share an attempt id, so one test's `kill` would find another test's

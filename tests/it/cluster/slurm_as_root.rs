@@ -8,7 +8,12 @@ const TAKE_BOTH_NODES: &str = "sbatch --parsable --partition=urgent --nodes=2 --
 fn scancel_ends_in_a_checkpoint_and_the_run_stays_stopped() {
     let project = unattended(Runtime::Slurm);
     assert_eq!(project.start_training()["nodes"], serde_json::json!(["n1", "n2"]));
+    // Otherwise the job could save and exit on the first node's signal before Slurm reaches the second node.
+    project.hold("step");
+    project.until_held("step");
     project.cluster().slurm("scancel --me");
+    eventually("a signal on each node", || (project.lines("signals").len() == 2).then_some(()));
+    project.release("step");
     let status = project.run("wait --json").exits(3).json();
     assert_eq!(saved_step(&project, &status["receipt"]), project.trained());
     let mut signals = project.lines("signals");
