@@ -156,6 +156,17 @@ def _wrap(owner: Any, name: str, before: Callable[..., None] | None, after: Call
     setattr(owner, name, call)
 
 
+def _load_hook(name: str) -> ModuleType:
+    """Loads one of the probe's other files by its path, because the probe's folder is no longer on `sys.path`."""
+    import importlib.util
+
+    spec = importlib.util.spec_from_file_location(name, os.path.join(_PROBE_DIR, f"{name}.py"))
+    assert spec and spec.loader
+    hook = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(hook)
+    return hook
+
+
 def _begin_setup(*_: Any, **__: Any) -> None:
     global _numpy_save
     _enter_phase("setup")
@@ -164,6 +175,7 @@ def _begin_setup(*_: Any, **__: Any) -> None:
     if numpy and _phase == "setup" and not _numpy_save:
         _numpy_save = numpy.save
         _wrap(numpy, "save", lambda *_, **__: _enter_phase("caching"), lambda *_, **__: _enter_phase("setup"))
+        _load_hook("trainctl_datasets").install(_NODE_FOLDER)
 
 
 def _begin_loop(*_: Any, **__: Any) -> None:
@@ -237,24 +249,13 @@ def _patch_megatron_lm(module: ModuleType) -> None:
     _patch_loop(module)
 
 
-def _hook_torchtitan(manager: Any) -> None:
-    """Loads the torchtitan hook by its path, because the probe's folder is no longer on `sys.path`."""
-    import importlib.util
-
-    spec = importlib.util.spec_from_file_location(_TITAN_HOOK, os.path.join(_PROBE_DIR, f"{_TITAN_HOOK}.py"))
-    if spec and spec.loader:
-        hook = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(hook)
-        hook.install(manager, int(os.environ["TRAINCTL_SAVE_ON_SIGNAL"]))
-
-
 def _patch_torchtitan(module: ModuleType) -> None:
     def begin_loop(manager: Any, *_: Any, **__: Any) -> None:
         _begin_loop()
         if not getattr(manager, "enable", True) or getattr(manager, "load_only", False):
             _report("saves-nothing")
         elif "TRAINCTL_SAVE_ON_SIGNAL" in os.environ:
-            _hook_torchtitan(manager)
+            _load_hook(_TITAN_HOOK).install(manager, int(os.environ["TRAINCTL_SAVE_ON_SIGNAL"]))
 
     if module.CheckpointManager.__module__ != module.__name__:
         return  # some versions keep the old module, which only imports the class from the new one

@@ -1,5 +1,6 @@
 //! Tests with unmodified Megatron-Bridge and Megatron-LM under real torchrun, on the CPU.
 
+mod at_step;
 mod bridge_0_2;
 mod checkpoints;
 mod cluster;
@@ -10,8 +11,10 @@ mod installs;
 mod monitoring;
 mod mounts;
 mod planning;
+mod provenance;
 mod recipes;
 mod recovery;
+mod steering;
 mod torchtitan;
 
 use std::collections::BTreeMap;

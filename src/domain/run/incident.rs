@@ -44,6 +44,8 @@ pub enum IncidentKind {
     LossSpike,
     BadSave,
     Slowdown,
+    /// An automatic restart runs code that was edited after the run was started.
+    CodeChanged,
     DiskLow,
     Outage,
     OutageOver,
@@ -125,6 +127,7 @@ fn kind_and_cause(
         Record::LossWentBad { .. } => (IncidentKind::LossSpike, None),
         Record::SaveWentBad(_) => (IncidentKind::BadSave, Some(FailureClass::BadSave)),
         Record::SlowedDown { .. } => (IncidentKind::Slowdown, None),
+        Record::CodeChanged { .. } => (IncidentKind::CodeChanged, None),
         Record::DiskLow { .. } => (IncidentKind::DiskLow, Some(FailureClass::DiskFull)),
         Record::OutageBegan(_) => (IncidentKind::Outage, Some(FailureClass::Outage)),
         Record::OutageEnded { .. } => (IncidentKind::OutageOver, Some(FailureClass::Outage)),

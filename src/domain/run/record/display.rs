@@ -70,6 +70,15 @@ impl Record {
                     None => format!("attempt {attempt} launched"),
                 }
             }
+            Self::CodeChanged { files, count } => {
+                let unlisted = count.saturating_sub(files.len());
+                let more = if unlisted > 0 { format!(" and {unlisted} more") } else { String::new() };
+                format!(
+                    "the code has changed since the run was started, and this restart runs the new code: {}{more}. \
+                     Set job.freeze_code = true to prevent that",
+                    files.join(", ")
+                )
+            }
             Self::Verifying { step, bytes } => {
                 format!("checking step {step} ({}) against its checksums", ByteSize(*bytes))
             }

@@ -64,6 +64,13 @@ pub enum Record {
     },
     /// The launch has chosen the checkpoint to resume from. The job has not started yet.
     ResumeChosen(ResumePoint),
+    /// An automatic restart is about to run code that differs from what the operator started.
+    CodeChanged {
+        /// The files that were changed, added or removed. A long list is cut short.
+        files: Vec<String>,
+        /// How many files differ in all.
+        count: usize,
+    },
     /// A checkpoint is being compared with its checksums, which can take minutes.
     Verifying { step: u64, bytes: u64 },
     /// Checkpoints were moved to `path`, so that the job does not resume from them.
@@ -180,6 +187,7 @@ impl Record {
             | Self::SaveWentBad(_)
             | Self::SlowedDown { .. }
             | Self::DiskLow { .. }
+            | Self::CodeChanged { .. }
             | Self::OutageBegan(_) => true,
             _ => false,
         }

@@ -1,0 +1,1 @@
+//! Tests of what trainctl records about each attempt, and of frozen code.

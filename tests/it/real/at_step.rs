@@ -1,0 +1,1 @@
+//! Tests of `data at-step` against the batches that real jobs trained on.

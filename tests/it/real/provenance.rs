@@ -1,0 +1,1 @@
+//! Tests of frozen code, provenance and the checks before a restart, on real Megatron.

@@ -1,0 +1,1 @@
+//! Tests of saves on request, the learning rate and skipped steps, on real Megatron.
