@@ -12,6 +12,7 @@
 
 mod alert;
 mod attach;
+mod changes;
 mod check;
 mod checkpoints;
 mod console;
@@ -38,6 +39,7 @@ mod reference;
 mod report;
 mod restart;
 mod rollback;
+mod save;
 mod service;
 mod stacks;
 mod start;
@@ -109,6 +111,24 @@ enum Command {
     /// the processes are gone, and works even if the supervisor has died. To keep those steps, use
     /// `trainctl graceful-stop`.
     Kill(output::Format),
+    /// Save a checkpoint now, verify it, and keep training
+    ///
+    /// The job saves at the end of its current step, and its losses are the same as without the save. The command
+    /// exits 0 only if every step trained before your request is in a verified checkpoint. It needs Megatron-Bridge or
+    /// Megatron-LM, launched by trainctl.
+    Save(save::Args),
+    /// Scale the learning rate, or show how it has been scaled
+    ///
+    /// The scale multiplies the recipe's whole schedule from the next step on, and the optimizer keeps its state. It
+    /// works on a running job and on a stopped run, and lasts through crashes, restarts and reboots. A rollback drops
+    /// the changes that came after its step. It needs Megatron-Bridge or Megatron-LM, launched by trainctl.
+    Lr(changes::LrArgs),
+    /// Skip steps that the run has not trained yet, or show the skipped steps
+    ///
+    /// A skipped step reads its batches and does not train on them. Later steps keep their usual data and learning
+    /// rate. For steps that are already trained, use `trainctl rollback --skip`. It needs Megatron-Bridge or
+    /// Megatron-LM, launched by trainctl.
+    Skip(changes::SkipArgs),
     /// Show the run's state, step, loss and newest checkpoint
     ///
     /// The command needs neither a supervisor nor a valid config. It exits 0 whenever it can determine the state, even
@@ -179,7 +199,8 @@ enum Command {
     /// Make a stopped run resume from an earlier checkpoint
     ///
     /// The command verifies that checkpoint, points the tracker files at it, and sets the later checkpoints aside.
-    /// Nothing is deleted, and `--undo` reverses it. Afterwards, `trainctl start` resumes the run.
+    /// It drops any change of the learning rate after that step. Nothing is deleted, and `--undo` reverses it.
+    /// Afterwards, `trainctl start` resumes the run.
     Rollback(rollback::Args),
     /// Rehearse a launch, a graceful stop and a resume with the real job
     ///
@@ -233,6 +254,9 @@ impl Command {
             self,
             Self::Start(start::Args { foreground: false, .. })
                 | Self::Restart(_)
+                | Self::Save(_)
+                | Self::Lr(_)
+                | Self::Skip(_)
                 | Self::Check(_)
                 | Self::Prepare(_)
                 | Self::Prewarm(_)
@@ -275,6 +299,7 @@ fn dispatch(selection: &Selection, command: Command) -> Result<ExitCode> {
         Command::GracefulStop(args) => return stop::graceful_stop(selection, &args),
         Command::Restart(args) => return restart::run(selection, &args),
         Command::Kill(format) => return stop::kill(selection, &format),
+        Command::Save(args) => return save::run(selection, &args),
         Command::Status(format) => return status::run(selection, &format),
         Command::Metrics => return status::metrics(selection),
         Command::Check(args) => return check::run(selection, &args),
@@ -282,6 +307,8 @@ fn dispatch(selection: &Selection, command: Command) -> Result<ExitCode> {
         Command::Service(command) => return service::run(selection, &command),
 
         Command::Start(args) => start::run(selection, &args)?,
+        Command::Lr(args) => changes::lr(selection, &args)?,
+        Command::Skip(args) => changes::skip(selection, &args)?,
         Command::Top => top::run(selection)?,
         Command::Report(args) => report::run(selection, &args)?,
         Command::Logs(args) => logs::run(selection, &args)?,

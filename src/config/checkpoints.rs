@@ -1,11 +1,14 @@
 //! The `[checkpoints]` table: where the job saves, and which checkpoints are kept.
 
+use std::fmt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::problems::Problems;
+use super::values::serde_as_text;
 use super::{HumanDuration, Size};
 
 /// A `keep_at_most` below this many bytes was surely meant as a number of checkpoints.
@@ -24,8 +27,12 @@ pub struct CheckpointsConfig {
     /// mount point, use a folder `.trainctl` inside `dir`. Runs that share `dir` must share this folder too. Scratch
     /// runs save in its subfolder `scratch`, or in `trainctl-scratch` if its name does not end in `.trainctl`.
     pub state_dir: Option<PathBuf>,
-    /// Keeps this many of the newest periodic checkpoints. A checkpoint saved by a stop does not displace any of them,
-    /// and is itself kept while it is among this many newest of all.
+    /// Has the job save whenever it has trained this long without a checkpoint, such as `"30m"`. With `"auto"`, the
+    /// time follows from how long a save takes and how often the run fails. It needs Megatron-Bridge or Megatron-LM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub save_every: Option<SaveEvery>,
+    /// Keeps this many of the job's own periodic checkpoints. A checkpoint that was saved by a stop, by `trainctl save`
+    /// or for `save_every` does not displace any of them, and is itself kept while it is among this many newest of all.
     pub keep_last: Option<usize>,
     /// Keeps the checkpoints whose step is a multiple of this number.
     pub keep_every: Option<u64>,
@@ -49,6 +56,7 @@ impl Default for CheckpointsConfig {
         Self {
             dir: None,
             state_dir: None,
+            save_every: None,
             keep_last: None,
             keep_every: None,
             keep_best: None,
@@ -84,6 +92,7 @@ impl CheckpointsConfig {
     pub(super) fn check(&self, problems: &mut Problems) {
         // Other tools read 0 as "keep all", and here it would mean the opposite.
         for (key, is_zero) in [
+            ("save_every", matches!(self.save_every, Some(SaveEvery::Every(every)) if every.0.is_zero())),
             ("keep_last", self.keep_last == Some(0)),
             ("keep_every", self.keep_every == Some(0)),
             ("keep_best", self.keep_best == Some(0)),
@@ -99,6 +108,35 @@ impl CheckpointsConfig {
         }
         if self.dir.is_none() && (self.prunes() || self.state_dir.is_some()) {
             problems.add("checkpoints.state_dir and the keep_* keys need checkpoints.dir");
+        }
+    }
+}
+
+/// The values of `checkpoints.save_every`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SaveEvery {
+    Auto,
+    Every(HumanDuration),
+}
+
+serde_as_text!(SaveEvery);
+
+impl FromStr for SaveEvery {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim().eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        text.parse().map(Self::Every).map_err(|why| format!("{why}, or else \"auto\""))
+    }
+}
+
+impl fmt::Display for SaveEvery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Every(interval) => interval.fmt(f),
         }
     }
 }

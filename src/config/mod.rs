@@ -43,6 +43,7 @@ mod problems;
 mod recovery;
 mod schema;
 mod secrets;
+mod steering;
 mod stop;
 mod time;
 mod validate;
@@ -54,7 +55,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use alerts::{AlertConfig, AlertKind, HeartbeatConfig};
-pub use checkpoints::{CheckpointsConfig, check_checkpoints};
+pub use checkpoints::{CheckpointsConfig, SaveEvery, check_checkpoints};
 pub use cluster::{Backend, RayConfig, SlurmConfig};
 pub use data::DataConfig;
 pub use docker::DockerConfig;
@@ -66,8 +67,9 @@ pub use parse::{Override, parse, parse_yaml, with_overrides, workdir_and_runtime
 pub use placeholders::Blend;
 pub use plan::PlanConfig;
 pub use prelaunch::{DownloadConfig, PrepareCommand, PrewarmConfig, PrewarmKind};
-pub use recovery::{OnBadLoss, OnHang, RestartConfig, SignatureConfig, StallTimeout, WatchdogConfig};
+pub use recovery::{OnBadLoss, OnHang, OnSpike, RestartConfig, SignatureConfig, StallTimeout, WatchdogConfig};
 pub use schema::schema;
+pub use steering::{is_megatron, why_unsteerable};
 pub use stop::{StopConfig, StopRanks};
 pub use time::HumanTime;
 pub use values::{BindMount, Count, Gpus, HumanDuration, Scalar, ShardRanges, Signal, Size};

@@ -69,8 +69,13 @@ pub struct WatchdogConfig {
     pub on_nan: OnBadLoss,
     /// What to do when the loss spikes or collapses. `"alert"` sends an alert and lets the job run. `"rollback"`
     /// restarts the job from a checkpoint before the spike, once the spike has lasted 20 logged steps. Each spike is
-    /// rolled back only once.
-    pub on_spike: OnBadLoss,
+    /// rolled back only once. `"skip"` does the same, and has the restarted job skip the steps of the spike. It needs
+    /// Megatron-Bridge or Megatron-LM.
+    pub on_spike: OnSpike,
+    /// How many steps `on_spike = "skip"` may skip over the whole run. A spike beyond that only sends an alert. The
+    /// default is 500.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_skipped_steps: Option<u64>,
 }
 
 impl Default for WatchdogConfig {
@@ -80,12 +85,17 @@ impl Default for WatchdogConfig {
             floor: HumanDuration(Duration::from_secs(600)),
             on_hang: OnHang::Restart,
             on_nan: OnBadLoss::Alert,
-            on_spike: OnBadLoss::Alert,
+            on_spike: OnSpike::Alert,
+            max_skipped_steps: None,
         }
     }
 }
 
 impl WatchdogConfig {
+    pub fn max_skipped_steps(&self) -> u64 {
+        self.max_skipped_steps.unwrap_or(500)
+    }
+
     pub(super) fn check(&self, problems: &mut Problems) {
         if self.floor.0.is_zero() || self.stall_timeout == StallTimeout::After(HumanDuration(Duration::ZERO)) {
             problems.add(
@@ -137,7 +147,16 @@ pub enum OnHang {
     Alert,
 }
 
-/// The values of `watchdog.on_nan` and `watchdog.on_spike`.
+/// The values of `watchdog.on_spike`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnSpike {
+    Alert,
+    Rollback,
+    Skip,
+}
+
+/// The values of `watchdog.on_nan`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum OnBadLoss {

@@ -7,8 +7,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::data::Source;
 use super::{
-    BindMount, Config, Count, Gpus, Host, HumanDuration, HumanTime, ListenAddress, Scalar, ShardRanges, Signal, Size,
-    StallTimeout,
+    BindMount, Config, Count, Gpus, Host, HumanDuration, HumanTime, ListenAddress, SaveEvery, Scalar, ShardRanges,
+    Signal, Size, StallTimeout,
 };
 
 /// The schema of `trainctl.toml`, with every table written out in place. The descriptions are the doc comments.
@@ -45,6 +45,7 @@ schemas!(
     Host => { "title": "host", "type": "string", "examples": ["node1", "me@node1:22", "tcp://node1:2376"] },
     HumanTime => { "title": "time", "type": "string" },
     ListenAddress => { "title": "port or address", "type": ["string", "integer"], "examples": [9464, "0.0.0.0:9464"] },
+    SaveEvery => { "title": "duration or \"auto\"", "type": "string", "examples": ["30m", "auto"] },
     StallTimeout => {
         "title": "duration, \"auto\" or \"off\"",
         "type": ["string", "boolean"],

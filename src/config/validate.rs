@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use super::problems::Problems;
-use super::{CommandLine, Config, FrameworkName, PatternsConfig, cluster, placeholders};
+use super::{CommandLine, Config, FrameworkName, PatternsConfig, cluster, placeholders, steering};
 
 /// Fails with one line for each rule that `config` breaks.
 pub fn check(config: &Config) -> Result<(), String> {
@@ -66,6 +66,7 @@ fn check_supervision(config: &Config, problems: &mut Problems) {
         metrics.check(problems);
     }
     config.watchdog.check(problems);
+    steering::check(config, problems);
     for signature in &config.signature {
         signature.check(problems);
     }

@@ -15,4 +15,6 @@ pub mod retention;
 pub mod health;
 pub mod loss_watch;
 
+pub mod save_interval;
 pub mod space;
+pub mod steering;

@@ -9,7 +9,7 @@
 //! - [`launch`] prepares and starts the job, and [`spares`] chooses its Docker hosts.
 //! - [`observe`] polls it, with [`presence`] for the nodes' states and [`logs`] for their output. [`timeline`] records
 //!   when it trained, saved and evaluated.
-//! - [`controls`] signals and kills it.
+//! - [`controls`] signals and kills it, and [`steering`] asks its probe for saves and changes.
 //! - [`examine`] collects evidence on a job that hangs, and [`post_mortem`] on a job that has died.
 //! - [`clean_up`] removes what is left of it.
 
@@ -24,6 +24,7 @@ mod observe;
 mod post_mortem;
 mod presence;
 mod spares;
+mod steering;
 mod timeline;
 
 use std::path::Path;

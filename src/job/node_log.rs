@@ -21,6 +21,7 @@ pub type LogSink = Arc<dyn Fn(String) + Send + Sync>;
 pub enum Operation {
     Signal,
     MarkArmed,
+    Steer,
     Kill,
     KillDirectly,
     CleanUp,
@@ -31,6 +32,7 @@ impl Operation {
         match self {
             Self::Signal => "could not signal the job",
             Self::MarkArmed => "could not mark the job as armed",
+            Self::Steer => "could not write the steering file",
             Self::Kill => "could not kill the job",
             Self::KillDirectly => "could not kill the job directly",
             Self::CleanUp => "could not clean up",

@@ -148,7 +148,7 @@ fn add_node(
     known_pids: &KnownPids,
 ) -> Result<SetupState, ReadError> {
     let shim = node.folder.report()?;
-    let probe = node.folder.probe()?;
+    let probe = node.folder.probe(&mut report.steering)?;
     if report.wrapping_client.is_none() {
         report.wrapping_client.clone_from(&shim.survey.client);
     }

@@ -35,6 +35,7 @@ pub mod scratch;
 pub mod service;
 pub mod stacks;
 pub mod start;
+pub mod steering;
 pub mod stop;
 pub mod verify;
 pub mod wait;

@@ -52,7 +52,7 @@ pub fn send_with_id(
         journal_offset = read.unwrap_or(journal_offset);
         if began.elapsed() > PROGRESS_DELAY
             && let Ok(current) = RunView::of(store)
-            && let Some(activity) = stop_activity(&current)
+            && let Some(activity) = stop_activity(&current).or_else(|| steering_activity(&current))
         {
             progress.show(&format!("[{}] {activity}", text::format_duration(began.elapsed())));
         }
@@ -70,6 +70,10 @@ fn is_worth_reporting(record: &Record) -> bool {
             | Record::StopTimedOut { .. }
             | Record::Ended { .. }
             | Record::ChecksumsRecorded { .. }
+            | Record::ChangeRequested { .. }
+            | Record::ChangeApplied { .. }
+            | Record::ChangeRefused { .. }
+            | Record::SaveEnded { .. }
             | Record::Exited { exit: Exit { not_started: Some(_), .. }, .. }
     )
 }
@@ -130,5 +134,17 @@ pub fn stop_activity(view: &RunView) -> Option<String> {
         format!("waiting for the next periodic checkpoint{at_step}")
     } else {
         "waiting for the job to arm its stop handler".to_owned()
+    })
+}
+
+/// Describes what a requested save or a change is waiting for. `None` if the running job has no such request.
+fn steering_activity(view: &RunView) -> Option<String> {
+    let attempt = view.run.live_attempt().filter(|attempt| attempt.has_trained())?;
+    if attempt.pending_saves.is_empty() && view.run.steering.pending.is_empty() {
+        return None;
+    }
+    Some(match view.progress.saving {
+        Some(step) => format!("saving step {step}"),
+        None => "waiting for the job to finish its step".to_owned(),
     })
 }

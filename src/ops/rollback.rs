@@ -10,13 +10,14 @@ use serde::Serialize;
 
 use super::checkpoints::{Access, RunCheckpoints, with_hash_progress};
 use super::project::Selection;
-use super::{Frontend, request};
+use super::{Frontend, request, steering};
 use crate::checkpoint::HashOptions;
 use crate::checkpoint::aside::Group;
 use crate::checkpoint::rollback::{self, RollbackOutcome};
-use crate::control::client;
+use crate::control::{RunView, client};
 use crate::domain::framework;
 use crate::domain::run::{Command, Reply};
+use crate::domain::steering::{Change, RateChange, StepRange};
 use crate::error::ExitError;
 use crate::prelaunch::checks;
 use crate::store::owner::{self, Owner};
@@ -27,6 +28,8 @@ use crate::{runtime, sys};
 /// The options of `trainctl rollback`.
 pub struct Options {
     pub direction: Direction,
+    /// The steps that the run is to skip once it resumes.
+    pub skip: Option<StepRange>,
     /// Goes ahead even if a job that trainctl did not launch uses the run's folder.
     pub ignore_other_jobs: bool,
 }
@@ -52,25 +55,56 @@ pub struct RollbackReport {
     pub batch: Option<u64>,
     /// The steps that an undo put back.
     pub put_back: Vec<u64>,
+    /// The changes of the learning rate that came after `step`, and no longer apply.
+    pub dropped_rates: Vec<RateChange>,
+    /// The steps that the run will skip after `step`, whether they were named now or earlier.
+    pub skips: Vec<StepRange>,
 }
 
 pub fn rollback(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<RollbackReport> {
     let checkpoints = RunCheckpoints::open(selection, Access::Write)?;
     checkpoints.note_if_moved(frontend);
+    if let (Some(steps), Direction::ToStep(step)) = (options.skip, options.direction) {
+        check_skip(&checkpoints, steps, step)?;
+    }
     refuse_unless_idle(&checkpoints, options)?;
 
     let owner = claim_folder(&checkpoints)?;
-    let moved = move_resume_point(&checkpoints, options.direction, frontend);
+    let moved = move_resume_point(&checkpoints, options, frontend);
     owner::release(&checkpoints.manager.folder.state_dir, &owner.attempt)?;
 
     let RollbackOutcome { checkpoint, set_aside, put_back } = moved?;
+
+    let step = checkpoint.as_ref().map(|checkpoint| checkpoint.step);
+    let next_step = step.unwrap_or(0).saturating_add(1);
+    let changes = RunView::of(&checkpoints.store)?.run.steering.spec().with_pending_applied_at(next_step);
+    let rates_before = checkpoints.view.run.steering.applied.rates_after(step.unwrap_or(0));
+    let is_in_journal = put_back.is_none() && checkpoints.previous_dir.is_none();
     Ok(RollbackReport {
-        step: checkpoint.as_ref().map(|checkpoint| checkpoint.step),
+        step,
+        dropped_rates: if is_in_journal { rates_before.to_vec() } else { Vec::new() },
+        skips: changes.skips.iter().filter_map(|steps| steps.from(next_step)).collect(),
         checkpoint: checkpoint.map(|checkpoint| checkpoint.path),
         set_aside: steps_in(set_aside.as_ref()),
         batch: set_aside.map(|batch| batch.number),
         put_back: steps_in(put_back.as_ref()),
     })
+}
+
+/// Fails unless a job that resumes from `step` could skip `steps`.
+fn check_skip(
+    RunCheckpoints { manager, view, .. }: &RunCheckpoints,
+    steps: StepRange,
+    step: u64,
+) -> Result<(), ExitError> {
+    steering::require_steerable(&manager.config.job, Change::Skip(steps))?;
+    if steps.first <= step {
+        return Err(ExitError::Usage(format!(
+            "the checkpoint of step {step} has already been trained on step {}; roll back to an earlier one",
+            steps.first
+        )));
+    }
+    steering::check_skip(steps, step, view.progress.target)
 }
 
 /// Fails unless the checkpoint folder exists and no job is using it.
@@ -119,14 +153,14 @@ fn claim_folder(RunCheckpoints { manager, store, .. }: &RunCheckpoints) -> Resul
 
 fn move_resume_point(
     checkpoints: &RunCheckpoints,
-    direction: Direction,
+    options: &Options,
     frontend: &dyn Frontend,
 ) -> Result<RollbackOutcome> {
     let RunCheckpoints { manager, store, view, previous_dir } = checkpoints;
     checks::require_no_writers(&manager.folder.dir, &*framework::for_job(&manager.config.job)?)?;
     // This brings the loss history up to date. A rollback can do without it.
     let _ = manager.folder.update_loss_history(&manager.activity);
-    let moved = match direction {
+    let moved = match options.direction {
         Direction::ToStep(step) => with_hash_progress(HashOptions::FULL_SPEED, frontend, |hash_options| {
             rollback::to_step(&manager.folder, step, hash_options)
         })?,
@@ -137,9 +171,17 @@ fn move_resume_point(
     }
     // The journal describes only the folder to which the last attempt saved.
     if view.run.attempt.is_some() && previous_dir.is_none() {
-        let request = client::request(Command::RolledBack { checkpoint: moved.checkpoint.clone() });
+        let request = client::request(Command::RolledBack {
+            checkpoint: moved.checkpoint.clone(),
+            batch: moved.set_aside.as_ref().map(|group| group.number),
+            put_back: moved.put_back.as_ref().map(|group| group.number),
+        });
         client::send_request(store, &request, || ())
             .context("the checkpoints were moved, but the journal does not say so")?;
+    }
+    if let Some(steps) = options.skip {
+        steering::send_change(store, &RunView::of(store)?, Change::Skip(steps), frontend)
+            .with_context(|| format!("the run was rolled back, but nothing is skipped; run `trainctl skip {steps}`"))?;
     }
     Ok(moved)
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::domain::save_interval;
 use crate::text;
 
 /// What the run has shown so far.
@@ -56,7 +57,7 @@ impl SaveAdvice {
         let save_seconds = save_seconds[save_seconds.len().checked_sub(1)? / 2];
 
         let seconds_between_failures = running_seconds / f64::from(failures.max(1));
-        let interval_seconds = (2.0 * save_seconds * seconds_between_failures).sqrt();
+        let interval_seconds = save_interval::best_seconds(save_seconds, seconds_between_failures);
         #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "positive, and it saturates")]
         let interval_steps = (interval_seconds * steps as f64 / training_seconds).round().max(1.0) as u64;
         Some(Self {

@@ -9,7 +9,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use super::protocol::{self, ProbeReport, ShimEvent, ShimSpec, SignalRequest, Survey};
-use crate::domain::run::{Exit, StepCounter};
+use crate::domain::run::{Exit, SteeringReport, StepCounter};
 use crate::sys::procfs::{self, ProcessId};
 use crate::sys::reading::{self, ReadError, Reading};
 use crate::sys::{files, lock};
@@ -257,9 +257,11 @@ impl NodeFolder {
         Ok(report)
     }
 
-    /// Reads the probe's events, and summarizes them.
-    pub fn probe(&self) -> Result<ProbeReport, ReadError> {
-        Ok(ProbeReport::parse(&self.read(protocol::PROBE_EVENTS)?.unwrap_or_default()))
+    /// Reads the probe's events, and summarizes them. What they say about steering is added to `steering`.
+    pub fn probe(&self, steering: &mut SteeringReport) -> Result<ProbeReport, ReadError> {
+        let events = self.read(protocol::PROBE_EVENTS)?.unwrap_or_default();
+        super::steering::parse_events(&events, steering);
+        Ok(ProbeReport::parse(&events))
     }
 
     /// Reads the counter that the probe increases as training progresses. It is `None` until the probe first writes it.

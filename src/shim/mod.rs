@@ -5,10 +5,11 @@
 //! signal handlers are installed and how far training has come.
 //!
 //! - `program/` is the shim's source, which `build.rs` compiles. `sitecustomize.py` is the probe, and
-//!   `trainctl_torchtitan.py` is its hook for torchtitan.
+//!   the `trainctl_*.py` files are the hooks that it loads for particular frameworks.
 //! - [`protocol`] defines the files through which they all communicate, and [`roles`] finds the ranks among a job's
 //!   processes. Both are compiled into the shim and into trainctl.
 //! - [`NodeFolder`] is the supervisor's access to those files, and [`log`] reads the job's output.
+//! - [`steering`] passes requests for saves and changes to the probe, and reads its answers.
 //! - [`stacks`] and [`flight_records`] gather evidence about which rank caused a hang.
 
 pub mod flight_records;
@@ -19,14 +20,16 @@ pub mod protocol;
 #[expect(dead_code, reason = "shared with the shim, which uses the rest")]
 pub mod roles;
 pub mod stacks;
+pub mod steering;
 
 pub use folder::{Access, NodeFolder};
 
 /// The shim's executable, which is written into each node's folder at launch.
 pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/trainctl-shim"));
 /// The name and the source of each of the probe's files.
-const PROBE: [(&str, &str); 3] = [
+const PROBE: [(&str, &str); 4] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
     ("trainctl_datasets.py", include_str!("trainctl_datasets.py")),
+    ("trainctl_steering.py", include_str!("trainctl_steering.py")),
     ("trainctl_torchtitan.py", include_str!("trainctl_torchtitan.py")),
 ];

@@ -40,6 +40,8 @@ pub const PROBE_DIR: &str = "probe";
 /// Holds a count that grows as training progresses, followed by `step` or `eval`. The probe in the node's first rank
 /// rewrites it in place.
 pub const STEP_COUNTER: &str = "pulse";
+/// Holds what the probe is to do to a Megatron job, as JSON. The supervisor replaces it whole, and rank 0 reads it.
+pub const STEERING: &str = "steering";
 /// Holds a count that the shim increases every second. It is for a supervisor on another host, which may not see the
 /// shim's lock.
 pub const HEARTBEAT: &str = "beat";
@@ -370,7 +372,7 @@ impl ProbeReport {
 }
 
 /// Iterates over the lines that end in a newline. A last line without one is still being written.
-fn whole_lines(text: &str) -> impl Iterator<Item = &str> {
+pub fn whole_lines(text: &str) -> impl Iterator<Item = &str> {
     text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'))
 }
 

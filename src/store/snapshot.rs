@@ -158,6 +158,8 @@ impl Snapshot {
             nodes: self.config.node_names().unwrap_or_else(|| vec![sys::host_name()]),
             stop: self.config.stop.clone(),
             stop_when_full: self.config.checkpoints.stop_when_full,
+            save_every: self.config.checkpoints.save_every,
+            is_megatron: config::is_megatron(&self.config.job),
             fresh: false,
             prepared_since: None,
             protected: self.protected.clone(),

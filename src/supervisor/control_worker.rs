@@ -1,8 +1,9 @@
-//! The threads that signal and kill the job. They are apart from the job worker, so that a stop never waits for a log
-//! to be read.
+//! The threads that signal, steer and kill the job. They are apart from the job worker, so that a stop never waits
+//! for a log to be read.
 
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -17,6 +18,8 @@ use crate::store::{LogCursor, Store};
 
 /// This work's name in the [`MountMonitor`].
 const TASK: &str = "signalling";
+/// How long a change waits for the journal. A signal or a kill may be waiting behind it.
+const JOURNAL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Where the job worker leaves the controls of the job that it has opened, for the control workers.
 #[derive(Clone, Default)]
@@ -94,7 +97,22 @@ impl ControlWorker {
         match operation {
             JobOperation::Signal { signal, ranks } => controls.signal(*signal, ranks),
             JobOperation::Kill { except } => controls.kill(except),
+            // A change that the journal lost would not be repeated after a crash. The machine will ask again.
+            JobOperation::Steer(spec) if !spec.pending.is_empty() && !self.journal_catches_up() => Ok(()),
+            JobOperation::Steer(spec) => controls.steer(spec),
             _ => controls.mark_armed(),
         }
+    }
+
+    /// Waits briefly for every record so far to be in the journal, and returns whether it is.
+    fn journal_catches_up(&self) -> bool {
+        let deadline = Instant::now() + JOURNAL_TIMEOUT;
+        while self.writer.has_caught_up() != Ok(true) {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        true
     }
 }

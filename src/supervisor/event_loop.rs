@@ -24,7 +24,7 @@ use super::scan_worker::ScanWorker;
 use super::snapshot_worker::SnapshotWorker;
 use super::worker::Worker;
 use super::writer::{Batch, Writer};
-use super::{listener, signals};
+use super::{device_worker, listener, signals};
 use crate::control::client;
 use crate::control::mount_monitor::{MountMonitor, Probes};
 use crate::control::socket::{Answer, SOCKET};
@@ -72,6 +72,7 @@ struct Supervisor {
     direct_kill_worker: Worker<JobOperation>,
     scan_worker: Worker<ScanRequest>,
     maintenance_workers: MaintenanceWorkers,
+    device_worker: Worker<()>,
 
     /// Set while the attempt is being stopped. It cancels a launch that the job worker has under way.
     stop_requested: Arc<AtomicBool>,
@@ -232,6 +233,7 @@ impl Supervisor {
             direct_kill_worker: control_worker.start(),
             scan_worker: scan_worker.start(),
             maintenance_workers: MaintenanceWorkers::start(&store, inbox),
+            device_worker: device_worker::start(store.clone(), inbox.clone()),
             stop_requested,
             pass_env: Variables::new(),
             pass_env_by_request: HashMap::new(),
@@ -318,6 +320,7 @@ impl Supervisor {
                 Action::OnJob(attempt, operation) => self.dispatch_job_operation(attempt, operation),
                 Action::Scan(attempt, request) => self.scan_worker.submit(attempt, request),
                 Action::Maintain(attempt, request) => self.maintenance_workers.submit(attempt, request),
+                Action::PollDevices(attempt) => self.device_worker.submit(attempt, ()),
                 Action::Reply { request, reply } => outcome.replies.push((request, reply)),
                 Action::Alert(incident) => self.notifier.queue_alert(*incident),
                 Action::Exit => outcome.is_last = true,
@@ -348,7 +351,10 @@ impl Supervisor {
 
     fn dispatch_job_operation(&mut self, attempt: Box<Attempt>, operation: JobOperation) {
         match operation {
-            JobOperation::Signal { .. } | JobOperation::ConfirmArmed | JobOperation::Kill { .. } => {
+            JobOperation::Signal { .. }
+            | JobOperation::ConfirmArmed
+            | JobOperation::Steer(_)
+            | JobOperation::Kill { .. } => {
                 self.control_worker.submit(attempt, operation);
             }
             JobOperation::KillDirectly => self.direct_kill_worker.submit(attempt, operation),

@@ -92,6 +92,7 @@ impl JobWorker {
             }
             JobOperation::Signal { .. }
             | JobOperation::ConfirmArmed
+            | JobOperation::Steer(_)
             | JobOperation::Kill { .. }
             | JobOperation::KillDirectly => {
                 unreachable!("the event loop gives these to the control workers")
@@ -184,7 +185,10 @@ impl JobWorker {
         };
         let prepare = |current: &mut Option<Job>| {
             self.wait_for_journal()?;
-            self.open(current, attempt)?.prepare_launch(attempt, &self.stop_requested, &record_once)
+            let job = self.open(current, attempt)?;
+            let resume_point = job.prepare_launch(attempt, &self.stop_requested, &record_once)?;
+            job.prepare_steering(attempt, &resume_point)?;
+            Ok(resume_point)
         };
         let refused = |error: anyhow::Error| LaunchError::refused(format!("{error:#}"));
         let resume_point = self.retry_transient(current, prepare, || self.is_stop_requested()).map_err(refused)?;

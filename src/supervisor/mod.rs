@@ -18,9 +18,10 @@
 //! | File | Threads | Work |
 //! |---|---|---|
 //! | [`job_worker`] | 1 | Launches the job, polls it, examines a hang and cleans up |
-//! | [`control_worker`] | 2 | One signals and kills the job. The other kills it without using any mount |
+//! | [`control_worker`] | 2 | One signals, steers and kills the job. The other kills it without using any mount |
 //! | [`scan_worker`] | 1 | Scans the checkpoint folder |
 //! | [`maintenance_workers`] | 2 | One prunes checkpoints, and the other records their checksums |
+//! | [`device_worker`] | 1 | Asks the job's GPUs for their errors |
 //! | [`snapshot_worker`] | 1 | Loads the config that is in force |
 //! | [`writer`] | 1 | Writes the journal, the log, and the files that [`publisher`] derives from the state |
 //! | [`notifier`] | 1 | Starts a child process for each alert and heartbeat |
@@ -35,6 +36,7 @@
 
 mod control_worker;
 mod delivery;
+mod device_worker;
 mod event_loop;
 mod exporter;
 mod job_worker;

@@ -30,6 +30,7 @@ The job records what really happened by appending lines to these files, so that 
     held            the name of each point at which a rank was paused
     signals         each signal that was handled, and by whom, such as `rank0 SIGINT`
     two-jobs        a rank's number, if the same rank of another job was still running when it started
+    treated         each step with its learning rate scale or the word `skipped`, with --steerable
     log-errors      the start of each line that could not be printed, with --survives-log-errors
 
 An option that takes a range of steps includes the first step and excludes the second. Launches are counted from 1.
@@ -43,6 +44,7 @@ import pickle
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from witness import note, note_signal
@@ -87,6 +89,9 @@ parser.add_argument("--short-saves", type=int, nargs=2, default=(0, 0), help="a 
 parser.add_argument("--no-saves", type=int, nargs=2, default=(0, 0), help="a range of steps whose saves are skipped")
 parser.add_argument("--setup-fails", type=int, nargs="*", default=[], help="these launches exit before training")
 parser.add_argument("--aborts-at-exit", action="store_true", help="rank 0 aborts instead of exiting cleanly")
+parser.add_argument("--steerable", action="store_true", help="train through the hooks that the probe steers")
+parser.add_argument("--ranks-without-hook", type=int, default=0, help="with --steerable, ranks that lack the hooks")
+parser.add_argument("--poison", type=int, nargs="*", default=[], help="training one of these steps ruins the loss")
 parser.add_argument("--tag", default="", help="text to add to this launch's line in `launches`")
 args = parser.parse_args()
 rank = int(os.environ.get("RANK", 0))
@@ -94,6 +99,7 @@ rank = int(os.environ.get("RANK", 0))
 over = Path(f"over-{os.environ.get('LAUNCH', os.getpid())}")
 crashed = Path(f"crashed-{over}")
 stop_requested = False
+steered = None
 
 
 class Metadata:
@@ -197,13 +203,22 @@ def is_faulty():
     return launch() <= args.faulty_launches
 
 
-def log(step, last):
+def is_poisoned(step):
+    """Returns whether the weights have been trained on a step in --poison, by this launch or an earlier one."""
+    if not args.poison:
+        return False
+    treated = dict(line.split() for line in Path("treated").read_text().splitlines())
+    return any(poison <= step and treated[str(poison)] != "skipped" for poison in args.poison)
+
+
+def log(step, last, is_skipped):
     if step == 3:
         sys.stdout.buffer.write(b"\xff" * args.garbage)
     if args.generic:
         print(f"update {step} of {last}: nll={10 / step:.4f}", flush=True)
     is_bad = step in range(*args.bad_loss) and is_faulty() and launch() > args.sound_launches
-    loss = "grad norm: nan" if is_bad and args.nan else f"lm loss: {args.bad_value if is_bad else 10 / step:.6E}"
+    value = 0 if is_skipped else args.bad_value if is_bad or is_poisoned(step) else 10 / step
+    loss = "grad norm: nan" if is_bad and args.nan else f"lm loss: {value:.6E}"
     say(f" [now] iteration {step:8}/{last:8} | consumed samples: {step * 4} | global batch size: 4 | {loss} |")
 
 
@@ -214,6 +229,20 @@ def resumed_step():
     trackers = [args.checkpoints / name for name in ("latest_train_state.pt", "latest_checkpointed_iteration.txt")]
     named = [int(tracker.read_text().split()[-1]) for tracker in trackers if tracker.exists() and not args.no_load]
     return (args.ckpt_step or named[0]) if named else 0
+
+
+def decide(step, last, is_signalled, save):
+    """Saves `step` if that is due, and returns whether the job is to exit."""
+    if is_signalled:
+        save(step)
+        say("[exiting program after receiving SIGTERM.] datetime: now")
+        return True
+    if consume_control_file("save-once") or step == last or args.save_interval and step % args.save_interval == 0:
+        save(step)
+    if step < last and args.exit_interval and step % args.exit_interval == 0:
+        say(f"[exiting program at iteration {step}] datetime: now")
+        return True
+    return False
 
 
 def train():
@@ -241,18 +270,14 @@ def train():
         if consume_control_file("crash-once"):
             sys.exit(args.status)
         step += 1
+        is_skipped = steered.train_step(step) if steered else False
         note("trained", step)
         if os.path.exists("finish"):
             last = step
         if step % args.log_interval == 0 or step == last:
-            log(step, last)
-        if stop_requested:
-            save(step)
-            return say("[exiting program after receiving SIGTERM.] datetime: now")
-        if consume_control_file("save-once") or step == last or args.save_interval and step % args.save_interval == 0:
-            save(step)
-        if step < last and args.exit_interval and step % args.exit_interval == 0:
-            return say(f"[exiting program at iteration {step}] datetime: now")
+            log(step, last, is_skipped)
+        if steered.after_step(partial(decide, step, last)) if steered else decide(step, last, stop_requested, save):
+            return
     say("[after training is done] datetime: now")
 
 
@@ -268,10 +293,15 @@ hold("arm")
 note_a_second_job()
 if not args.no_worker:
     start_worker()
+if args.steerable:
+    sys.path.insert(0, str(Path(__file__).resolve().parent / "steerable"))
+    from steered_loop import SteeredLoop
+
+    steered = SteeredLoop(on_signal, save, args.ranks_without_hook)
 if not (args.no_handler or args.old_bridge):
-    signal.signal(signal.Signals[args.signal], on_signal)
+    signal.signal(signal.Signals[args.signal], steered.signal_handler if steered else on_signal)
 if rank == 0:
-    train()
+    steered.run(train) if steered else train()
     hold("exit")
     if args.aborts_at_exit:
         os.abort()

@@ -85,6 +85,7 @@ impl LossHistory {
             if let Some((step, loss)) = progress.validation.take() {
                 steps.validation.insert(step, loss);
             }
+            steps.stops.extend(progress.last_requested_save.take());
             if progress.exit_announced
                 && !was_exiting
                 && let Some(step) = progress.last_save

@@ -67,7 +67,7 @@ fn notes(checkpoint: &CheckpointSummary) -> Vec<String> {
         (checkpoint.kind == CheckpointKind::NonPersistent, "non-persistent"),
         (checkpoint.tracked, "tracked"),
         (checkpoint.pinned, "pinned"),
-        (checkpoint.from_a_stop, "from a stop"),
+        (checkpoint.from_a_stop, "not periodic"),
         (checkpoint.suspect, "suspect: the loss was bad"),
         (checkpoint.checksums == Some(ChecksumStatus::Recorded), "checksums recorded"),
         (checkpoint.checksums == Some(ChecksumStatus::Matched), "checksums match"),

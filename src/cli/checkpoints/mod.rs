@@ -3,6 +3,8 @@
 pub mod list;
 mod verify;
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use clap::Subcommand;
 
@@ -41,17 +43,23 @@ pub fn run(selection: &Selection, command: &Command) -> Result<()> {
 }
 
 fn pin(selection: &Selection, step: u64) -> Result<()> {
-    let manager = RunCheckpoints::open(selection, Access::Write)?.manager;
-    for path in pins::pin(&manager.folder, step)? {
+    for path in pin_step(selection, step)? {
         output::print(format_args!("Pinned {}.", path.display()))?;
     }
+    Ok(())
+}
+
+/// Pins the checkpoints of `step`, and returns their paths.
+pub fn pin_step(selection: &Selection, step: u64) -> Result<Vec<PathBuf>> {
+    let manager = RunCheckpoints::open(selection, Access::Write)?.manager;
+    let paths = pins::pin(&manager.folder, step)?;
     // A pin does not protect a checkpoint from the job's own pruning.
     if let Ok(catalog) = manager.catalog()
         && let Some(warning) = manager.job_retention_warning(&catalog)
     {
         output::warn(warning);
     }
-    Ok(())
+    Ok(paths)
 }
 
 fn unpin(selection: &Selection, step: u64) -> Result<()> {

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::{LastIncident, OutageStatus, RankStatus, Status, StopHandler};
 use crate::checkpoint::manager::CheckpointManager;
+use crate::cli::changes::Changes;
 use crate::control::{FOLDER_TIMEOUT, RunView};
 use crate::domain::framework::optimizer;
 use crate::domain::retention::{Forecast, Outlook};
@@ -55,6 +56,7 @@ impl Status {
             step: view.step(),
             target_step: view.progress.target,
             loss,
+            changes: Changes::of(view),
             checkpoint_step: checkpoint.map(|checkpoint| checkpoint.step),
             checkpoint: checkpoint.map(|checkpoint| checkpoint.path.clone()),
             checkpoint_saved_at: view.checkpoint_saved_at().and_then(|at| at.try_into().ok()),
@@ -179,7 +181,11 @@ fn job_warnings(view: &RunView) -> Vec<String> {
             warnings.push(why.clone());
         }
         if let Some(bad_loss) = run.bad_loss() {
-            warnings.push(bad_loss);
+            let steps = attempt.bad_loss.and_then(|fault| fault.suspect_steps(run.restart_state.bad_loss_values));
+            warnings.push(match steps.filter(|_| attempt.spec.is_megatron) {
+                Some(steps) => format!("{bad_loss}; `trainctl data at-step {steps}` shows the documents"),
+                None => bad_loss,
+            });
         }
     }
     if let Some(bad_save) = &run.restart_state.bad_save {

@@ -62,6 +62,8 @@ impl Status {
             ("queue", self.queued.then(|| "waiting for the scheduler to start the job".to_owned()), Tone::Plain),
             ("step", self.step_text(), Tone::Plain),
             ("loss", self.loss.map(|loss| format!("{loss:.4}")), Tone::Plain),
+            ("rate", self.changes.rate_text(), Tone::Plain),
+            ("skipping", self.changes.skips_text(), Tone::Plain),
             ("throughput", self.throughput_text(), Tone::Plain),
             ("checkpoint", self.checkpoint_text(), Tone::Plain),
             ("at risk", self.at_risk_text(), Tone::Plain),

@@ -16,6 +16,7 @@ use serde::Serialize;
 pub use collect::with_forecast;
 pub use display::Row;
 
+use super::changes::Changes;
 use super::mount_guard;
 use super::output::{self, Format};
 use super::project::{Project, Selection};
@@ -35,6 +36,8 @@ pub struct Status {
     /// The step at which training will finish.
     target_step: Option<u64>,
     loss: Option<f64>,
+    #[serde(flatten)]
+    changes: Changes,
     /// The step of the newest verified checkpoint.
     checkpoint_step: Option<u64>,
     checkpoint: Option<PathBuf>,

@@ -71,6 +71,7 @@ pub fn read_line(line: &str, progress: &mut Progress) -> LineKind {
     }
     read_save(line, progress);
     read_start_up(line, progress);
+    read_probe_line(line, progress);
     if let Some(validation) = parse_validation(line) {
         progress.validation = Some(validation);
     }
@@ -89,6 +90,16 @@ fn read_save(line: &str, progress: &mut Progress) {
             let dir = destination.rsplit_once(" [ t ").map_or(destination, |(dir, _)| dir).trim();
             progress.declared.save_dir.get_or_insert_with(|| dir.to_owned());
         }
+    }
+}
+
+/// Follows the lines that the probe prints when it steers the job.
+fn read_probe_line(line: &str, progress: &mut Progress) {
+    if let Some(step) = number_after(line, "trainctl: skipped step") {
+        progress.last_skipped = Some(step);
+    }
+    if let Some(step) = number_after(line, "trainctl: saving step") {
+        progress.last_requested_save = Some(step);
     }
 }
 
@@ -175,8 +186,12 @@ fn read_step(logged: &LoggedStep<'_>, progress: &mut Progress) {
     progress.target = logged.target;
     progress.declared.initialized = true;
     let loss = logged.lm_loss();
-    progress.loss = loss.and_then(finite);
     progress.batch = number_after(fields, "global batch size:");
+    // If every step since the last line was skipped, Megatron logs no loss or a loss of zero, depending on its version.
+    if progress.last_skipped == Some(logged.step) && loss.is_none_or(|loss| finite(loss) == Some(0.0)) {
+        return;
+    }
+    progress.loss = loss.and_then(finite);
 
     // fp16 skips steps until its loss scale is low enough. Those steps have no loss, and are harmless.
     let overflowed = loss.is_none() && number_after(fields, "loss scale:") > Some(1);

@@ -55,6 +55,10 @@ pub struct Progress {
     pub(super) tokens: Option<u64>,
     /// How many logged steps in a row had no loss while fp16's loss scale could still fall.
     pub(super) overflows: u8,
+    /// The latest step that the probe has skipped.
+    pub last_skipped: Option<u64>,
+    /// The step of the latest save that the probe has made on request.
+    pub last_requested_save: Option<u64>,
     /// The job said that training is complete.
     pub done: bool,
     /// torchrun reported a failed rank, and no step came after. A wrapper script may hide that from the exit status.

@@ -9,6 +9,7 @@ use crate::domain::failure::FailureClass;
 use crate::domain::run::{
     Attempt, AttemptResult, JournalEntry, Outcome, Record, RestartState, Run, StopKind, TrainingFault,
 };
+use crate::domain::steering::StepRange;
 
 /// An alert for a job with more nodes than this gives their number instead of their names.
 const MAX_NODES_NAMED: usize = 8;
@@ -46,6 +47,8 @@ pub enum IncidentKind {
     Slowdown,
     /// An automatic restart runs code that was edited after the run was started.
     CodeChanged,
+    /// A GPU reports errors that it did not have before.
+    DeviceErrors,
     DiskLow,
     Outage,
     OutageOver,
@@ -85,6 +88,9 @@ impl Incident {
         match &entry.record {
             Record::Stalled { evidence, .. } => incident.evidence.clone_from(evidence),
             Record::SaveWentBad(_) => incident.remedy = Some(FailureClass::BadSave.finding().remedy),
+            Record::LossWentBad { fault, values } if attempt.spec.is_megatron => {
+                incident.remedy = fault.suspect_steps(*values).map(how_to_see_the_data);
+            }
             Record::Ended { end, .. } => incident.add_result(end, attempt, run.checkpoint_step()),
             _ => {}
         }
@@ -107,6 +113,10 @@ impl Incident {
             }
         } else if let Some(kill_decision) = &attempt.kill_decision {
             self.evidence.push(format!("it was killed: {}", kill_decision.why));
+            if attempt.spec.is_megatron {
+                let steps = kill_decision.skip.or_else(|| kill_decision.fault.suspect_steps(None));
+                self.remedy = steps.map(how_to_see_the_data);
+            }
         }
     }
 
@@ -114,6 +124,10 @@ impl Incident {
     pub fn is_routine(&self) -> bool {
         matches!(self.event, IncidentKind::Finished | IncidentKind::Stopped)
     }
+}
+
+fn how_to_see_the_data(steps: StepRange) -> String {
+    format!("Run `trainctl data at-step {steps}` to see the documents that the job read there.")
 }
 
 fn kind_and_cause(
@@ -128,6 +142,7 @@ fn kind_and_cause(
         Record::SaveWentBad(_) => (IncidentKind::BadSave, Some(FailureClass::BadSave)),
         Record::SlowedDown { .. } => (IncidentKind::Slowdown, None),
         Record::CodeChanged { .. } => (IncidentKind::CodeChanged, None),
+        Record::DeviceErrors { .. } => (IncidentKind::DeviceErrors, None),
         Record::DiskLow { .. } => (IncidentKind::DiskLow, Some(FailureClass::DiskFull)),
         Record::OutageBegan(_) => (IncidentKind::Outage, Some(FailureClass::Outage)),
         Record::OutageEnded { .. } => (IncidentKind::OutageOver, Some(FailureClass::Outage)),

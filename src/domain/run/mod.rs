@@ -75,7 +75,10 @@ mod spares;
 mod wire;
 
 pub use blame::{ended_nodes, job_presence, node_at_fault, suspect_nodes};
-pub use history::{Attempt, PendingLaunch, Phase, RestartState, ResumeContext, Run, StopState, UPGRADE_FAILED_PREFIX};
+pub use history::{
+    Attempt, PendingLaunch, PendingSave, Phase, RestartState, ResumeContext, Run, SteeringAnswer, StopState,
+    UPGRADE_FAILED_PREFIX,
+};
 pub use incident::{Incident, IncidentKind};
 pub use machine::{Now, SAVES_ELSEWHERE_PREFIX, State, activity, step};
 pub use messages::{Action, Command, Event, JobOperation, LaunchError, LaunchFailure, Reply, Request};
@@ -86,6 +89,7 @@ pub use record::{
 };
 pub use reports::{
     CheckpointReport, Handlers, HangReport, JobReport, MaintenanceReport, MaintenanceRequest, MaintenanceTask,
-    NodeReport, Presence, Rank, ScanRequest, SetupState, StepCounter, Unreadable,
+    NodeReport, Presence, Rank, ScanRequest, SetupState, SteeringReport, StepCounter, Unreadable,
 };
+pub use result::{UNSTEERABLE, UNSTEERABLE_ADVICE};
 pub use spares::{hosts_to_exclude, place_hosts};

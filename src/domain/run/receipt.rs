@@ -20,7 +20,7 @@ pub fn checkpoint_covers(step: u64, baseline: &Baseline, progress: &Progress) ->
 }
 
 /// Whether the job is known to have trained no step after `step`.
-fn is_the_last_step(step: u64, progress: &Progress) -> bool {
+pub fn is_the_last_step(step: u64, progress: &Progress) -> bool {
     let exited_after_saving = (progress.exit_announced || progress.done) && progress.last_save == Some(step);
     exited_after_saving || progress.target.is_some_and(|target| step >= target)
 }
@@ -82,6 +82,10 @@ impl StoppedJob<'_> {
 
     /// Whether at least two of three signs show that the job trained nothing after `step`.
     fn seems_to_have_stopped_at(&self, step: u64) -> bool {
+        // The start of a later checkpoint proves otherwise. A network file system may not show it as complete yet.
+        if self.checkpoints.unfinished.iter().any(|later| *later > step) {
+            return false;
+        }
         let progress = &self.job.progress;
         let saved_since_signal = match &self.stop.baseline_at_signal {
             Some(baseline) => checkpoint_covers(step, baseline, progress),

@@ -14,6 +14,9 @@ use crate::domain::run::{
 };
 
 const DISK_FULL_ADVICE: &str = "the checkpoint disk is full; make room, then `trainctl start` resumes the run";
+/// How a launch fails if the job cannot apply the run's changes, and the way out.
+pub const UNSTEERABLE: &str = "the job cannot apply this run's learning rate scale and skipped steps";
+pub const UNSTEERABLE_ADVICE: &str = "To train without them, run `trainctl lr --scale 1` and `trainctl skip --clear`";
 const SCRATCH_ADVICE: &str = "the scratch job was about to save among the real checkpoints; \
     pass {{checkpoints.dir}} as checkpoint.save (--save)";
 
@@ -42,6 +45,9 @@ impl ExitedAttempt<'_> {
         let mut receipt = None;
         let (outcome, failure) = if attempt.kill_reason() == Some(KillReason::WrongStart) {
             (Outcome::Failed, Some(self.failure(FailureClass::ImportConfig, self.explain_wrong_start())))
+        } else if self.could_not_apply_its_changes() {
+            let message = format!("{UNSTEERABLE}: {}. {UNSTEERABLE_ADVICE}", why_unsteerable(attempt, job));
+            (Outcome::Failed, Some(self.failure(FailureClass::ImportConfig, message)))
         } else if let Some(stop) = &attempt.stop {
             let own_receipt = StoppedJob { attempt, stop, exit, job, checkpoints }.receipt(now);
             let ending = self.outcome_of_stop(stop, &own_receipt);
@@ -62,6 +68,14 @@ impl ExitedAttempt<'_> {
             halted: None,
             put_back: None,
         }
+    }
+
+    /// Whether the job was killed, or failed by itself, because it could not be steered as its launch required.
+    fn could_not_apply_its_changes(&self) -> bool {
+        let Self { attempt, job, .. } = *self;
+        let has_refused = job.steering.obstacle.is_some() && !job.steering.is_steerable && attempt.stop.is_none();
+        attempt.kill_reason() == Some(KillReason::Unsteerable)
+            || (has_refused && attempt.steering_at_launch.matters_after(attempt.resume_step()))
     }
 
     fn target_saved(&self) -> bool {
@@ -257,4 +271,22 @@ pub fn wrong_start_advice(attempt: &Attempt, progress: &Progress) -> String {
         "the job began at step {began}, {expected}; \
          pass {{{{checkpoints.dir}}}} as checkpoint.load (--load){going_back}"
     )
+}
+
+/// Says why a job that does not act on requests for saves and changes does not, and how to fix that.
+pub fn why_unsteerable(attempt: &Attempt, job: &JobReport) -> String {
+    if attempt.attached {
+        "trainctl did not launch this job, so the job has no probe; stop it, and launch it with `trainctl start`"
+            .to_owned()
+    } else if let Some(obstacle) = &job.steering.obstacle {
+        obstacle.clone()
+    } else if job.has_a_rank_without_probe() {
+        "the job's ranks do not have trainctl's probe; if one of its scripts sets PYTHONPATH, make it keep the \
+         existing value"
+            .to_owned()
+    } else {
+        "the probe has not hooked the job's training loop; if an older trainctl launched the job, run \
+         `trainctl restart`, and otherwise check that it trains with Megatron's own `pretrain()` and keeps PYTHONPATH"
+            .to_owned()
+    }
 }

@@ -56,6 +56,22 @@ impl NodeDevices<'_> {
         }
     }
 
+    /// The faults and errors that the job's devices on this machine report. Returns `None` if they cannot be asked.
+    pub fn problems(&self) -> Option<Vec<String>> {
+        let config = &self.snapshot.config;
+        // Asking another host takes a new container each time.
+        if has_none_to_check(config) || config.is_remote() {
+            return None;
+        }
+        let vendor = accelerator::of(config);
+        let all = vendor.inventory(&|arguments| self.run_tool(arguments)).ok()??;
+        let mut findings = Findings::default();
+        for device in select_job_devices(config, all, &mut Findings::default()) {
+            check_health(vendor.terms().noun, &device, &mut findings);
+        }
+        Some([findings.problems, findings.warnings].concat())
+    }
+
     /// The vendor tool's output on the devices' current state, for the report on a hung job.
     pub fn describe(&self) -> String {
         let config = &self.snapshot.config;

@@ -109,3 +109,29 @@ pub fn saved_step(project: &Project, receipt: &Value) -> u64 {
     assert_eq!(project.read("ckpt/latest_checkpointed_iteration.txt"), step.to_string());
     step
 }
+
+impl Project {
+    /// Asserts that each step was last trained with the rate and the skips that `status` reports, and returns how.
+    ///
+    /// The job must have been run with `--steerable`, and must be at rest.
+    #[track_caller]
+    pub fn assert_trained_as_reported(&self) -> Vec<String> {
+        let status = self.status();
+        let mut treated = std::collections::BTreeMap::new();
+        for line in self.lines("treated") {
+            let (step, how) = line.split_once(' ').unwrap();
+            treated.insert(step.parse::<u64>().unwrap(), how.to_owned());
+        }
+        let list = |field: &str| status[field].as_array().unwrap().iter();
+        let steps = 1..=status["checkpoint_step"].as_u64().unwrap();
+        for step in steps.clone() {
+            let is_skipped =
+                list("skips").any(|s| s["first"].as_u64() <= Some(step) && Some(step) <= s["last"].as_u64());
+            let rate = list("lr_changes").rfind(|rate| rate["step"].as_u64() <= Some(step));
+            let scale = rate.map_or(1.0, |rate| rate["scale"].as_f64().unwrap());
+            let expected = if is_skipped { "skipped".to_owned() } else { format!("{scale:?}") };
+            assert_eq!(treated[&step], expected, "step {step}: {status}");
+        }
+        steps.map(|step| treated[&step].clone()).collect()
+    }
+}

@@ -1,7 +1,8 @@
 //! Tests a seeded sequence of faults on a running job. `scripts/fault-campaign` runs a much longer one.
 //!
 //! After each fault, it checks that no good checkpoint was lost, that two jobs never ran at once, that nothing remains
-//! of an ended attempt, and that a healthy job was not killed.
+//! of an ended attempt, and that a healthy job was not killed. At the end, every step must have been trained with the
+//! learning rate and the skips that trainctl reports.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -32,9 +33,11 @@ enum Fault {
     Prune,
     DamageTheNewest,
     FillTheDisk,
+    /// A request to the job, and a kill at some moment while it is being carried out.
+    Steer(Option<Victim>),
 }
 
-const FAULTS: [Fault; 14] = {
+const FAULTS: [Fault; 17] = {
     use {Fault::*, Victim::*};
     [
         Kill(Rank),
@@ -51,6 +54,9 @@ const FAULTS: [Fault; 14] = {
         Prune,
         DamageTheNewest,
         FillTheDisk,
+        Steer(None),
+        Steer(Some(Rank)),
+        Steer(Some(Supervisor)),
     ]
 };
 
@@ -173,6 +179,29 @@ impl Campaign {
                 self.project.ok("start").says(&format!("resuming from step {before}"));
                 return false;
             }
+            Fault::Steer(victim) => {
+                let trained = self.project.trained();
+                let first = trained + self.random.u64(40..80);
+                let scale = format!("lr --scale {}", self.random.choice([0.25, 0.5, 1.0]).unwrap());
+                let commands = [scale, format!("skip {first}-{}", first + 5), "save --json".to_owned()];
+                let [lr, skip, save] = commands.map(|command| self.project.spawn(&command));
+                self.pause(400);
+                match victim {
+                    Some(Victim::Supervisor) => self.project.kill_supervisor(),
+                    Some(victim) => signal(victim, Signal::SIGKILL),
+                    None => {}
+                }
+                lr.finish().exits(0);
+                // On a busy machine the job may have reached these steps before the command has looked.
+                assert!(matches!(skip.finish().code, Some(0 | 3)));
+                let save = save.finish();
+                if victim == Some(Victim::Rank) {
+                    self.until_replaced(status);
+                    return false;
+                }
+                assert!(save.exits(0).json()["step"].as_u64() >= Some(trained));
+                self.start();
+            }
             Fault::FillTheDisk => {
                 let filler = self.project.dir.join("disk/filler");
                 // Keep filling the disk, since pruning frees space.
@@ -218,7 +247,7 @@ impl Campaign {
 fn campaign(runtime: Runtime, seed: u64) {
     let number = |name, default| std::env::var(name).map_or(default, |number: String| number.parse().unwrap());
     let (rounds, seed) = (number("CAMPAIGN_ROUNDS", 1), number("CAMPAIGN_SEED", 0) + seed);
-    let project = unattended(runtime, &["--save-time=0.05"]);
+    let project = unattended(runtime, &["--save-time=0.05", "--steerable"]);
     let _disk = SmallDisk::mount(project.dir.join("disk"), "size=8m");
     std::os::unix::fs::symlink("disk/ckpt", project.dir.join("ckpt")).unwrap();
     project.configure(toml! {
@@ -239,6 +268,7 @@ fn campaign(runtime: Runtime, seed: u64) {
     }
     campaign.project.ok("graceful-stop");
     campaign.project.assert_nothing_left();
+    campaign.project.assert_trained_as_reported();
     let hangs = classes(&campaign.project).into_iter().filter(|class| class == "hang").count();
     assert_eq!(hangs, injected[&Fault::Freeze(Victim::Rank)] as usize, "a healthy job was taken for a hung one");
     eprintln!("{runtime:?}, seed {seed}: {} faults", injected.values().sum::<u32>());

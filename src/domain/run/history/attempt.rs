@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::config;
 use crate::domain::run::{
-    AttemptResult, Checkpoint, Exit, KillDecision, KillReason, ResumePoint, RunSpec, ScheduledRestart, SetAsideFrom,
-    StopKind, StopRequest, StopState, TrainingFault,
+    AttemptResult, Checkpoint, Exit, KillDecision, KillReason, PendingSave, ResumePoint, RunSpec, ScheduledRestart,
+    SetAsideFrom, StopKind, StopRequest, StopState, TrainingFault,
 };
+use crate::domain::steering::SteeringSpec;
 
 /// A launch that has been decided on. It waits for the previous attempt to close, and for any back-off.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,6 +88,20 @@ pub struct Attempt {
     pub outage_mount: Option<PathBuf>,
     /// The stop that is in progress, or that ended the attempt.
     pub stop: Option<StopState>,
+    /// The changes that the job was launched with.
+    #[serde(default)]
+    pub steering_at_launch: SteeringSpec,
+    /// The step at which the job last applied a change. It is known to have got that far.
+    #[serde(default)]
+    pub last_change_at: Option<u64>,
+    #[serde(default)]
+    pub pending_saves: Vec<PendingSave>,
+    /// How many saves have been requested in all.
+    #[serde(default)]
+    pub requested_saves: u64,
+    /// When the job last saved, tried to, or began to train. `checkpoints.save_every` counts from here.
+    #[serde(default)]
+    pub unsaved_since: Option<Timestamp>,
 }
 
 /// Where an attempt is in its life. It passes through these stages in order.
@@ -178,6 +193,11 @@ impl Attempt {
             ending_nodes: false,
             outage_mount: None,
             stop: None,
+            steering_at_launch: SteeringSpec::default(),
+            last_change_at: None,
+            pending_saves: Vec::new(),
+            requested_saves: 0,
+            unsaved_since: None,
         }
     }
 
@@ -228,6 +248,11 @@ impl Attempt {
             Stage::Ended(_, result) => Some(result),
             Stage::Closed(_, result) => result.as_ref(),
         }
+    }
+
+    /// The step that the job was launched to resume from, or 0.
+    pub fn resume_step(&self) -> u64 {
+        self.non_persistent.or(self.resumes_from).unwrap_or(0)
     }
 
     /// An id that is unique among all runs, because a snapshot's name is.

@@ -1,7 +1,8 @@
 //! The state that replaying the journal produces: everything that is known about a run without polling its job.
 //!
 //! [`Run`] is the whole of that state, and `replay` applies records to it. A run holds its latest [`Attempt`], which
-//! holds a [`StopState`] while it is being stopped. [`RestartState`] carries what must be remembered across attempts.
+//! holds a [`StopState`] while it is being stopped. [`RestartState`] carries what must be remembered across attempts,
+//! and [`SteeringState`] the changes to the learning rate and the skipped steps.
 //!
 //! These types are stored in the supervisor's cache. During an outage the journal cannot be read, so `status` and
 //! `kill` depend on the cache even if another version of trainctl wrote it. Stored names therefore never change, and a
@@ -10,6 +11,7 @@
 mod attempt;
 mod replay;
 mod restart_state;
+mod steering;
 mod stop_state;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,8 @@ use crate::domain::run::{AttemptResult, Checkpoint, Outage, Outcome, Receipt, Ru
 pub use attempt::{Attempt, PendingLaunch, ResumeContext};
 pub use replay::UPGRADE_FAILED_PREFIX;
 pub use restart_state::RestartState;
+use steering::SteeringState;
+pub use steering::{PendingSave, SteeringAnswer};
 pub use stop_state::StopState;
 
 /// A run, as its journal describes it. Start from the default, and [`apply`](Self::apply) each entry in order.
@@ -49,6 +53,11 @@ pub struct Run {
     pub launch_cancelled: bool,
     /// The outage that is in progress, and when it was recorded.
     pub outage: Option<(Timestamp, Outage)>,
+    #[serde(default)]
+    pub steering: SteeringState,
+    /// The total time for which the jobs of the earlier attempts ran.
+    #[serde(default)]
+    pub seconds_run: f64,
 }
 
 /// A scheduled stop.

@@ -5,9 +5,10 @@ use jiff::Timestamp;
 use super::Deadline;
 use super::attempt::Stage;
 use crate::domain::run::{
-    Attempt, AttemptResult, Checkpoint, JournalEntry, KillReason, PendingLaunch, Record, RestartState, ResumeContext,
-    ResumePoint, Run, StopState, TrainingFault,
+    Attempt, AttemptResult, Checkpoint, JournalEntry, KillReason, PendingLaunch, PendingSave, Record, RestartState,
+    ResumeContext, ResumePoint, Run, StopState, TrainingFault,
 };
+use crate::domain::steering::AppliedChanges;
 
 /// How the warning begins that a supervisor could not be replaced by the installed binary.
 ///
@@ -19,6 +20,7 @@ impl Run {
     pub fn apply(&mut self, entry: &JournalEntry) {
         let record = &entry.record;
         self.restart_state.apply(record);
+        self.steering.apply(record);
         if record.is_an_incident() {
             if matches!(record, Record::Ended { .. }) {
                 self.failures += 1;
@@ -43,14 +45,27 @@ impl Run {
                 attempt.non_persistent = non_persistent.as_ref().map(|checkpoint| checkpoint.step);
                 attempt.resumes_from = resumes_from.as_ref().map(|checkpoint| checkpoint.step);
                 self.checkpoint.clone_from(resumes_from);
+                // A launch that starts over takes no changes along.
+                self.steering.applied.clone_from(&attempt.steering_at_launch.applied);
             }
             Record::Attached { attempt, request, spec, began, .. } => {
                 let mut attempt = Attempt::new(*attempt, PendingLaunch::requested(spec, request), *began);
                 attempt.attached = true;
                 attempt.launched = true;
-                *self = Self { attempt: Some(attempt), ..Self::default() };
+                let steering = std::mem::take(&mut self.steering);
+                *self = Self { attempt: Some(attempt), steering, ..Self::default() };
             }
-            Record::CheckpointSaved { step, path } => self.apply_save(Checkpoint { step: *step, path: path.clone() }),
+            Record::CheckpointSaved { step, path } => {
+                self.apply_save(Checkpoint { step: *step, path: path.clone() }, entry.at);
+            }
+            Record::SetAside { batch, .. } => {
+                // Checkpoints that are set aside as damaged belong to the line of training that goes on.
+                let leaves_their_line =
+                    |attempt: &Attempt| attempt.spec.fresh || attempt.resume_context.avoid.is_some();
+                if self.attempt.as_ref().is_some_and(leaves_their_line) {
+                    self.steering.remember_for(*batch);
+                }
+            }
             Record::PutBack { checkpoint } => self.checkpoint.clone_from(checkpoint),
             Record::RolledBack { checkpoint, .. } => {
                 self.checkpoint.clone_from(checkpoint);
@@ -65,7 +80,7 @@ impl Run {
                 }
             }
             Record::OutageEnded { .. } => self.outage = None,
-            Record::Ended { end, .. } => self.end_attempt(end),
+            Record::Ended { end, .. } => self.end_attempt(end, entry.at),
             _ => {
                 if let Some(attempt) = &mut self.attempt {
                     attempt.apply(entry);
@@ -84,6 +99,7 @@ impl Run {
         if number == 1 {
             self.checkpoint = None;
             self.failures = 0;
+            self.seconds_run = 0.0;
             self.last_incident = None;
         }
         if !launch.is_automatic() {
@@ -99,7 +115,12 @@ impl Run {
             }
         }
         let resume_context = self.resume_context(number, &launch);
-        self.attempt = Some(Attempt { resume_context, ..Attempt::new(number, launch, now) });
+        let mut steering_at_launch = self.steering.spec();
+        if launch.spec.fresh || (number == 1 && self.attempt.is_some()) {
+            steering_at_launch.applied = AppliedChanges::default();
+            self.steering.skipped_unasked = 0;
+        }
+        self.attempt = Some(Attempt { resume_context, steering_at_launch, ..Attempt::new(number, launch, now) });
         self.rolled_back = false;
         self.launch_cancelled = false;
     }
@@ -116,11 +137,12 @@ impl Run {
         context
     }
 
-    fn apply_save(&mut self, checkpoint: Checkpoint) {
+    fn apply_save(&mut self, checkpoint: Checkpoint, now: Timestamp) {
         let step = checkpoint.step;
         let previous = self.checkpoint.replace(checkpoint);
         let Some(attempt) = &mut self.attempt else { return };
 
+        attempt.unsaved_since = Some(now);
         // The checkpoint that the job resumed from may be a stop's, which says nothing about how often the job saves.
         if let Some(previous) = previous
             && Some(previous.step) > attempt.resumes_from
@@ -133,8 +155,9 @@ impl Run {
         }
     }
 
-    fn end_attempt(&mut self, result: &AttemptResult) {
+    fn end_attempt(&mut self, result: &AttemptResult, now: Timestamp) {
         let Some(attempt) = &mut self.attempt else { return };
+        self.seconds_run += now.duration_since(attempt.began).as_secs_f64().max(0.0);
         self.pending_launch = attempt.next_launch(result);
         if let (Some(stop), Some(receipt)) = (&attempt.stop, &result.receipt) {
             let ids = stop.requests.iter().map(|request| request.request.clone()).collect();
@@ -149,7 +172,19 @@ impl Attempt {
     fn apply(&mut self, entry: &JournalEntry) {
         match &entry.record {
             Record::ResumeChosen(point) => self.apply_resume_point(point),
-            Record::TrainingBegan { .. } => self.trained = true,
+            Record::TrainingBegan { .. } => {
+                self.trained = true;
+                self.unsaved_since = Some(entry.at);
+            }
+            Record::ChangeApplied { step, .. } => self.last_change_at = Some(*step),
+            Record::SaveRequested { request, .. } => {
+                self.pending_saves.push(PendingSave { request: request.clone(), since: entry.at });
+                self.requested_saves += 1;
+            }
+            Record::SaveEnded { request, .. } => {
+                self.pending_saves.retain(|save| save.request != *request);
+                self.unsaved_since = Some(entry.at);
+            }
             Record::NoHandler { why } => self.no_handler = Some(why.clone()),
             Record::HandlerArmed => self.no_handler = None,
             Record::Stalled { why, evidence } => {

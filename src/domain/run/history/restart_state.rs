@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::domain::loss_watch::LossValues;
 use crate::domain::run::{
     Activity, AttemptResult, BadSave, Failure, KillDecision, Record, StopKind, StopRequest, TrainingFault,
 };
@@ -34,6 +35,9 @@ pub struct RestartState {
     pub bad_save: Option<BadSave>,
     /// The latest NaN, spike or collapse, in words. The loss may have recovered since.
     pub bad_loss: Option<String>,
+    /// The losses around that fault.
+    #[serde(default)]
+    pub bad_loss_values: Option<LossValues>,
     /// The longest that each activity has taken. These times are kept for as long as the command line stays the same.
     #[serde(rename = "paces")]
     pub longest_seconds: BTreeMap<Activity, f64>,
@@ -82,7 +86,10 @@ impl RestartState {
     pub(super) fn apply(&mut self, record: &Record) {
         match record {
             Record::SaveWentBad(bad) => self.bad_save = Some(bad.clone()),
-            Record::LossWentBad { fault, values } => self.bad_loss = Some(fault.with_values(*values)),
+            Record::LossWentBad { fault, values } => {
+                self.bad_loss = Some(fault.with_values(*values));
+                self.bad_loss_values = *values;
+            }
             Record::KillDecided(KillDecision { fault, why, .. }) if *fault != TrainingFault::Hang => {
                 self.bad_loss = Some(why.clone());
             }
@@ -138,7 +145,7 @@ impl RestartState {
             self.skipped_checkpoint.get_or_insert(SkippedCheckpoint { step: avoid.from, group: None });
         } else {
             // Only the rollback after a spike or a collapse sets checkpoints aside without a failure.
-            self.spike_redone_to = result.step;
+            self.spike_redone_to = restart.skip.map(|steps| steps.last).or(result.step);
         }
     }
 }

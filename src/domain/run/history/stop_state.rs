@@ -101,7 +101,13 @@ impl StopState {
     pub fn is_forced(&self) -> bool {
         matches!(
             self.kill_reason,
-            Some(KillReason::Killed | KillReason::TimedOut | KillReason::WrongStart | KillReason::NoRoom)
+            Some(
+                KillReason::Killed
+                    | KillReason::TimedOut
+                    | KillReason::WrongStart
+                    | KillReason::NoRoom
+                    | KillReason::Unsteerable
+            )
         )
     }
 

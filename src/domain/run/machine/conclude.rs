@@ -63,6 +63,7 @@ impl Transition<'_> {
         if let Some(warning) = self.state.job().and_then(|job| teardown_warning(attempt, job, &result)) {
             self.warn(warning);
         }
+        self.finish_saves_of_exited_job();
         self.record(Record::Ended { attempt: number, end: result });
     }
 

@@ -38,6 +38,7 @@ impl Transition<'_> {
                 self.handle_hang_report(report);
             }
             Event::MaintenanceDone(task, report) => self.handle_maintenance_report(task, *report),
+            Event::Devices(problems) => self.handle_device_report(problems),
             Event::KilledDirectly(is_gone) => self.state.observed.stop.job_is_gone = is_gone,
             Event::Warning(why) => self.warn(why),
             Event::CleanedUp(result) => self.handle_clean_up_result(result),
@@ -136,7 +137,7 @@ impl Transition<'_> {
             self.warn(why);
             // A run that resumes automatically waits here, trying again, until its runtime is back.
             let resumes = self.state.run.pending_launch.as_ref().is_some_and(PendingLaunch::is_automatic);
-            if resumes && !self.state.host_is_going_down {
+            if resumes && !self.state.leaves_launch_pending() {
                 self.state.retry_at = self.now.uptime + LAUNCH_RETRY_DELAY;
                 return;
             }

@@ -16,7 +16,7 @@ impl Transition<'_> {
         state.launch_at = launch.restart.as_ref().map(|restart| state.launch_at.unwrap_or(uptime + restart.after.0));
 
         let may_launch = state.launch_at.is_none_or(|launch_at| uptime >= launch_at)
-            && !state.host_is_going_down
+            && !state.leaves_launch_pending()
             && state.run.open_attempt().is_none()
             // A supervisor that was started in order to stop the run must see that request before it launches anything.
             && state.callers.is_caught_up()
@@ -29,6 +29,12 @@ impl Transition<'_> {
         state.launch_at = None;
         self.record(Record::Launching { attempt });
         self.state.observed = Observations { in_progress: Some(SlowOperation::Launch), ..Observations::default() };
+        let run = &self.state.run;
+        if run.attempt.as_ref().is_some_and(|attempt| attempt.steering_at_launch.applied != run.steering.applied) {
+            self.warn(
+                "this launch starts a new run, without the earlier learning rate scale and skipped steps".to_owned(),
+            );
+        }
         self.on_job(JobOperation::Launch);
     }
 

@@ -18,6 +18,7 @@
 //! | `deadline` | Stopping in time for a time limit |
 //! | `watchdog` | Hangs, slowdowns and bad losses |
 //! | `saves` | Saves that fail or do not happen |
+//! | `steering` | Saves on request, the learning rate and skipped steps |
 //! | `nodes` | Killing the remaining nodes after one has failed |
 //! | `outage` | Waiting for a mount that is unavailable |
 //! | `maintenance` | Pruning, hashing and a full disk |
@@ -34,6 +35,7 @@ mod polled;
 mod polling;
 mod requests;
 mod saves;
+mod steering;
 mod stop;
 mod watchdog;
 mod wrong_start;
@@ -54,6 +56,7 @@ use outage::Mounts;
 use polled::Polled;
 use requests::Callers;
 use saves::AwaitedSave;
+use steering::{DeviceWatch, SteeringCallers, SteeringTracker};
 use stop::StopTracker;
 use watchdog::Watchdog;
 pub use watchdog::activity;
@@ -82,15 +85,19 @@ pub struct State {
     /// What the journal says.
     pub run: Run,
     callers: Callers,
+    steering_callers: SteeringCallers,
     observed: Observations,
     maintenance: Maintenance,
     mounts: Mounts,
+    devices: DeviceWatch,
     /// After a transient failure to launch or to clean up, the attempt is not closed before this time.
     retry_at: Duration,
     /// When the back-off before the pending restart ends.
     launch_at: Option<Duration>,
     /// The host is shutting down, so a pending launch is left for the supervisor that starts after the boot.
     pub host_is_going_down: bool,
+    /// This supervisor was started only to record a change to a run with no job, so it launches nothing.
+    is_only_recording: bool,
 }
 
 /// What this supervisor has seen of the open attempt. Each attempt begins with a new one.
@@ -101,6 +108,7 @@ struct Observations {
     /// The slow operation that a worker is carrying out on the job. There is never more than one.
     in_progress: Option<SlowOperation>,
     stop: StopTracker,
+    steering: SteeringTracker,
     watchdog: Watchdog,
     node_failure: NodeFailureTimers,
     awaited_save: Option<AwaitedSave>,
@@ -176,11 +184,16 @@ impl State {
         timers.into_iter().filter(|due| *due > uptime).fold(uptime + MAX_TICK_INTERVAL, Duration::min)
     }
 
+    /// Whether a pending launch is to be left for the next supervisor.
+    fn leaves_launch_pending(&self) -> bool {
+        self.host_is_going_down || self.is_only_recording
+    }
+
     /// Whether the supervisor has nothing left to do.
     fn should_exit(&self) -> bool {
         let Some(attempt) = self.run.open_attempt() else {
-            let will_launch = self.run.pending_launch.is_some() && !self.host_is_going_down;
-            return !will_launch && self.callers.all_answered();
+            let will_launch = self.run.pending_launch.is_some() && !self.leaves_launch_pending();
+            return !will_launch && self.callers.all_answered() && self.steering_callers.is_empty();
         };
         // A host's shutdown must not wait for a mount for ever. The supervisor after the boot closes the attempt.
         let can_do_no_more =
@@ -196,6 +209,7 @@ pub fn step(state: &mut State, now: Now, event: Event) -> Vec<Action> {
     // Bring the state and the journal up to date.
     transition.handle_event(event);
     transition.record_job_changes();
+    transition.record_applied_changes();
     transition.record_checkpoint_changes();
     transition.record_exit();
     transition.track_outage();
@@ -208,6 +222,7 @@ pub fn step(state: &mut State, now: Now, event: Event) -> Vec<Action> {
     transition.check_saves();
     transition.kill_remaining_nodes();
     transition.stop_before_deadline();
+    transition.steer();
 
     // Move the run along, and ask for the next reports.
     transition.advance_stop();
@@ -215,6 +230,7 @@ pub fn step(state: &mut State, now: Now, event: Event) -> Vec<Action> {
     transition.schedule_maintenance();
     transition.launch_if_due();
     transition.answer_callers();
+    transition.answer_steering_callers();
     transition.poll();
 
     if transition.state.should_exit() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{NETWORK_FS_SETTLE_TIME, State, Transition};
 use crate::domain::framework::Progress;
-use crate::domain::run::{Attempt, BadSave, JobReport, Record};
+use crate::domain::run::{Attempt, BadSave, CheckpointReport, JobReport, Record};
 
 /// Bad news from a local disk must last this long, because a scan can fall between the writes of two tracker files.
 const LOCAL_DISK_SETTLE_TIME: Duration = Duration::from_secs(2);
@@ -60,8 +60,7 @@ impl Transition<'_> {
             _ => AwaitedSave { step, since: uptime, overdue_since: None },
         });
 
-        let settle_time = if report.is_on_network_fs { NETWORK_FS_SETTLE_TIME } else { LOCAL_DISK_SETTLE_TIME };
-        if uptime - awaited.since < time_allowed(attempt, job, awaited.step).saturating_add(settle_time) {
+        if uptime - awaited.since < time_allowed(attempt, job, awaited.step).saturating_add(settle_time(report)) {
             return;
         }
         let why = report.describe_bad_save(awaited.step, job.confirmed_save());
@@ -73,6 +72,11 @@ impl Transition<'_> {
             self.record(Record::SaveWentBad(bad_save));
         }
     }
+}
+
+/// How long scans must miss a checkpoint before that is believed.
+pub(super) fn settle_time(report: &CheckpointReport) -> Duration {
+    if report.is_on_network_fs { NETWORK_FS_SETTLE_TIME } else { LOCAL_DISK_SETTLE_TIME }
 }
 
 /// The first step after `last_good` at which a save was due, if the job has trained past it.

@@ -2,6 +2,7 @@
 
 use crate::config::Signal;
 use crate::domain::run::{Attempt, Incident, JournalEntry, MaintenanceRequest, Rank, Reply, ScanRequest};
+use crate::domain::steering::SteeringSpec;
 
 /// Something for the supervisor to do. It must take the actions in the order in which they are returned.
 #[derive(Debug)]
@@ -18,6 +19,8 @@ pub enum Action {
     Scan(Box<Attempt>, ScanRequest),
     /// Run a maintenance task, and answer with `Event::MaintenanceDone`. It may take long, and no other action waits.
     Maintain(Box<Attempt>, MaintenanceRequest),
+    /// Ask the job's devices for their errors, and answer with `Event::Devices`. No other action waits for this.
+    PollDevices(Box<Attempt>),
     /// Send an alert. Nothing waits for its delivery.
     Alert(Box<Incident>),
     /// Exit, because nothing is left to supervise.
@@ -38,6 +41,8 @@ pub enum JobOperation {
     Signal { signal: Signal, ranks: Vec<Rank> },
     /// Tell the shim that the stop handler is armed, so that it may send the signal on its own.
     ConfirmArmed,
+    /// Tell the probe what to do. This replaces what it was told before.
+    Steer(SteeringSpec),
     /// Gather evidence on a job that seems to hang. Answer with `Event::Examined`.
     Examine,
     /// Have the shims kill the job, on every node except those with these indexes.

@@ -27,6 +27,8 @@ pub enum Event {
     Examined(HangReport),
     /// A maintenance task has finished.
     MaintenanceDone(MaintenanceTask, Box<MaintenanceReport>),
+    /// The problems that the job's devices report, or `None` if they could not be asked.
+    Devices(Option<Vec<String>>),
     /// A direct kill has been tried. The value is true if the job is now known to be gone.
     KilledDirectly(bool),
     /// There is something to warn the operator about, such as a signal that could not be delivered.

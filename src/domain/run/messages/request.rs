@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::config;
 use crate::domain::run::wire;
 use crate::domain::run::{Checkpoint, Receipt, RunSpec, StopKind};
+use crate::domain::steering::Change;
 
 /// One call from a command to the supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,7 +49,19 @@ pub enum Command {
     /// Close an attempt whose job has ended, and cancel its automatic restart. A running job is left alone.
     Settle,
     /// Record a rollback. The caller has already moved the checkpoints.
-    RolledBack { checkpoint: Option<Checkpoint> },
+    RolledBack {
+        checkpoint: Option<Checkpoint>,
+        /// The group of checkpoints that was set aside.
+        #[serde(default)]
+        batch: Option<u64>,
+        /// For an undo, the group that was put back.
+        #[serde(default)]
+        put_back: Option<u64>,
+    },
+    /// Have the job save after its current step. With no `timeout`, that of a stop applies.
+    Save { timeout: Option<config::HumanDuration> },
+    /// Change the learning rate or the skipped steps. The run need not be active.
+    Change { change: Change },
     /// Have the run stopped by `time`. `None` cancels the scheduled stop.
     ScheduleStop { time: Option<Timestamp> },
     /// Stop, kill or restart the job.
@@ -77,6 +90,12 @@ pub enum Reply {
     Attached,
     /// The stop is over, or the request has timed out. For a restart, `then` says how the launch went.
     Stopped { receipt: Receipt, then: Option<Box<Reply>> },
+    /// The requested save is over, or the request has timed out.
+    Saved { receipt: Receipt },
+    /// The change holds from `step` on. With `None`, it is recorded and the job has not applied it yet.
+    Changed { step: Option<u64> },
+    /// The job cannot be made to save or change, for this reason.
+    Refused { why: String },
     /// The request was carried out, and there is nothing to report.
     Noted,
     /// The request was refused, because a job is running or a launch is pending.

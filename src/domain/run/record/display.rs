@@ -10,6 +10,7 @@ use crate::domain::run::{
     Activity, AttemptResult, BadSave, Exit, KillDecision, KillReason, Outage, Outcome, Receipt, Record,
     ScheduledRestart, SetAside, StopKind, StopOutcome, StopRequest, TrainingFault,
 };
+use crate::domain::steering::describe_dropped;
 use crate::text;
 
 impl Record {
@@ -92,10 +93,22 @@ impl Record {
             }
             Self::ChecksumsRecorded { step } => format!("recorded the checksums of step {step}"),
             Self::Pruned { steps, bytes } => format!("pruned {} ({})", text::format_steps(steps), ByteSize(*bytes)),
-            Self::RolledBack { by, checkpoint } => {
+            Self::RolledBack { by, checkpoint, dropped_rates, .. } => {
                 let step = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
-                format!("{by} moved the resume point to step {step}")
+                let moved = format!("{by} moved the resume point to step {step}");
+                if dropped_rates.is_empty() {
+                    moved
+                } else {
+                    format!("{moved}, and {}", describe_dropped(dropped_rates))
+                }
             }
+            Self::ChangeRequested { by, change, .. } => format!("{by} asked to {change}"),
+            Self::ChangeApplied { change, step, .. } => change.describe_at(*step),
+            Self::ChangeRefused { change, why, .. } => format!("could not {change}: {why}"),
+            Self::SaveRequested { by, .. } => format!("{by} asked for a save"),
+            // For a save that has worked, `CheckpointSaved` says all there is to say.
+            Self::SaveEnded { receipt, .. } => format!("the requested save failed: {}", receipt.detail.as_ref()?),
+            Self::DeviceErrors { message } => message.clone(),
             Self::Attached { attempt, by, job, .. } => format!("{by} attached {job} as attempt {attempt}"),
             Self::Adopted { attempt } => format!("a new supervisor adopted attempt {attempt}"),
             Self::TrainingBegan { step: Some(step) } => format!("training began at step {step}"),
@@ -139,7 +152,7 @@ fn steps_by_reason(checkpoints: &[SetAside]) -> String {
 fn stop_request_headline(StopRequest { by, kind, .. }: &StopRequest) -> Option<String> {
     Some(match kind {
         // The `Ending` record that follows these requests explains them.
-        StopKind::WrongStart | StopKind::DiskFull { room_to_save: false } => return None,
+        StopKind::WrongStart | StopKind::Unsteerable | StopKind::DiskFull { room_to_save: false } => return None,
         StopKind::Graceful => format!("{by} asked for a graceful stop"),
         StopKind::Restart { .. } => format!("{by} asked for a restart"),
         StopKind::Kill => format!("{by} asked to kill the job"),
@@ -160,6 +173,7 @@ fn kill_headline(reason: KillReason) -> &'static str {
         KillReason::BeforeLoop => "the training loop has not begun: ending the job",
         KillReason::AfterCheckpoint => "the periodic checkpoint is complete: ending the job",
         KillReason::WrongStart => "the job did not resume from its checkpoint: killing it before it saves",
+        KillReason::Unsteerable => "the job ignores this run's learning rate or skipped steps: killing it",
         KillReason::NoRoom => "the job has just saved, and the disk has no room for another checkpoint: ending the job",
         KillReason::Killed => "killing the job",
         KillReason::TimedOut => "the stop timed out and stop.kill_on_timeout is set: killing the job",
@@ -221,6 +235,9 @@ impl fmt::Display for ScheduledRestart {
         write!(f, "It will restart from step {}", self.resumes_at.unwrap_or(0))?;
         if !self.after.0.is_zero() {
             write!(f, " in {}", self.after)?;
+        }
+        if let Some(steps) = self.skip {
+            write!(f, " and skip {}", steps.describe())?;
         }
         if let Some(avoid) = &self.avoid {
             write!(f, ", since {}", avoid.why)?;

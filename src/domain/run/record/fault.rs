@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::domain::loss_watch::LossValues;
+use crate::domain::steering::StepRange;
+
 /// What a running job is busy with. The watchdog has a separate time limit for each activity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,6 +40,13 @@ impl TrainingFault {
             Self::Hang | Self::Nan { .. } => None,
         }
     }
+
+    /// The steps whose data may have caused a bad loss: from the last one with a good loss to the first bad one.
+    pub fn suspect_steps(self, values: Option<LossValues>) -> Option<StepRange> {
+        let (Self::Nan { since } | Self::Spike { since } | Self::Collapse { since }) = self else { return None };
+        let last_good = values.map_or(since.saturating_sub(1), |values| values.good_step);
+        Some(StepRange { first: last_good.min(since).max(1), last: since.max(1) })
+    }
 }
 
 /// The watchdog's reason for killing a job.
@@ -46,6 +56,9 @@ pub struct KillDecision {
     /// The fault in words.
     pub why: String,
     pub evidence: Vec<String>,
+    /// For a spike, the steps that the restart is to skip.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skip: Option<StepRange>,
 }
 
 /// A mount that the run needs, and that hangs, fails or is missing.

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Signal;
 use crate::domain::loss_watch::LossValues;
+use crate::domain::steering::{Change, RateChange};
 pub use checkpoint::{BadSave, Checkpoint, ResumePoint, SetAside};
 pub use fault::{Activity, KillDecision, Outage, TrainingFault};
 pub use result::{AttemptResult, Exit, Failure, Outcome, ScheduledRestart, SetAsideFrom};
@@ -89,7 +90,31 @@ pub enum Record {
     /// The forecast for the checkpoint disk has got worse.
     DiskLow { message: String },
     /// An operator moved the resume point: backward with a rollback, or forward by undoing one.
-    RolledBack { by: String, checkpoint: Option<Checkpoint> },
+    RolledBack {
+        by: String,
+        checkpoint: Option<Checkpoint>,
+        /// The group of checkpoints that was set aside.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        batch: Option<u64>,
+        /// For an undo, the group that was put back.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        put_back: Option<u64>,
+        /// The changes of the learning rate that came after the new resume point.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        dropped_rates: Vec<RateChange>,
+    },
+    /// A change is pending. The job applies it at its next step, or at its first step if it is not running.
+    ChangeRequested { request: String, by: String, change: Change },
+    /// A change holds from `step` on, in this attempt and in any later one.
+    ChangeApplied { request: String, change: Change, step: u64 },
+    /// A pending change was dropped, because the job turned out not to be steerable.
+    ChangeRefused { request: String, change: Change, why: String },
+    /// The job is to save after its current step, and train on.
+    SaveRequested { request: String, by: String },
+    /// A requested save has been verified, or has failed.
+    SaveEnded { request: String, receipt: Receipt },
+    /// One of the job's devices reports a problem that it did not have before.
+    DeviceErrors { message: String },
     /// A job that trainctl did not launch has become an attempt of this run.
     Attached {
         attempt: u32,
@@ -188,6 +213,7 @@ impl Record {
             | Self::SlowedDown { .. }
             | Self::DiskLow { .. }
             | Self::CodeChanged { .. }
+            | Self::DeviceErrors { .. }
             | Self::OutageBegan(_) => true,
             _ => false,
         }

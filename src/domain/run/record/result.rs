@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::HumanDuration;
 use crate::domain::failure::{FailureClass, Finding};
 use crate::domain::run::Receipt;
+use crate::domain::steering::StepRange;
 
 /// How a job's processes ended. With neither a code nor a signal, the job is gone and left no exit record.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -118,6 +119,9 @@ pub struct ScheduledRestart {
     pub resumes_at: Option<u64>,
     /// The checkpoints that the restart must not resume from.
     pub avoid: Option<SetAsideFrom>,
+    /// The steps of a spike, which the run skips from now on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skip: Option<StepRange>,
 }
 
 /// An instruction to a launch: set aside the checkpoints of step `from` and later.

@@ -25,6 +25,12 @@ pub struct RunSpec {
     /// Stop the run before the checkpoint disk fills up.
     #[serde(default)]
     pub stop_when_full: bool,
+    /// How often the supervisor asks the job to save.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub save_every: Option<config::SaveEvery>,
+    /// The job is Megatron-Bridge or Megatron-LM, for which `trainctl data at-step` works.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_megatron: bool,
     /// The first launch sets the existing checkpoints aside, and trains from the beginning.
     #[serde(default)]
     pub fresh: bool,

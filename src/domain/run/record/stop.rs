@@ -50,6 +50,8 @@ pub enum StopKind {
     Deadline,
     /// The job did not resume from its checkpoint. It is killed before a save can overwrite the tracker files.
     WrongStart,
+    /// The job was launched with changes that it cannot apply. It is killed before it saves steps trained without them.
+    Unsteerable,
     /// The checkpoint disk has room for just one more save, or for none.
     DiskFull { room_to_save: bool },
 }
@@ -83,11 +85,13 @@ pub enum KillReason {
     TimedOut,
     /// The job did not resume from its checkpoint.
     WrongStart,
+    /// The job cannot apply the changes that it was launched with.
+    Unsteerable,
     /// The job has just saved, and another save would not fit on the disk.
     NoRoom,
 }
 
-/// What a stop achieved. The command that asked for the stop prints it.
+/// What a stop or a requested save achieved. The command that asked for it prints it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
     pub outcome: StopOutcome,

@@ -92,9 +92,10 @@ impl Recovery<'_> {
             } else {
                 self.decide_after_failure(failure)
             }
-        } else if let Some(KillDecision { fault, why, .. }) = &attempt.kill_decision
-            && let Some(from) = fault.jump_step()
+        } else if let Some(KillDecision { fault, why, skip, .. }) = &attempt.kill_decision
+            && let Some(since) = fault.jump_step()
         {
+            let from = skip.map_or(since, |steps| steps.first);
             Decision::Restart { avoid: Some(SetAsideFrom { from, why: why.clone() }) }
         } else if job.progress.exit_is_planned && attempt.spec.restart.after_planned_exit {
             Decision::Restart { avoid: None }
@@ -142,7 +143,8 @@ impl Recovery<'_> {
         let first_avoided = avoid.as_ref().map(|avoid| avoid.from);
         let first_bad_step = [first_avoided, self.job.losses.lasting_nan()].into_iter().flatten().min();
         let resumes_at = self.newest_checkpoint_before(first_bad_step);
-        ScheduledRestart { number, after: HumanDuration(backoff), resumes_at, avoid }
+        let skip = self.attempt.kill_decision.as_ref().and_then(|decision| decision.skip).filter(|_| avoid.is_some());
+        ScheduledRestart { number, after: HumanDuration(backoff), resumes_at, avoid, skip }
     }
 
     /// The set-aside checkpoints to restore on giving up. Skipping them did not help, so they were not to blame.

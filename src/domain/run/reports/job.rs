@@ -1,5 +1,6 @@
 //! What polling a job shows: whether it is running, how far it has got, and the state of its nodes and ranks.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -54,6 +55,7 @@ pub struct JobReport {
     /// The launcher, such as torchrun, has exited, and the script around it is still running.
     pub launcher_has_exited: bool,
     pub losses: LossWatch,
+    pub steering: SteeringReport,
     /// The job has failed with nothing in its log.
     pub left_no_output: bool,
     /// Once the job has died, what its log gives as the cause.
@@ -171,6 +173,17 @@ pub struct Handlers {
     pub other: Vec<(Signal, String)>,
     /// An armed handler was removed again, which a job does on its way out.
     pub released: bool,
+}
+
+/// What the probe reports about requests for saves and changes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SteeringReport {
+    /// Every rank has the hook that acts on requests.
+    pub is_steerable: bool,
+    /// Why the job will act on no request.
+    pub obstacle: Option<String>,
+    /// The requests on which all ranks have agreed, by id. A change holds from the given step on, and a save is of it.
+    pub accepted: BTreeMap<String, u64>,
 }
 
 /// What the probe reports from inside the training loop. It shows progress even when the job logs few steps.

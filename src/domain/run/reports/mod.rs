@@ -9,5 +9,5 @@ mod job;
 mod maintenance;
 
 pub use checkpoints::{CheckpointReport, ScanRequest, Unreadable};
-pub use job::{Handlers, HangReport, JobReport, NodeReport, Presence, Rank, SetupState, StepCounter};
+pub use job::{Handlers, HangReport, JobReport, NodeReport, Presence, Rank, SetupState, SteeringReport, StepCounter};
 pub use maintenance::{MaintenanceReport, MaintenanceRequest, MaintenanceTask};

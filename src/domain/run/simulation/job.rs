@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 
+use super::probe::{SimulatedProbe, StepTreatment};
 use crate::domain::framework::Progress;
 use crate::domain::run::{Exit, NodeReport, Presence};
 
@@ -17,6 +18,8 @@ pub struct JobBehaviour {
     pub saves_that_fit: usize,
     /// The job logs the start of its loop, its saves and its exit, as Megatron does.
     pub logs_milestones: bool,
+    /// Every rank has the steering hook.
+    pub has_the_hook: bool,
 }
 
 /// The true state of one attempt's job.
@@ -42,6 +45,9 @@ pub struct SimulatedJob {
     /// The node that has died while the others wait for it.
     pub failed_node: Option<usize>,
     pub was_killed: bool,
+    pub probe: SimulatedProbe,
+    /// How each step up to `step` was trained, including those of earlier attempts.
+    pub history: Vec<StepTreatment>,
 }
 
 /// The stages that a job goes through, in order.
@@ -108,15 +114,22 @@ impl SimulatedJob {
 
     fn train(&mut self, behaviour: &JobBehaviour, random: &mut Rng) {
         // A new save waits for the one in the background.
-        if self.writing.is_some() && (self.signalled || (self.step + 1).is_multiple_of(behaviour.save_interval)) {
+        let may_save = self.signalled || !self.probe.file.saves.is_empty();
+        if self.writing.is_some() && (may_save || (self.step + 1).is_multiple_of(behaviour.save_interval)) {
             return;
         }
+        let Some(treatment) = self.probe.before_step(self.step + 1, behaviour.has_the_hook) else {
+            self.failed_node = Some(0);
+            self.exit = Some(Exit { code: Some(1), ..Exit::default() });
+            return;
+        };
+        self.history.push(treatment);
         self.step += 1;
         // Megatron-LM logs its first step, whatever the interval.
         if self.step.is_multiple_of(behaviour.log_interval) || self.step == self.first_step + 1 {
             self.log.record_logged_step(self.step);
         }
-        if self.signalled || self.step.is_multiple_of(behaviour.save_interval) {
+        if self.signalled || self.probe.after_step(self.step) || self.step.is_multiple_of(behaviour.save_interval) {
             self.writing = Some((self.step, random.u32(1..25)));
             self.stage = if self.signalled { Stage::Leaving } else { Stage::Training };
             if behaviour.logs_milestones {

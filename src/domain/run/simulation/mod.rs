@@ -7,13 +7,16 @@
 //! - Two jobs never run at the same time, and the supervisor never exits while a job is running.
 //! - A healthy job is never killed, and an unarmed job is never signalled.
 //! - A successful receipt names a real checkpoint that holds every step trained before the request.
+//! - Every step in the last checkpoint was trained with the rate and the skips that the journal gives for it.
 //! - After an operator's stop, nothing is launched until an operator asks.
 //! - An outage costs no restart, and the node that is blamed is the one that failed.
 //!
 //! This file plays the supervisor, its workers and the operators. `world` plays the shim, the runtime and the
-//! checkpoint folder, and `job` the trainer. Set `SIMULATION_SEEDS` to try more than 1,000 seeds.
+//! checkpoint folder, `job` the trainer, and `probe` its steering hook.
+//! Set `SIMULATION_SEEDS` to try more than 1,000 seeds.
 
 mod job;
+mod probe;
 mod world;
 
 use std::collections::{HashMap, VecDeque};
@@ -25,11 +28,14 @@ use jiff::Timestamp;
 use crate::config::{self, HumanDuration};
 use crate::domain::run::{
     Action, Attempt, AttemptResult, Command, Event, JobOperation, JournalEntry, MaintenanceRequest, MaintenanceTask,
-    Now, Record, Reply, Request, Run, RunSpec, ScanRequest, State, StopKind, StopRequest, step,
+    Now, Record, Reply, Request, Run, RunSpec, ScanRequest, State, StopKind, StopRequest, UNSTEERABLE, step,
 };
+use crate::domain::steering::{Change, StepRange};
 use world::World;
 
 const TICK: Duration = Duration::from_millis(100);
+/// The simulated wall clock jumps about over a million seconds, and exceeds this interval now and then.
+const SAVE_EVERY: Duration = Duration::from_secs(900_000);
 const TICKS_WITH_FAULTS: u32 = 400;
 
 /// A supervisor process. All of this is lost in a crash.
@@ -111,6 +117,8 @@ impl Simulation {
             nodes: self.world.node_names(),
             stop,
             stop_when_full: true,
+            save_every: (self.random.u8(..4) == 0).then_some(config::SaveEvery::Every(HumanDuration(SAVE_EVERY))),
+            is_megatron: true,
             fresh: false,
             protected: None,
             restart: config::RestartConfig { backoff: HumanDuration(TICK * 5), ..config::RestartConfig::default() },
@@ -152,11 +160,28 @@ impl Simulation {
         self.call(command);
     }
 
+    fn steer_at_random(&mut self) {
+        let first = self.world.furthest_step() + self.random.u64(1..10);
+        let change = match self.random.u8(..8) {
+            0..3 => return self.call(Command::Save { timeout: Some(HumanDuration(TICK * 40)) }),
+            3..5 => Change::Lr { scale: self.random.choice([0.25, 0.5, 1.0]).unwrap() },
+            5..7 => Change::Skip(StepRange { first, last: first + self.random.u64(..6) }),
+            _ => Change::ClearSkips,
+        };
+        // The command refuses a change for a job whose config rules steering out.
+        if self.world.has_the_hook() || self.random.u8(..5) == 0 {
+            self.call(Command::Change { change });
+        }
+    }
+
     fn tick(&mut self) {
         self.clock += TICK;
         self.world.tick(self.injects_faults);
         if self.one_in(25) {
             self.call_at_random();
+        }
+        if self.one_in(40) {
+            self.steer_at_random();
         }
         if self.one_in(150) {
             self.crash();
@@ -244,7 +269,10 @@ impl Simulation {
         let Some(supervisor) = &mut self.supervisor else { return };
         match action {
             Action::Record(entry) => self.record(*entry),
-            Action::OnJob(attempt, operation @ (JobOperation::Signal { .. } | JobOperation::Kill { .. })) => {
+            Action::OnJob(
+                attempt,
+                operation @ (JobOperation::Signal { .. } | JobOperation::Steer(_) | JobOperation::Kill { .. }),
+            ) => {
                 supervisor.control_worker.push_back((attempt, operation));
             }
             Action::OnJob(attempt, operation @ JobOperation::KillDirectly) => {
@@ -260,6 +288,10 @@ impl Simulation {
                 assert!(task == MaintenanceTask::Prune || !is_stopping, "{task:?} competes with a stop");
                 supervisor.maintenance_worker.push_back(task);
                 assert!(supervisor.maintenance_worker.len() <= 2, "maintenance tasks pile up");
+            }
+            Action::PollDevices(_) => {
+                let errors = self.world.furthest_step() / 4;
+                supervisor.inbox.push_back(Event::Devices(Some(vec![format!("GPU 0 has had {errors} errors")])));
             }
             Action::Alert(incident) => self.count(format!("alert: {}", incident.event)),
             Action::Reply { request, reply } => self.check_reply(&request, &reply),
@@ -278,6 +310,12 @@ impl Simulation {
                 self.count("disk full");
             }
             Record::StopRequested(request) if !request.too_late => self.remember_trained_step(&request.request),
+            Record::SaveRequested { request, by } => {
+                self.count(format!("save for {by}"));
+                self.remember_trained_step(request);
+            }
+            Record::ChangeApplied { .. } => self.count("change applied"),
+            Record::ChangeRefused { .. } => self.count("change refused"),
             Record::Launching { .. } => self.check_that_a_launch_is_wanted(),
             Record::Ending { why, .. } => self.count(format!("{why:?}")),
             Record::EndingNodes { .. } => self.count("ending nodes"),
@@ -310,6 +348,10 @@ impl Simulation {
     fn check_result(&mut self, result: &AttemptResult) {
         let run = self.replay_journal();
         let (Some(attempt), Some(failure)) = (run.open_attempt(), &result.failure) else { return };
+        if failure.message.starts_with(UNSTEERABLE) {
+            assert!(!self.world.has_the_hook(), "a job that can be steered was failed");
+            self.count("could not apply its changes");
+        }
         if let Some(blamed) = &failure.node {
             assert_eq!(Some(blamed), self.world.node_that_failed(&attempt.id()).as_ref(), "the wrong node is blamed");
             self.count("blamed");
@@ -342,8 +384,9 @@ impl Simulation {
     fn check_reply(&mut self, request: &str, reply: &Reply) {
         let Some(index) = self.callers.iter().position(|caller| caller.request.id == request) else { return };
         let caller = self.callers.remove(index);
-        let Reply::Stopped { receipt, .. } = reply else { return };
-        self.count(format!("{:?}", receipt.outcome));
+        let (Reply::Stopped { receipt, .. } | Reply::Saved { receipt }) = reply else { return };
+        let is_a_save = matches!(reply, Reply::Saved { .. });
+        self.count(format!("{}{:?}", if is_a_save { "save: " } else { "" }, receipt.outcome));
         if receipt.is_success()
             && let Some((attempt, trained)) = caller.trained_before_request
         {
@@ -352,7 +395,7 @@ impl Simulation {
                 "step {trained} was trained before the request, yet: {receipt:?}"
             );
             assert!(receipt.step.is_none_or(|step| self.world.has_saved(step)), "no such checkpoint: {receipt:?}");
-            assert!(!self.world.is_live(&attempt), "a receipt for a job that still runs");
+            assert!(is_a_save || !self.world.is_live(&attempt), "a receipt for a job that still runs");
         }
     }
 
@@ -407,6 +450,7 @@ fn simulate(seed: u64) -> HashMap<String, u32> {
         simulation.tick();
     }
     simulation.stop_for_good();
+    simulation.world.check_history(&simulation.replay_journal().steering.applied);
     std::mem::take(&mut simulation.counts)
 }
 
@@ -438,6 +482,14 @@ fn the_guarantees_hold_through_a_crash_between_any_two_actions() {
         "waited out",
         "ending nodes",
         "blamed",
+        "save: Saved",
+        "save: Lost",
+        "save: StillRunning",
+        "save for checkpoints.save_every",
+        "save for the device watch",
+        "change applied",
+        "change refused",
+        "could not apply its changes",
         "killed directly",
         "timed out, withdrawn: true",
         "timed out, withdrawn: false",

@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use fastrand::Rng;
 
 use super::job::{JobBehaviour, SimulatedJob, Stage};
+use super::probe::{StepTreatment, treatment};
 use crate::config::Signal;
 use crate::domain::retention::{Forecast, Outlook};
 use crate::domain::run::{
@@ -14,6 +15,7 @@ use crate::domain::run::{
     LaunchError, MaintenanceReport, MaintenanceTask, NodeReport, Outage, Presence, Rank, ResumePoint, SetupState,
     StopKind, Unreadable, job_presence,
 };
+use crate::domain::steering::{AppliedChanges, SteeringSpec};
 
 /// Everything outside the supervisor. Attempts are identified by [`Attempt::id`].
 #[derive(Debug)]
@@ -25,9 +27,11 @@ pub struct World {
     /// The attempts whose jobs are forbidden to start.
     fenced: HashSet<String>,
     /// An attempt whose supervisor died while it was spawning the shim. That shim may still start.
-    late_shim: Option<String>,
+    late_shim: Option<Attempt>,
     /// The steps of the complete checkpoints.
     saved: BTreeSet<u64>,
+    /// How each step in the newest checkpoint was trained.
+    saved_history: Vec<StepTreatment>,
     /// The runtime does not answer.
     unreachable: bool,
     nodes: usize,
@@ -50,13 +54,15 @@ enum Mount {
 
 impl World {
     pub fn new(mut random: Rng) -> Self {
+        let logs_milestones = random.u8(..3) > 0;
         let behaviour = JobBehaviour {
             has_handler: random.u8(..3) > 0,
             log_interval: [1, 1, 4, 10][random.usize(..4)],
             save_interval: [6, 10, 20][random.usize(..3)],
             saves_in_background: random.u8(..3) == 0,
             saves_that_fit: random.usize(1..20),
-            logs_milestones: random.u8(..3) > 0,
+            logs_milestones,
+            has_the_hook: logs_milestones && random.u8(..6) > 0,
         };
         let nodes = random.usize(1..=3);
         Self {
@@ -66,6 +72,7 @@ impl World {
             fenced: HashSet::new(),
             late_shim: None,
             saved: BTreeSet::new(),
+            saved_history: Vec::new(),
             unreachable: false,
             nodes,
             mount: Mount::Works,
@@ -103,6 +110,21 @@ impl World {
         self.jobs.get(attempt).filter(|job| job.step > job.first_step).map_or(0, |job| job.step)
     }
 
+    pub fn furthest_step(&self) -> u64 {
+        self.jobs.values().map(|job| job.step).max().unwrap_or(0)
+    }
+
+    pub fn has_the_hook(&self) -> bool {
+        self.behaviour.has_the_hook
+    }
+
+    /// Asserts that each step in the newest checkpoint was trained as `changes` say.
+    pub fn check_history(&self, changes: &AppliedChanges) {
+        for (step, actual) in (1..).zip(&self.saved_history) {
+            assert_eq!(*actual, treatment(changes, step), "the journal is wrong about step {step}: {changes:?}");
+        }
+    }
+
     pub fn has_saved(&self, step: u64) -> bool {
         self.saved.contains(&step)
     }
@@ -124,16 +146,20 @@ impl World {
 
     /// Lets the attempt's shim start at some later tick, although its supervisor is dead.
     pub fn launch_late(&mut self, attempt: &Attempt) {
-        self.late_shim = Some(attempt.id());
+        self.late_shim = Some(attempt.clone());
     }
 
-    fn start(&mut self, attempt: String) {
-        if self.fenced.contains(&attempt) || self.jobs.contains_key(&attempt) {
+    fn start(&mut self, attempt: &Attempt) {
+        if self.fenced.contains(&attempt.id()) || self.jobs.contains_key(&attempt.id()) {
             return;
         }
         assert!(!self.has_a_live_job(), "two jobs write the same checkpoints");
         let step = self.saved.last().copied().unwrap_or(0);
-        self.jobs.insert(attempt, SimulatedJob { step, first_step: step, ..SimulatedJob::default() });
+        let mut job =
+            SimulatedJob { step, first_step: step, history: self.saved_history.clone(), ..Default::default() };
+        let spec = &attempt.steering_at_launch;
+        job.probe.file = SteeringSpec { is_required: spec.matters_after(step), ..spec.clone() };
+        self.jobs.insert(attempt.id(), job);
     }
 
     /// Advances the runtime, the mount and the job by one tick.
@@ -142,7 +168,7 @@ impl World {
         let mut one_in = |odds: u32| injects_faults && random.u32(..odds) == 0;
         self.unreachable = if self.unreachable { injects_faults && !one_in(20) } else { one_in(300) };
         if let Some(attempt) = self.late_shim.take_if(|_| one_in(4)) {
-            self.start(attempt);
+            self.start(&attempt);
         }
         self.mount = match self.mount {
             Mount::Works if one_in(400) => Mount::Unavailable,
@@ -192,6 +218,7 @@ impl World {
         }
         if let Some(step) = job.advance(&self.behaviour, &mut self.random) {
             self.saved.insert(step);
+            self.saved_history = job.history[..usize::try_from(step).unwrap()].to_vec();
         }
     }
 
@@ -205,7 +232,7 @@ impl World {
                 return Some(Event::Launched(Err(LaunchError::from_runtime(true, "down".into()))));
             }
             JobOperation::Launch => {
-                self.start(id);
+                self.start(attempt);
                 return Some(Event::Launched(Ok(ResumePoint { checkpoint: self.folder().good, ..Default::default() })));
             }
             JobOperation::Observe { .. } if self.mount == Mount::Unavailable => {
@@ -255,14 +282,16 @@ impl World {
                 let job = live?;
                 let stop = attempt.stop.as_ref().expect("a healthy job was killed");
                 let ordered = stop.requests.iter().any(|request| request.kind == StopKind::Kill);
+                let ignores_changes = stop.kill_reason == Some(KillReason::Unsteerable) && !self.behaviour.has_the_hook;
                 let in_setup = stop.kill_reason == Some(KillReason::BeforeLoop) && job.step <= job.first_step + 10;
                 let has_saved = self.saved.last() > Some(&job.first_step);
                 assert!(
-                    ordered || in_setup || !self.behaviour.has_handler && has_saved,
+                    ordered || ignores_changes || in_setup || !self.behaviour.has_handler && has_saved,
                     "a stop killed a job that it could have saved"
                 );
                 job.kill();
             }
+            JobOperation::Steer(spec) => live?.probe.file = spec,
             JobOperation::ConfirmArmed => {}
         }
         None
@@ -302,6 +331,7 @@ impl World {
             },
             shim_got_sigterm: job.terminated,
             signalled: job.signalled,
+            steering: job.probe.report.clone(),
             ..JobReport::default()
         }
     }

@@ -29,8 +29,13 @@ impl Transition<'_> {
     /// Tries to decide each queued request, oldest first.
     pub(super) fn handle_requests(&mut self) {
         for request in self.state.callers.take_queue() {
+            let was_idle = self.state.is_only_recording || !self.state.callers.has_decided_a_request();
             match self.handle_request(&request) {
-                Handling::Decided => self.state.callers.mark_a_request_decided(),
+                Handling::Decided => {
+                    let only_steers = matches!(request.command, Command::Save { .. } | Command::Change { .. });
+                    self.state.is_only_recording = was_idle && only_steers && !self.has_live_attempt();
+                    self.state.callers.mark_a_request_decided();
+                }
                 Handling::Deferred => self.state.callers.enqueue(request),
             }
         }
@@ -58,7 +63,17 @@ impl Transition<'_> {
             Command::Adopt => self.handle_adopt(request),
             Command::Attach { spec, job, began } => self.handle_attach(request, spec, job, began),
             Command::Settle => self.handle_settle(request),
-            Command::RolledBack { checkpoint } => self.handle_rollback(request, checkpoint),
+            Command::RolledBack { checkpoint, batch, put_back } => {
+                self.handle_rollback(request, checkpoint, batch, put_back)
+            }
+            Command::Save { timeout } => {
+                self.handle_save(request, timeout);
+                Handling::Decided
+            }
+            Command::Change { change } => {
+                self.handle_change(request, change);
+                Handling::Decided
+            }
             Command::ScheduleStop { time } => self.handle_schedule_stop(request, time),
             Command::Stop { kind, policy, assume_armed } => self.handle_stop(request, kind, policy, assume_armed),
         }
@@ -81,6 +96,7 @@ impl Transition<'_> {
     /// Whether an earlier request has already put this supervisor in charge of a running job or a pending launch.
     fn is_already_supervising(&self) -> bool {
         self.state.callers.has_decided_a_request()
+            && !self.state.is_only_recording
             && (self.has_live_attempt() || self.state.run.pending_launch.is_some())
     }
 
@@ -158,7 +174,13 @@ impl Transition<'_> {
         if self.is_closing_attempt() { Handling::Deferred } else { self.answer(request, Reply::Noted) }
     }
 
-    fn handle_rollback(&mut self, request: &Request, checkpoint: Option<Checkpoint>) -> Handling {
+    fn handle_rollback(
+        &mut self,
+        request: &Request,
+        checkpoint: Option<Checkpoint>,
+        batch: Option<u64>,
+        put_back: Option<u64>,
+    ) -> Handling {
         if self.is_closing_attempt() {
             return Handling::Deferred;
         }
@@ -166,7 +188,10 @@ impl Transition<'_> {
             return self.answer(request, Reply::AlreadySupervised);
         }
         self.cancel_launch(&request.by);
-        self.record(Record::RolledBack { by: request.by.clone(), checkpoint });
+        let step = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.step);
+        let later_rates = self.state.run.steering.applied.rates_after(step);
+        let dropped_rates = if put_back.is_none() { later_rates.to_vec() } else { Vec::new() };
+        self.record(Record::RolledBack { by: request.by.clone(), checkpoint, batch, put_back, dropped_rates });
         self.answer(request, Reply::Noted)
     }
 

@@ -26,6 +26,8 @@ pub(super) use tracker::StopTracker;
 
 /// The id of the stop request for a job that did not resume from its checkpoint.
 pub(super) const WRONG_START_REQUEST_ID: &str = "wrong-start";
+/// The id of the stop request for a job that cannot apply the changes that it was launched with.
+pub(super) const UNSTEERABLE_REQUEST_ID: &str = "unsteerable";
 /// The id of the stop request for a stop that the shim began.
 const SHIM_REQUEST_ID: &str = "interruption";
 /// The id of the stop request for a job that was cancelled through its runtime.
@@ -153,6 +155,9 @@ impl Transition<'_> {
         let stop = self.current_stop()?;
         if stop.has_request(WRONG_START_REQUEST_ID) {
             return Some(KillReason::WrongStart);
+        }
+        if stop.has_request(UNSTEERABLE_REQUEST_ID) {
+            return Some(KillReason::Unsteerable);
         }
         if stop.has_kill_request() {
             return Some(KillReason::Killed);

@@ -60,7 +60,12 @@ impl Transition<'_> {
             self.report_stall(format!("{why}. It was not killed, because {reason}"), report.findings);
         } else {
             self.allow_more_time_next_attempt(activity);
-            self.decide_to_kill(KillDecision { fault: TrainingFault::Hang, why, evidence: report.findings });
+            self.decide_to_kill(KillDecision {
+                fault: TrainingFault::Hang,
+                why,
+                evidence: report.findings,
+                skip: None,
+            });
         }
     }
 

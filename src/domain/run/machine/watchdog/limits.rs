@@ -25,6 +25,9 @@ pub fn activity(job: &JobReport, checkpoints: Option<&CheckpointReport>) -> Acti
         Activity::StartUp
     } else if is_saving_in_foreground(job, checkpoints) {
         Activity::Save
+    } else if job.progress.last_skipped.is_some() && job.progress.loss_line.is_none() {
+        // The job has only skipped steps so far, so its first real step, which may compile kernels, is still to come.
+        Activity::StartUp
     } else if job.step_counter.is_some_and(|step_counter| step_counter.evaluating) {
         Activity::Evaluation
     } else {

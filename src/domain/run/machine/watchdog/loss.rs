@@ -1,14 +1,16 @@
 //! Reacts to a lasting NaN, a spike or a collapse of the loss: reports it, or rolls back if the config says so.
 //!
 //! `domain::loss_watch` detects these faults. A rollback kills the job, and `recovery` then restarts it from a
-//! checkpoint from before the fault.
+//! checkpoint from before the fault. With `on_spike = "skip"`, that restart also skips the steps of the spike.
 
 use std::time::Duration;
 
-use crate::config::OnBadLoss;
+use crate::config::{OnBadLoss, OnSpike};
 use crate::domain::loss_watch::{BadLoss, Jump};
 use crate::domain::run::machine::{State, Transition};
+use crate::domain::run::result::why_unsteerable;
 use crate::domain::run::{Attempt, JobReport, KillDecision, Record, TrainingFault};
+use crate::domain::steering::StepRange;
 
 /// A spike or a collapse must last for this many logged steps to cause a rollback. Most spikes are over sooner.
 const LOGGED_STEPS_BEFORE_A_ROLLBACK: u32 = 20;
@@ -27,7 +29,7 @@ impl Transition<'_> {
     }
 
     /// The decision to kill the job for a rollback, if its loss and its settings call for one.
-    fn rollback_decision(&self) -> Option<KillDecision> {
+    fn rollback_decision(&mut self) -> Option<KillDecision> {
         let attempt = self.state.run.open_attempt()?;
         let job = self.state.job()?;
         if attempt.attached || attempt.stop.is_some() || job.progress.is_exiting() {
@@ -39,7 +41,7 @@ impl Transition<'_> {
         let fault = match (job.losses.lasting_nan(), bad) {
             (Some(since), _) if settings.on_nan == OnBadLoss::Rollback => TrainingFault::Nan { since },
             (None, Some(bad))
-                if settings.on_spike == OnBadLoss::Rollback
+                if settings.on_spike != OnSpike::Alert
                     && bad.bad_lines >= LOGGED_STEPS_BEFORE_A_ROLLBACK
                     && self.can_roll_back_before(bad.since)
                     && !is_accepted(bad, attempt, job) =>
@@ -48,7 +50,39 @@ impl Transition<'_> {
             }
             _ => return None,
         };
-        Some(KillDecision { fault, why: fault.with_values(bad.and_then(|bad| bad.values)), evidence: Vec::new() })
+        let why = fault.with_values(bad.and_then(|bad| bad.values));
+        let mut skip = None;
+        if settings.on_spike == OnSpike::Skip && fault.jump_step().is_some() {
+            match self.steps_to_skip(bad?, attempt, job) {
+                Ok(steps) => skip = Some(steps),
+                Err(obstacle) => {
+                    self.warn(format!("{fault}, and its steps are not skipped: {obstacle}"));
+                    return None;
+                }
+            }
+        }
+        Some(KillDecision { fault, why, evidence: Vec::new(), skip })
+    }
+
+    /// The steps of a spike, as far as the cap allows, or the reason why they cannot be skipped.
+    fn steps_to_skip(&self, bad: &BadLoss, attempt: &Attempt, job: &JobReport) -> Result<StepRange, String> {
+        if !job.steering.is_steerable {
+            return Err(why_unsteerable(attempt, job));
+        }
+        // A step's loss comes from the weights before it, so the last step with a good loss may have done the harm.
+        let suspects = [bad.last_good, bad.last_good.map(|step| step.saturating_add(1))];
+        let first = suspects.into_iter().flatten().find(|step| self.can_roll_back_before(*step)).unwrap_or(bad.since);
+        let log_interval = job.progress.declared.log_interval.unwrap_or(1);
+        let watched = log_interval.saturating_mul(u64::from(LOGGED_STEPS_BEFORE_A_ROLLBACK - 1));
+
+        let cap = attempt.spec.watchdog.max_skipped_steps();
+        let allowed = cap.saturating_sub(self.state.run.steering.skipped_unasked);
+        if allowed <= bad.since.saturating_sub(first) {
+            return Err(format!(
+                "that would exceed watchdog.max_skipped_steps ({cap}); raise it, or use `trainctl rollback --skip`"
+            ));
+        }
+        Ok(StepRange { first, last: bad.since.saturating_add(watched).min(first.saturating_add(allowed - 1)) })
     }
 
     /// Whether there is a checkpoint from before `step`, and no earlier rollback has already redone that step.

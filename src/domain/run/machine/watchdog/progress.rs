@@ -156,12 +156,15 @@ impl Transition<'_> {
         }
 
         // The length of a stall must not be taken for the normal time of an activity.
-        let took = if attempt.stalled.is_some() { None } else { tracker.reached_at.map(|reached_at| now - reached_at) };
+        // Nor must the speed of skipped steps.
+        let has_skipped = job.progress.last_skipped.is_some() && job.progress.last_skipped >= previous.step;
+        let is_typical = attempt.stalled.is_none() && !has_skipped;
+        let took = tracker.reached_at.filter(|_| is_typical).map(|reached_at| now - reached_at);
         tracker.reached_at = if is_first_poll { None } else { Some(now) };
         let completed = tracker.advance(position, tracker.current_activity(job, observed.checkpoints.latest()));
 
         let mut records = Vec::new();
-        if completed != Some(Activity::Step) {
+        if completed != Some(Activity::Step) || has_skipped {
             tracker.slowdown.interrupt();
         }
         if !is_first_poll
