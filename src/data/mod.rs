@@ -26,6 +26,7 @@ mod prefix_list;
 pub mod prepare;
 mod rows;
 mod shards;
+mod source_rows;
 pub mod sources;
 mod staging;
 mod tokenizer;

@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -14,9 +15,11 @@ use super::convert::{Conversion, Converted};
 use super::manifest::Split;
 use super::sources::FileStamp;
 use super::{indexed, user_paths};
-use crate::sys::{files, format};
+use crate::sys::{disk, files, format};
 
 const FORMAT: u32 = 1;
+/// The folder of `data.output` that holds the shards.
+const SHARDS: &str = "shards";
 /// More input files than this are combined into about this many groups. Each prefix slows Megatron's start, and one
 /// command-line argument can hold only about a thousand prefixes.
 const TARGET_GROUPS: usize = 64;
@@ -55,6 +58,15 @@ pub struct Shard {
     sizes: [u64; 2],
 }
 
+/// What one record says about where a shard's documents came from.
+pub struct ShardOrigin {
+    pub prefix: PathBuf,
+    pub category: Option<String>,
+    pub inputs: Arc<[InputFile]>,
+    /// The file that gives each document's input and row. A shard from trainctl 0.1.0 has none at this path.
+    pub rows_file: PathBuf,
+}
+
 /// Input files that are tokenized together.
 pub enum Group {
     Done(GroupRecord),
@@ -82,13 +94,28 @@ pub fn state_folder(output: &Path) -> PathBuf {
     output.join(".trainctl")
 }
 
+/// Returns the `data.output` that `prefix` belongs to, if its path is like that of a shard.
+pub fn output_folder_of(prefix: &Path) -> Option<&Path> {
+    prefix.parent().filter(|folder| folder.ends_with(SHARDS))?.parent()
+}
+
 impl ShardStore<'_> {
     pub fn prefix(&self, shard: &Shard) -> PathBuf {
-        self.output.join("shards").join(&shard.name)
+        self.output.join(SHARDS).join(&shard.name)
     }
 
     fn records_folder(&self) -> PathBuf {
         state_folder(self.output).join("done")
+    }
+
+    fn rows_folder(&self) -> PathBuf {
+        state_folder(self.output).join("rows")
+    }
+
+    /// The file with the rows of the shard at `position` in a record. It is named after the record and not the shard,
+    /// because different files can give the same shard.
+    fn rows_file(&self, record_path: &Path, position: usize) -> PathBuf {
+        self.rows_folder().join(format!("{}-{position}", record_path.file_stem().unwrap_or_default().display()))
     }
 
     /// Reads every record, with its path. A record that cannot be parsed is skipped.
@@ -111,6 +138,21 @@ impl ShardStore<'_> {
     /// Returns every input file that has a record, whatever tokenizer and options were used.
     pub fn recorded_inputs(&self) -> Result<Vec<InputFile>> {
         Ok(self.records()?.into_iter().flat_map(|(_, record)| record.inputs).collect())
+    }
+
+    /// Returns the origin of every shard that has a record, once for each of its records.
+    pub fn origins(&self) -> Result<Vec<ShardOrigin>> {
+        let mut origins = Vec::new();
+        for (path, record) in self.records()? {
+            let inputs: Arc<[InputFile]> = record.inputs.into();
+            origins.extend(record.shards.iter().enumerate().map(|(position, shard)| ShardOrigin {
+                prefix: self.prefix(shard),
+                category: shard.category.clone(),
+                inputs: inputs.clone(),
+                rows_file: self.rows_file(&path, position),
+            }));
+        }
+        Ok(origins)
     }
 
     /// Whether both files of each shard exist and have the recorded sizes.
@@ -158,9 +200,9 @@ impl ShardStore<'_> {
         }
     }
 
-    /// Moves a tokenized group's shards into place, and then writes its record. If the process dies in between, the
-    /// group is simply tokenized again.
-    pub fn publish(&self, inputs: &[InputFile], converted: Converted) -> Result<()> {
+    /// Moves a tokenized group's shards and their rows into place, and then writes its record. If the process dies in
+    /// between, the group is simply tokenized again.
+    pub fn publish(&self, inputs: &[InputFile], mut converted: Converted) -> Result<()> {
         for input in inputs {
             let path = self.workdir.join(&input.path);
             ensure!(
@@ -172,10 +214,16 @@ impl ShardStore<'_> {
         let cannot_write = || format!("cannot write to {}", self.output.display());
         let records_folder = self.records_folder();
         files::create_dir_all(&records_folder)
-            .and(files::create_dir_all(&self.output.join("shards")))
+            .and(files::create_dir_all(&self.rows_folder()))
+            .and(files::create_dir_all(&self.output.join(SHARDS)))
             .with_context(cannot_write)?;
+        let path = records_folder.join(format!("{}.json", super::digest(&(&self.options_digest, inputs))));
         let mut shards = Vec::new();
         for (output, written) in converted.outputs.into_iter().filter(|(_, written)| written.tokens > 0) {
+            if let Some(rows) = converted.source_rows.remove(&output) {
+                disk::move_closed(&rows, &self.rows_file(&path, shards.len())).with_context(cannot_write)?;
+                rows.keep()?;
+            }
             let category = output.category.or(inputs[0].category.clone());
             let name = shard_name(inputs[0].split, category.as_deref(), written.digest.as_deref().unwrap_or_default());
             let shard = Shard { name, category, sizes: written.sizes };
@@ -184,6 +232,7 @@ impl ShardStore<'_> {
             }
             shards.push(shard);
         }
+        files::sync_folder(&self.rows_folder());
         let Converted { skipped_rows, first_skipped, .. } = converted;
         let record = GroupRecord {
             format: FORMAT,
@@ -193,12 +242,11 @@ impl ShardStore<'_> {
             skipped_rows,
             first_skipped,
         };
-        let path = records_folder.join(format!("{}.json", super::digest(&(&self.options_digest, inputs))));
         files::replace_durably(&path, &serde_json::to_vec(&record)?, files::READABLE).with_context(cannot_write)
     }
 
-    /// Returns the files of the shards whose prefixes are not in `in_use`, and the records that name those shards. A
-    /// file that no record names is never returned.
+    /// Returns the files of the shards whose prefixes are not in `in_use`, and the records that name those shards,
+    /// with their rows. A file that no record names is never returned.
     pub fn unused_files(&self, in_use: &HashSet<PathBuf>) -> Result<Vec<PathBuf>> {
         let mut unused = Vec::new();
         for (record_path, record) in self.records()? {
@@ -217,6 +265,11 @@ impl ShardStore<'_> {
                 }
             }
             if has_unused_shard {
+                for file in (0..record.shards.len()).map(|position| self.rows_file(&record_path, position)) {
+                    if user_paths::exists(&file)? {
+                        unused.push(file);
+                    }
+                }
                 unused.push(record_path);
             }
         }
@@ -285,7 +338,7 @@ mod tests {
         assert!((50..=TARGET_GROUPS + 2).contains(&planned.len()) && planned.concat() == inputs);
         assert_eq!(planned.last().unwrap().len(), 10);
         for group in planned.iter().rev().step_by(3) {
-            let nothing = Converted { outputs: Default::default(), skipped_rows: 0, first_skipped: None };
+            let nothing = Converted::default();
             store.publish(group, nothing).unwrap();
             assert!(groups() == planned);
         }

@@ -92,10 +92,11 @@ pub fn run(args: &Args) -> Result<()> {
         workers: args.workers.map(usize::from),
         staging: staging.path(),
         with_digest: false,
+        with_source_rows: false,
     };
 
     let conversion = Conversion { files, text_columns: args.json_keys.clone(), category_column: None };
-    let Converted { mut outputs, skipped_rows, first_skipped } = convert_one(conversion, &options, &console)?;
+    let Converted { mut outputs, skipped_rows, first_skipped, .. } = convert_one(conversion, &options, &console)?;
     if outputs.is_empty() {
         bail!("the input has no text, so nothing was written; check --input");
     }

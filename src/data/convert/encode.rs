@@ -10,12 +10,20 @@ use crate::data::rows::{Batch, Cell, Row};
 /// The token ids of one batch, divided by the dataset that they go to.
 #[derive(Default)]
 pub struct EncodedBatch {
-    pub outputs: BTreeMap<OutputKey, Documents>,
+    pub outputs: BTreeMap<OutputKey, EncodedRows>,
     /// The number of rows, including the bad ones.
     pub rows: u64,
     pub bad_rows: u64,
     /// The file, line and fault of the first bad row.
     pub first_bad_row: Option<String>,
+}
+
+/// The documents of one batch that go to one dataset.
+#[derive(Default)]
+pub struct EncodedRows {
+    pub documents: Documents,
+    /// The number of each document's row in its file.
+    pub numbers: Vec<u64>,
 }
 
 impl EncodedBatch {
@@ -35,7 +43,7 @@ pub fn encode(batch: &Batch, file: &Path, conversion: &Conversion, options: &Con
     let mut encoded = EncodedBatch::default();
     batch.for_each_row(&conversion.columns(), |number, row| {
         encoded.rows += 1;
-        if let Err(why) = add_row(row, conversion, options, &mut encoded.outputs) {
+        if let Err(why) = add_row(row, number, conversion, options, &mut encoded.outputs) {
             encoded.bad_rows += 1;
             encoded
                 .first_bad_row
@@ -48,9 +56,10 @@ pub fn encode(batch: &Batch, file: &Path, conversion: &Conversion, options: &Con
 /// Adds the row to the dataset of every text column or of none, so that their documents stay aligned.
 fn add_row(
     row: Row<'_>,
+    number: u64,
     conversion: &Conversion,
     options: &ConvertOptions<'_>,
-    outputs: &mut BTreeMap<OutputKey, Documents>,
+    outputs: &mut BTreeMap<OutputKey, EncodedRows>,
 ) -> Result<(), String> {
     let cells = row?;
     let category = match (&conversion.category_column, cells.last()) {
@@ -62,7 +71,8 @@ fn add_row(
         text_cells.map(|(column, cell)| encode_document(column, cell, options)).collect::<Result<Vec<_>, _>>()?;
     for (column, sequences) in documents.into_iter().enumerate() {
         let output = outputs.entry(OutputKey { column, category: category.clone() }).or_default();
-        output.push(sequences, options.eod, options.dtype)?;
+        output.documents.push(sequences, options.eod, options.dtype)?;
+        output.numbers.push(number);
     }
     Ok(())
 }

@@ -17,6 +17,8 @@ mod precheck;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use tempfile::TempPath;
+
 use super::Tokenizer;
 use super::indexed::{Dtype, StagedDataset};
 pub use pool::convert;
@@ -54,11 +56,16 @@ pub struct ConvertOptions<'a> {
     pub staging: &'a Path,
     /// Computes [`StagedDataset::digest`].
     pub with_digest: bool,
+    /// Writes [`Converted::source_rows`].
+    pub with_source_rows: bool,
 }
 
 /// The result of one [`Conversion`].
+#[derive(Default)]
 pub struct Converted {
     pub outputs: BTreeMap<OutputKey, StagedDataset>,
+    /// For each of `outputs`, the temporary file that gives its documents' rows, if those were requested.
+    pub source_rows: BTreeMap<OutputKey, TempPath>,
     pub skipped_rows: u64,
     /// The file, line and fault of the first row that was skipped.
     pub first_skipped: Option<String>,

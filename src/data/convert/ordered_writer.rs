@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::io;
 
 use anyhow::{Context, Result, bail};
 
-use super::encode::EncodedBatch;
+use super::encode::{EncodedBatch, EncodedRows};
 use super::{Conversion, ConvertOptions, Converted, OutputKey};
 use crate::data::indexed::Writer;
+use crate::data::source_rows;
 
-/// The limit on categories in one conversion, because each category holds three files open.
+/// The limit on categories in one conversion, because each category holds four files open.
 const MAX_CATEGORIES: usize = 200;
 
 /// What a worker hands to the writer.
@@ -27,10 +29,30 @@ pub struct OrderedWriter {
     waiting: BTreeMap<u64, WriterInput>,
     next_number: u64,
     is_complete: bool,
-    writers: BTreeMap<OutputKey, Writer>,
+    writers: BTreeMap<OutputKey, OutputWriter>,
     skipped_rows: u64,
     first_skipped: Option<String>,
     current_file: Option<CurrentFile>,
+}
+
+/// One unfinished dataset, and the record of its rows if that was requested.
+struct OutputWriter {
+    dataset: Writer,
+    rows: Option<source_rows::Writer>,
+}
+
+impl OutputWriter {
+    fn new(options: &ConvertOptions<'_>) -> io::Result<Self> {
+        Ok(Self {
+            dataset: Writer::new(options.staging, options.dtype, options.with_digest)?,
+            rows: options.with_source_rows.then(|| source_rows::Writer::new(options.staging)).transpose()?,
+        })
+    }
+
+    fn append(&mut self, file: usize, encoded: &EncodedRows) -> io::Result<()> {
+        self.dataset.append(&encoded.documents)?;
+        self.rows.as_mut().map_or(Ok(()), |rows| rows.append(file, &encoded.numbers))
+    }
 }
 
 /// The input file whose batches are being written. A file with no good row is an error even if bad rows are skipped.
@@ -107,12 +129,9 @@ impl OrderedWriter {
             }
             let writer = match self.writers.entry(output) {
                 Entry::Occupied(writer) => writer.into_mut(),
-                Entry::Vacant(slot) => slot.insert(
-                    Writer::new(options.staging, options.dtype, options.with_digest)
-                        .with_context(|| cannot_write(options))?,
-                ),
+                Entry::Vacant(slot) => slot.insert(OutputWriter::new(options).with_context(|| cannot_write(options))?),
             };
-            writer.append(&documents).with_context(|| cannot_write(options))?;
+            writer.append(file, &documents).with_context(|| cannot_write(options))?;
         }
         Ok(())
     }
@@ -125,10 +144,14 @@ impl OrderedWriter {
     /// Completes the datasets, which stay under their temporary names.
     pub fn finish(self, options: &ConvertOptions<'_>) -> Result<Converted> {
         let mut outputs = BTreeMap::new();
-        for (output, writer) in self.writers {
-            outputs.insert(output, writer.finish().with_context(|| cannot_write(options))?);
+        let mut source_rows = BTreeMap::new();
+        for (output, OutputWriter { dataset, rows }) in self.writers {
+            if let Some(rows) = rows {
+                source_rows.insert(output.clone(), rows.finish().with_context(|| cannot_write(options))?);
+            }
+            outputs.insert(output, dataset.finish().with_context(|| cannot_write(options))?);
         }
-        Ok(Converted { outputs, skipped_rows: self.skipped_rows, first_skipped: self.first_skipped })
+        Ok(Converted { outputs, source_rows, skipped_rows: self.skipped_rows, first_skipped: self.first_skipped })
     }
 }
 

@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use bytesize::ByteSize;
 
 use super::{Conversion, ConvertOptions, encode};
-use crate::data::indexed::Documents;
 use crate::data::rows::RowReader;
+use crate::data::source_rows;
 use crate::data::sources::FileStamp;
 use crate::sys::{disk, parallel};
 
@@ -47,7 +47,10 @@ pub fn precheck(conversions: &[Conversion], options: &ConvertOptions<'_>, sampli
             let encoded = encode::encode(&batch, file, conversion, options);
             encoded.check_bad_rows(options)?;
             sampled_input += u128::from(batch.bytes);
-            sampled_output += u128::from(encoded.outputs.values().map(Documents::size_on_disk).sum::<u64>());
+            for output in encoded.outputs.values() {
+                let rows = if options.with_source_rows { output.numbers.len() as u64 } else { 0 };
+                sampled_output += u128::from(output.documents.size_on_disk() + rows * source_rows::BYTES_PER_DOCUMENT);
+            }
         }
     }
     let needed = u64::try_from(u128::from(total) * sampled_output / sampled_input).unwrap_or(u64::MAX);

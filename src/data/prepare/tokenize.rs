@@ -133,6 +133,7 @@ impl DataPlan<'_> {
             workers: data.workers,
             staging,
             with_digest: true,
+            with_source_rows: true,
         })
     }
 
