@@ -15,6 +15,9 @@
 //! Three modules support the stages. [`user_paths`] reads paths without mistaking a failed read for a missing file.
 //! `staging` gives each process a folder for unfinished output. [`page_cache`] loads the finished data into memory
 //! before a launch.
+//!
+//! [`samples`] goes the other way, from a job's samples to their documents. It finds a document's file and row in what
+//! `source_rows` recorded in stage 3.
 
 mod blend;
 pub mod convert;
@@ -25,6 +28,7 @@ pub mod page_cache;
 mod prefix_list;
 pub mod prepare;
 mod rows;
+pub mod samples;
 mod shards;
 mod source_rows;
 pub mod sources;

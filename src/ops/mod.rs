@@ -15,6 +15,7 @@
 //! Every other file holds the operation that it is named after.
 
 pub mod alerts;
+pub mod at_step;
 pub mod attach;
 pub mod before_launch;
 pub mod check;

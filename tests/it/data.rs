@@ -1,5 +1,6 @@
 //! Tests data preparation and the checks before a launch, using small files and the scripted trainer.
 
+mod at_step;
 mod check;
 mod download;
 mod indexed;

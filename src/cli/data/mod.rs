@@ -1,5 +1,6 @@
-//! `trainctl data`: the commands that download, tokenize and inspect data without a config.
+//! `trainctl data`: the commands that download, tokenize and inspect data, and that find a step's documents.
 
+mod at_step;
 mod download;
 mod inspect;
 mod tokenize;
@@ -25,6 +26,12 @@ pub enum Command {
     /// Running it again resumes an interrupted download. Sizes are verified, but checksums are not. Set HF_ENDPOINT to
     /// use a mirror, and HF_TOKEN for a gated or private dataset.
     Download(download::Args),
+    /// Show the documents that a step trained on, with their source files and rows
+    ///
+    /// It works for Megatron-Bridge and Megatron-LM, whether the run is live or stopped, and also for steps that are
+    /// not trained yet. Rows count from 1, and in JSON Lines a row is a line of the file. Only the shards that
+    /// `trainctl prepare` wrote have rows. For other data, it shows the prefix and the document.
+    AtStep(at_step::Args),
 }
 
 pub fn run(selection: &Selection, command: &Command) -> Result<()> {
@@ -32,5 +39,6 @@ pub fn run(selection: &Selection, command: &Command) -> Result<()> {
         Command::Tokenize(args) => tokenize::run(args),
         Command::Inspect(args) => inspect::run(selection, args),
         Command::Download(args) => download::run(args),
+        Command::AtStep(args) => at_step::run(selection, args),
     }
 }

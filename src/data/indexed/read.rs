@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,7 +22,7 @@ pub struct Dataset {
     pub prefix: PathBuf,
     pub dtype: Dtype,
     pub documents: u64,
-    sequences: u64,
+    pub sequences: u64,
     bin: File,
     idx: File,
 }
@@ -197,11 +198,53 @@ impl Dataset {
     /// Returns a document's token ids, or only the last `limit` of them. Call it after [`Dataset::check`].
     pub fn document(&self, index: u64, limit: u64) -> Result<Vec<i64>> {
         ensure!(index < self.documents, "it has {}, counted from 0", text::pluralize(self.documents, "document"));
+        let width = u64::from(self.dtype.bytes);
+        let end = self.document_start(index + 1)? / width;
+        self.tokens((self.document_start(index)? / width).max(end.saturating_sub(limit))..end)
+    }
+
+    /// Returns the positions of the tokens of some sequences, among all tokens of the dataset. It checks what it reads,
+    /// so it needs no [`Dataset::check`].
+    pub fn token_range(&self, sequences: Range<u64>) -> Result<Range<u64>> {
+        let read = || {
+            let size = self.bin.metadata()?.len();
+            let start_of = |sequence| {
+                if sequence < self.sequences { self.read_u64(self.offsets_start() + 8 * sequence) } else { Ok(size) }
+            };
+            let (start, end) = (start_of(sequences.start)?, start_of(sequences.end)?);
+            ensure!(start <= end && end <= size, "sequence {} lies outside its .bin", sequences.start);
+            let width = u64::from(self.dtype.bytes);
+            Ok(start / width..end / width)
+        };
+        read().map_err(|error| as_damage(&self.prefix, error))
+    }
+
+    /// Returns the document that a sequence belongs to, and all of that document's sequences.
+    pub fn document_of(&self, sequence: u64) -> Result<(u64, Range<u64>)> {
+        let search = || {
+            let bound = |document: u64| self.read_u64(self.bounds_start() + 8 * document);
+            let mut candidates = 0..self.documents;
+            // Usually each document is one sequence, so the first try is the document with the same number.
+            let mut document = sequence.min(self.documents.saturating_sub(1));
+            while !candidates.is_empty() {
+                let sequences = bound(document)?..bound(document + 1)?;
+                if sequences.contains(&sequence) {
+                    return Ok((document, sequences));
+                }
+                candidates =
+                    if sequence < sequences.start { candidates.start..document } else { document + 1..candidates.end };
+                document = candidates.start.midpoint(candidates.end);
+            }
+            bail!("sequence {sequence} belongs to no document")
+        };
+        search().map_err(|error| as_damage(&self.prefix, error))
+    }
+
+    /// Returns the token ids at these positions, which must be within the dataset.
+    pub fn tokens(&self, positions: Range<u64>) -> Result<Vec<i64>> {
         let width = usize::from(self.dtype.bytes);
-        let end = self.document_start(index + 1)?;
-        let start = self.document_start(index)?.max(end.saturating_sub(limit.saturating_mul(width as u64)));
-        let mut bytes = vec![0; usize::try_from(end.saturating_sub(start))?];
-        pages::read_without_evicting(&self.bin, &mut bytes, start)
+        let mut bytes = vec![0; usize::try_from(positions.end.saturating_sub(positions.start))? * width];
+        pages::read_without_evicting(&self.bin, &mut bytes, positions.start * width as u64)
             .map_err(|error| ReadError::new(&user_paths::real_path(&file_of(&self.prefix, "bin")), &error))?;
         let is_signed = self.dtype.name.starts_with('i');
         let id = |bytes: &[u8]| {

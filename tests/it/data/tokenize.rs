@@ -13,7 +13,7 @@ fn tokenize(project: &Project, rest: &str) -> Outcome {
 }
 
 /// Builds a parquet file with one column, `text`, and two row groups.
-fn parquet(texts: &[Option<&str>]) -> Vec<u8> {
+pub fn parquet(texts: &[Option<&str>]) -> Vec<u8> {
     let schema = parquet::schema::parser::parse_message_type("message m { optional binary text (UTF8); }").unwrap();
     let mut file = SerializedFileWriter::new(Vec::new(), Arc::new(schema), Default::default()).unwrap();
     for texts in texts.chunks(texts.len().div_ceil(2)) {
@@ -28,7 +28,7 @@ fn parquet(texts: &[Option<&str>]) -> Vec<u8> {
     file.into_inner().unwrap()
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
