@@ -184,7 +184,7 @@ enum Command {
     /// This prepares the data if necessary, and then runs the config's `[[prewarm]]` entries. It needs no GPU.
     /// `trainctl start` does the same.
     Prewarm(prewarm::Args),
-    /// Tokenize, inspect and download data, without a config
+    /// Tokenize, inspect and download data, or find the documents of a step
     #[command(subcommand)]
     Data(data::Command),
     /// List, verify and pin checkpoints

@@ -58,12 +58,12 @@ impl FromStr for StepRange {
         // Chat programs and word processors turn a hyphen between numbers into an en dash.
         let (first, last) = range.split_once(['-', '\u{2013}']).unwrap_or((range, range));
         let (Ok(first), Ok(last)) = (first.trim().parse(), last.trim().parse()) else {
-            return Err("expected a step or a range of steps, as in 1200 or 1200-1250".to_owned());
+            return Err("write a step or a range of steps, such as 1200 or 1200-1250".to_owned());
         };
         if first == 0 {
             Err("steps count from 1, as in the job's log".to_owned())
         } else if last < first {
-            Err(format!("the range ends before it begins; did you mean {last}-{first}?"))
+            Err(format!("the first step comes after the last; write {last}-{first}"))
         } else {
             Ok(Self { first, last })
         }
@@ -186,6 +186,11 @@ impl AppliedChanges {
     /// The scale with which `step` is trained.
     pub fn scale_at(&self, step: u64) -> f64 {
         self.rates.iter().rfind(|rate| rate.step <= step).map_or(1.0, |rate| rate.scale)
+    }
+
+    #[cfg(test)]
+    pub fn is_skipped(&self, step: u64) -> bool {
+        self.skips.iter().any(|steps| (steps.first..=steps.last).contains(&step))
     }
 
     /// The skipped steps up to and including `step`.

@@ -107,6 +107,12 @@ pub fn documents(selection: &Selection, options: &Options, frontend: &dyn Fronte
     for steps in steps.chunk_by(|a, b| std::ptr::eq(a.launch, b.launch) && a.standing == b.standing) {
         notes.extend(standing_note(steps));
     }
+    let changes = &view.run.steering.applied;
+    let skipped =
+        changes.skips.iter().filter_map(|steps| steps.from(*options.steps.start())?.through(*options.steps.end()));
+    notes.extend(skipped.map(|steps| {
+        format!("note: the run skips {}, which reads these documents without training", steps.describe())
+    }));
     for (index, note) in notes.iter().enumerate() {
         if !notes[..index].contains(note) {
             frontend.note(note);

@@ -1,7 +1,6 @@
 //! `trainctl data at-step`: prints the documents that some steps trained on.
 
 use std::io::{self, BufWriter, Write};
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -9,6 +8,7 @@ use anyhow::Result;
 use crate::cli::output::{self, Format};
 use crate::cli::project::Selection;
 use crate::cli::terminal::Terminal;
+use crate::domain::steering::StepRange;
 use crate::ops::at_step::{self, Options, StepDocument};
 
 /// How much of a document's text fits in the table.
@@ -17,8 +17,8 @@ const CHARACTERS_SHOWN: usize = 60;
 #[derive(clap::Args)]
 pub struct Args {
     /// The step as the job logs it, or a range that includes both ends. It may hold up to 100,000 samples
-    #[arg(value_name = "FIRST[-LAST]", value_parser = parse_steps)]
-    steps: RangeInclusive<u64>,
+    #[arg(value_name = "FIRST[-LAST]")]
+    steps: StepRange,
     /// Show what this attempt read [default: the attempt whose result the run kept]
     #[arg(long, value_name = "N")]
     attempt: Option<u32>,
@@ -29,18 +29,9 @@ pub struct Args {
     format: Format,
 }
 
-fn parse_steps(text: &str) -> Result<RangeInclusive<u64>, String> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match (first.parse(), last.parse()) {
-        (Ok(0), Ok(_)) => Err("steps count from 1".to_owned()),
-        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
-        (Ok(first), Ok(last)) => Err(format!("the first step comes after the last; write {last}-{first}")),
-        _ => Err("write a step or a range of steps, such as 1200 or 1200-1205".to_owned()),
-    }
-}
-
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
-    let options = Options { steps: args.steps.clone(), attempt: args.attempt, tokenizer: args.tokenizer.clone() };
+    let options =
+        Options { steps: args.steps.first..=args.steps.last, attempt: args.attempt, tokenizer: args.tokenizer.clone() };
     let documents = at_step::documents(selection, &options, &Terminal)?;
     if args.format.json {
         return output::written(write_json(&documents, BufWriter::new(io::stdout().lock())));

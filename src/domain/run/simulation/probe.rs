@@ -7,7 +7,7 @@ use crate::domain::steering::{AppliedChanges, SteeringSpec};
 pub type StepTreatment = (f64, bool);
 
 pub fn treatment(changes: &AppliedChanges, step: u64) -> StepTreatment {
-    (changes.scale_at(step), changes.skips.iter().any(|steps| (steps.first..=steps.last).contains(&step)))
+    (changes.scale_at(step), changes.is_skipped(step))
 }
 
 /// The hook in one attempt's job.
