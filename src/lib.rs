@@ -23,6 +23,8 @@ mod prelaunch;
 
 mod checkpoint;
 
+mod code;
+
 mod runtime;
 
 mod alert;

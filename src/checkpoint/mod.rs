@@ -32,6 +32,7 @@
 //! | `records/` | The files in the state folder: checksums, pins, groups and the loss history |
 //! | `inspect/` | Reading one checkpoint |
 //! | `references`, `catalog`, `scan` | Reading the whole checkpoint folder |
+//! | `provenance`, `blend` | What made a checkpoint |
 //! | `operations/` | Everything that moves, deletes, pins or hashes a checkpoint |
 //! | `manager/` | Applying those operations to one run, with its config and its job |
 //!
@@ -43,6 +44,7 @@
 //! checkpoint is moved or deleted only if two reads agree.
 
 mod activity;
+pub mod blend;
 mod catalog;
 pub mod flaw;
 mod folder;
@@ -50,6 +52,7 @@ mod inspect;
 mod listing;
 pub mod manager;
 mod operations;
+pub mod provenance;
 mod records;
 mod references;
 mod scan;

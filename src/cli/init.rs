@@ -77,6 +77,7 @@ args = [
   {job_args}
 ]
 nproc_per_node = 8
+freeze_code = true   # an automatic restart runs the code as it was at `start` or `restart`
 # python = "python"
 {rest}
 {docker}

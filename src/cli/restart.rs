@@ -19,13 +19,21 @@ pub struct Args {
     /// Drop the ARGS that earlier `start` and `restart` commands appended. By default they are kept
     #[arg(long)]
     drop_args: bool,
+    /// Stop the job without first trying the new recipe, and even if its settings do not suit the checkpoint
+    #[arg(long)]
+    no_trial: bool,
     /// Arguments to append to the config's `job.args`, after those that the run was started with
     #[arg(last = true, value_name = "ARGS")]
     extra_args: Vec<String>,
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<ExitCode> {
-    let options = Options { stop: args.stop.options(), drop_args: args.drop_args, extra_args: args.extra_args.clone() };
+    let options = Options {
+        stop: args.stop.options(),
+        drop_args: args.drop_args,
+        no_trial: args.no_trial,
+        extra_args: args.extra_args.clone(),
+    };
     let Outcome { store, receipt, launch } = restart::restart(selection, &options, &Terminal)?;
     let format = &args.stop.format;
     format.print(&receipt)?;

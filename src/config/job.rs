@@ -1,6 +1,7 @@
 //! The `[job]` table: what is run, and how its log is read.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use regex::Regex;
 use schemars::JsonSchema;
@@ -40,6 +41,16 @@ pub struct JobConfig {
     /// secrets, since the values are not stored with the config. A job of plain processes inherits all variables
     /// anyway.
     pub pass_env: Vec<String>,
+    /// Makes every launch run a copy of the code as it was at `start` or `restart`, so that you can edit it while the
+    /// job runs. Without this, an automatic restart runs the edited code, and sends an alert.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schemars(extend("default" = false))]
+    pub freeze_code: bool,
+    /// The folders and files that hold the job's code, as the job sees them. The default is `workdir`, the script's
+    /// folder, the folders on `PYTHONPATH`, and each of `docker.mounts` that holds a Python project or a git
+    /// repository.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub code: Vec<PathBuf>,
     /// Loads trainctl's probe into each rank. The probe reports steps and stop handlers, and provides the stacks for
     /// `trainctl stacks`.
     pub probe: bool,
@@ -109,6 +120,8 @@ impl Default for JobConfig {
             torchrun_args: Vec::new(),
             env: BTreeMap::new(),
             pass_env: Vec::new(),
+            freeze_code: false,
+            code: Vec::new(),
             probe: true,
             save_on_signal: false,
             accelerator: Accelerator::Nvidia,

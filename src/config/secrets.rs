@@ -43,6 +43,13 @@ impl Config {
         config
     }
 
+    /// Hides the secrets in arguments that are meant for the job.
+    pub fn arguments_without_secrets(arguments: &[String]) -> Vec<String> {
+        let mut arguments: Vec<Scalar> = arguments.iter().cloned().map(Scalar).collect();
+        hide_secret_arguments(&mut arguments);
+        arguments.into_iter().map(|argument| argument.0).collect()
+    }
+
     /// The lists of command-line arguments in which only some values are secret.
     fn argument_lists(&mut self) -> Vec<&mut Vec<Scalar>> {
         let mut lists = vec![&mut self.job.args, &mut self.job.torchrun_args];

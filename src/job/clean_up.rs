@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::Job;
 use super::node::Node;
 use super::node_log::Operation;
+use super::provenance::warn_unless_transient;
 use crate::checkpoint::manager::CheckpointManager;
 use crate::checkpoint::rollback;
 use crate::domain::run::{Attempt, Record};
@@ -17,13 +18,9 @@ impl Job {
     ///
     /// After a failure it is safe to call again.
     pub fn clean_up(&mut self, attempt: &Attempt, record: &dyn Fn(Record)) -> Result<()> {
-        if let Err(error) = self.exclude_faulty_hosts(attempt) {
-            if reading::is_transient(&error) {
-                return Err(error);
-            }
-            // A lasting failure, such as a full disk, must not prevent the rest of the clean-up.
-            record(Record::Warning { message: format!("{error:#}") });
-        }
+        // A lasting failure, such as a full disk, must not prevent the rest of the clean-up.
+        warn_unless_transient(self.exclude_faulty_hosts(attempt), record)?;
+        warn_unless_transient(self.end_provenance(&self.store, &attempt.id()), record)?;
         let removed = self.controls()?.on_every_node(Operation::CleanUp, clean_up_node);
         // The job has ended, so the checkpoints are put back even if a container could not be removed.
         self.put_back_checkpoints(attempt, record)?;

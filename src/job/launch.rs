@@ -19,7 +19,7 @@ use crate::prelaunch::checks;
 use crate::prelaunch::checks::devices::{self, BusyPolicy};
 use crate::prelaunch::checks::{Findings, port, readiness};
 use crate::progress_sink::NoProgress;
-use crate::runtime::{self, LaunchSpec, Variables};
+use crate::runtime::{LaunchSpec, Variables};
 use crate::store::owner::{self, Owner};
 use crate::sys::{self, files, mounts};
 
@@ -60,7 +60,9 @@ impl Job {
         if is_automatic && !self.snapshot.config.is_remote() {
             self.check_this_host(stop_requested, record)?;
         }
-        self.prepare_checkpoints(attempt, stop_requested, record)
+        let resume_point = self.prepare_checkpoints(attempt, stop_requested, record)?;
+        self.launch = Some(self.prepare_code(attempt, &resume_point, stop_requested, record)?);
+        Ok(resume_point)
     }
 
     /// Starts the job on every node. Values in `pass_env` override those in this process's own environment.
@@ -72,8 +74,9 @@ impl Job {
         record: &dyn Fn(Record),
     ) -> Result<(), LaunchError> {
         let active_file_warning = checks::retire_stale_active_file(&self.store, &self.snapshot.config);
-        let variables = self.resolve_pass_env(attempt, pass_env, record);
-        let spec = LaunchSpec::new(&self.snapshot.config, variables).map_err(LaunchError::refused);
+        let passed = self.resolve_pass_env(attempt, pass_env, record);
+        let spec = self.launch.take().map(|spec| LaunchSpec { passed, ..spec });
+        let spec = spec.ok_or_else(|| LaunchError::refused("the launch was not prepared"));
         if let Err(error) = spec.and_then(|spec| self.start_nodes(&spec, stop_requested)) {
             self.abort_launch(error, record)?;
         }
@@ -96,7 +99,7 @@ impl Job {
         );
         claimant.attached = self.snapshot.attached_job.as_ref().map(|job| (job.boot_id.clone(), job.pid, job.start));
         let is_attaching = claimant.attached.is_some();
-        owner::claim(&state_dir, &claimant, |earlier| runtime::is_owner_gone(earlier, &self.store, is_attaching))
+        owner::claim(&state_dir, &claimant, |earlier| self.is_owner_gone(earlier, is_attaching))
     }
 
     /// Checks the devices and the job's port before an automatic restart. For any other launch, the command that asked

@@ -6,7 +6,8 @@
 //! [`node`] is one node, and [`node_log`] writes its lines in the supervisor's log. The other files add methods to
 //! [`Job`]. In the order of an attempt's life:
 //!
-//! - [`launch`] prepares and starts the job, and [`spares`] chooses its Docker hosts.
+//! - [`launch`] prepares and starts the job, and [`spares`] chooses its Docker hosts. [`provenance`] records what
+//!   it runs.
 //! - [`observe`] polls it, with [`presence`] for the nodes' states and [`logs`] for their output. [`timeline`] records
 //!   when it trained, saved and evaluated.
 //! - [`controls`] signals and kills it, and [`steering`] asks its probe for saves and changes.
@@ -23,6 +24,7 @@ mod node_log;
 mod observe;
 mod post_mortem;
 mod presence;
+mod provenance;
 mod spares;
 mod steering;
 mod timeline;
@@ -37,7 +39,7 @@ use anyhow::{Result, ensure};
 use crate::checkpoint::Scanner;
 use crate::domain::framework::{self, Framework};
 use crate::domain::run::{Attempt, NodeReport};
-use crate::runtime::Variables;
+use crate::runtime::{LaunchSpec, Variables};
 use crate::shim::NodeFolder;
 use crate::store::{LogCursor, Snapshot, Store};
 use crate::sys;
@@ -47,6 +49,7 @@ pub use launch::CANCELLED;
 use node::Node;
 pub use node_log::LogSink;
 pub use observe::PollHooks;
+pub use provenance::exit_time;
 
 /// A handle to one attempt's job, which may be about to start, running or over.
 pub struct Job {
@@ -70,6 +73,8 @@ pub struct Job {
     zeros_since: Option<Instant>,
     /// The clean-up has already put back the checkpoints that were set aside, so a retry must not do so again.
     has_put_back: bool,
+    /// What to launch, once [`Job::prepare_launch`] has worked that out.
+    launch: Option<LaunchSpec>,
 }
 
 impl Job {
@@ -92,6 +97,7 @@ impl Job {
             reports: Vec::new(),
             zeros_since: None,
             has_put_back: false,
+            launch: None,
         })
     }
 

@@ -8,12 +8,16 @@ use jiff::Timestamp;
 
 use super::project::{Project, Selection};
 use super::{Frontend, config_file, request};
+use crate::checkpoint::manager::CheckpointManager;
+use crate::checkpoint::provenance::{self, Provenance};
+use crate::code::Redactor;
 use crate::config::{self, CheckpointsConfig, Config, FrameworkName, Override};
 use crate::control::RunView;
 use crate::domain::run::{Attempt, Command, Reply};
 use crate::error::ExitError;
 use crate::runtime::attached::{self, AttachTarget, Candidate, JobDetails};
-use crate::store::{Snapshot, Store};
+use crate::runtime::docker::Engine;
+use crate::store::{Snapshot, Store, state_dir};
 use crate::sys::paths;
 
 /// How long to wait for the supervisor to find the ranks and decide whether the job has a stop handler.
@@ -74,8 +78,37 @@ pub fn attach(selection: &Selection, options: &Options, frontend: &dyn Frontend)
         bail!(already_active());
     }
 
+    if let Err(error) = record_provenance(store, &snapshot, &candidate, began) {
+        frontend.warn(&format!("what makes this job's checkpoints is not recorded: {error:#}"));
+    }
     frontend.note(&format!("Attached {candidate}. `trainctl graceful-stop` stops it; nothing else will touch it."));
     wait_for_first_status(store)
+}
+
+/// Records what can be seen of the job from outside. Its code may have been edited since it began, so that is unknown.
+fn record_provenance(store: &Store, snapshot: &Snapshot, candidate: &Candidate, began: Timestamp) -> Result<()> {
+    let config = &snapshot.config;
+    let (Some(attempt), Some(_)) = (RunView::of(store)?.run.attempt, &config.checkpoints.dir) else { return Ok(()) };
+    let command = Redactor::for_run(config).arguments(&candidate.process.arguments());
+    let script = command.iter().position(|word| word.ends_with(".py"));
+    let container = match (&candidate.docker_host, &candidate.job.container) {
+        (Some(host), Some(container)) => Engine::connect(host)?.inspect(&container.id)?,
+        _ => None,
+    };
+    let record = Provenance {
+        id: attempt.id(),
+        run: config.name.clone(),
+        attempt: attempt.number,
+        attached: true,
+        args: command.iter().skip(script.unwrap_or(0) + 1).cloned().collect(),
+        command,
+        image: container.as_ref().and_then(|container| container.config.as_ref()?.image.clone()),
+        image_id: container.and_then(|container| container.image),
+        ..Provenance::default()
+    };
+    let folder = CheckpointManager::new(snapshot)?.folder;
+    state_dir::create_with_parents_owner(&folder.state_dir)?;
+    provenance::begin(&folder, record, None, Some(began))
 }
 
 fn already_active() -> ExitError {

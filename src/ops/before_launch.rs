@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 
 use super::PreparationSink;
 use super::project::{Project, Selection};
+use super::trial::{self, Purpose};
 use crate::config::{CommandLine, Config};
 use crate::control::RunView;
 use crate::domain::framework::optimizer;
-use crate::domain::run::Phase;
 use crate::prelaunch::Prelaunch;
 use crate::prelaunch::checks::{self, Findings, readiness};
 use crate::progress_sink::ProgressSink;
-use crate::store::Snapshot;
+use crate::store::{Snapshot, Store};
 use crate::{runtime, sys};
 
 /// What to do about jobs that trainctl did not launch, and that use the run's folder or its GPUs.
@@ -50,6 +50,11 @@ impl PlannedLaunch {
         (Prelaunch { store: &self.project.real, sink, running_config: self.running.as_ref() }, &mut self.snapshot)
     }
 
+    /// The store of the selected run, which may be the scratch run.
+    pub fn store(&self) -> Store {
+        self.project.store()
+    }
+
     /// Gets ready for work that this process does by itself. It creates no state folder.
     pub fn open_for_own_work(&self) -> Result<()> {
         checks::mounts::require(&self.snapshot.config)?;
@@ -70,18 +75,20 @@ impl PlannedLaunch {
 }
 
 /// Whether the config asks for anything to be downloaded, prepared or prewarmed.
-pub fn has_work(config: &Config) -> bool {
+fn has_work(config: &Config) -> bool {
     config.data.is_some() || !config.download.is_empty() || !config.prepare.is_empty() || !config.prewarm.is_empty()
 }
 
 /// Checks, prepares and prewarms, and fails if the job could not be launched.
 ///
-/// It completes `snapshot` with the data blend, and with any spare host that takes the place of a faulty one.
-pub fn make_ready(
+/// It completes `snapshot` with the data blend, the image's id and the code, and with any spare host that takes the
+/// place of a faulty one.
+pub(super) fn make_ready(
     project: &Project,
     view: &RunView,
     snapshot: &mut Snapshot,
     other_jobs: OtherJobs,
+    purpose: Purpose,
     sink: &dyn PreparationSink,
 ) -> Result<()> {
     let prelaunch = Prelaunch { store: &project.real, sink, running_config: running_config(view) };
@@ -92,11 +99,8 @@ pub fn make_ready(
         OtherJobs::Ignore => (true, Vec::new()),
         OtherJobs::Refuse { found } => (false, found),
     };
-    let previous = match &view.snapshot {
-        Some(previous) if previous.config.name == snapshot.config.name && !project.scratch => Some(previous),
-        _ => None,
-    };
-    let known = Findings { problems, warnings: optimizer_warnings(view, previous, &snapshot.config) };
+    let known =
+        Findings { problems, warnings: optimizer::dropped_state_warning(&snapshot.config).into_iter().collect() };
     let check = || {
         let mut findings = known.clone();
         prelaunch.check(snapshot, ignore_other_jobs, &mut findings);
@@ -107,22 +111,27 @@ pub fn make_ready(
     sink.check_cancelled()?;
     report_warnings(&findings, sink);
     findings.into_result()?;
-    if !has_work(&snapshot.config) {
-        return Ok(());
+    if has_work(&snapshot.config) {
+        prepare_and_prewarm(&prelaunch, snapshot, ignore_other_jobs, sink)?;
     }
+    trial::pin_and_try(&prelaunch, &project.store(), view, snapshot, purpose)
+}
 
+fn prepare_and_prewarm(
+    prelaunch: &Prelaunch<'_>,
+    snapshot: &mut Snapshot,
+    ignore_other_jobs: bool,
+    sink: &dyn PreparationSink,
+) -> Result<()> {
     if let Some(manifest) = &prelaunch.prepare(snapshot, None)?.manifest {
         sink.note_manifest(manifest);
     }
     CommandLine::of(&snapshot.config).map_err(anyhow::Error::msg).context("the job's command line cannot be built")?;
-    if let Some(previous) = previous {
-        warn_if_blend_changed(view, &previous.config, &snapshot.config, sink);
-    }
     for prewarm in &snapshot.config.prewarm {
         sink.note(&prelaunch.prewarm(snapshot, prewarm, false)?.summary);
     }
 
-    let findings = check_again(&prelaunch, snapshot, ignore_other_jobs);
+    let findings = check_again(prelaunch, snapshot, ignore_other_jobs);
     report_warnings(&findings, sink);
     // This process may go on to be the supervisor for weeks, and should not keep the memory that tokenizing took.
     sys::heap::trim();
@@ -143,34 +152,6 @@ fn check_again(prelaunch: &Prelaunch<'_>, snapshot: &mut Snapshot, ignore_other_
         snapshot.config.docker = checked.config.docker;
     }
     findings
-}
-
-/// Warns of optimizer settings that will not do what the user expects on a resume.
-fn optimizer_warnings(view: &RunView, previous: Option<&Snapshot>, config: &Config) -> Vec<String> {
-    let mut warnings = Vec::new();
-    if let Some(previous) = previous
-        && previous.attached_job.is_none()
-        && view.run.checkpoint.is_some()
-        && let Some(warning) = optimizer::changed_rate_warning(&previous.config, config)
-    {
-        warnings.push(warning);
-    }
-    if let Some(warning) = optimizer::dropped_state_warning(config) {
-        warnings.push(warning);
-    }
-    warnings
-}
-
-fn warn_if_blend_changed(view: &RunView, previous: &Config, config: &Config, sink: &dyn ProgressSink) {
-    let (Some(old_blend), Some(new_blend)) = (&previous.blend, &config.blend) else { return };
-    let has_trained = view.run.checkpoint.is_some() || view.phase() == Phase::Training;
-    if has_trained && old_blend.digest != new_blend.digest {
-        sink.warn(
-            "THE BLEND HAS CHANGED since the last launch. Megatron resumes by a count of samples, so in the new \
-             order it will repeat some data and skip some. \
-             If you did not intend that, restore the sources and data.mix",
-        );
-    }
 }
 
 fn report_warnings(findings: &Findings, sink: &dyn ProgressSink) {

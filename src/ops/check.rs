@@ -3,8 +3,10 @@
 use anyhow::Result;
 use serde::Serialize;
 
+use super::baseline::Baseline;
 use super::before_launch::PlannedLaunch;
 use super::project::Selection;
+use crate::control::RunView;
 use crate::prelaunch::RecipeSettings;
 use crate::prelaunch::checks::{self, Findings};
 use crate::progress_sink::ProgressSink;
@@ -33,6 +35,7 @@ pub struct CheckReport {
 
 pub fn check(selection: &Selection, options: &Options, sink: &dyn ProgressSink) -> Result<CheckReport> {
     let mut launch = PlannedLaunch::load(selection, &options.extra_args)?;
+    let store = launch.store();
     let (prelaunch, snapshot) = launch.prelaunch(sink);
     let mut findings = Findings::default();
 
@@ -50,6 +53,15 @@ pub fn check(selection: &Selection, options: &Options, sink: &dyn ProgressSink) 
     let mut recipe = None;
     if options.recipe && checks::can_run_task(snapshot) {
         recipe = prelaunch.check_recipe(snapshot, &mut findings);
+    }
+    if let Some(recipe) = &recipe {
+        match RunView::of(&store).and_then(|view| Baseline::read(&store, &view, snapshot)) {
+            Ok(baseline) => {
+                let differences = baseline.differences(&snapshot.config, Some(recipe));
+                findings.warnings.extend(differences.into_iter().map(|found| found.message));
+            }
+            Err(error) => findings.warnings.push(format!("the recipe is not compared with the checkpoint: {error:#}")),
+        }
     }
     sink.check_cancelled()?;
 

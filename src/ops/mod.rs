@@ -42,3 +42,7 @@ pub mod verify;
 pub mod wait;
 
 pub use frontend::{ForegroundSupervisor, Frontend, LaterSignals, PreparationSink, ProgressLine};
+
+mod baseline;
+pub mod show;
+mod trial;

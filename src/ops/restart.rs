@@ -1,16 +1,18 @@
 //! Restarts a run with its current config file.
 //!
-//! The new config is loaded, checked and prepared while the job keeps training. Only then is the job stopped, so a
-//! mistake in the config costs no GPU time.
+//! The new config is loaded, checked and prepared, and its recipe is tried, while the job keeps training. Only then is
+//! the job stopped, so a mistake costs no GPU time.
 
 use anyhow::{Context, Result, bail};
 
 use super::before_launch::{self, OtherJobs};
 use super::project::Selection;
 use super::stop::{self, ActiveRun, StopReply, StopRequest};
+use super::trial::Purpose;
 use super::{Frontend, LaterSignals, start};
+use crate::checkpoint::manager::CheckpointManager;
+use crate::checkpoint::provenance;
 use crate::control::RunView;
-use crate::domain::framework::optimizer;
 use crate::domain::run::{Receipt, Reply, StopKind};
 use crate::error::ExitError;
 use crate::store::{Snapshot, Store};
@@ -23,6 +25,8 @@ pub struct Options {
     pub stop: stop::Options,
     /// Leaves out the extra arguments that the run was started with.
     pub drop_args: bool,
+    /// Stops the job without trying the new recipe, and whatever the checkpoint's settings are.
+    pub no_trial: bool,
     /// Appended to `job.args`, after the extra arguments that the run was started with.
     pub extra_args: Vec<String>,
 }
@@ -42,13 +46,15 @@ pub fn restart(selection: &Selection, options: &Options, frontend: &dyn Frontend
 
     let mut sink = frontend.begin_preparation()?;
     let other_jobs = OtherJobs::Refuse { found: Vec::new() };
-    let prepared = before_launch::make_ready(&project, &view_before, &mut snapshot, other_jobs, &*sink);
-    sink.finish(LaterSignals::EndTheProcess).and(prepared).context(JOB_LEFT_RUNNING)?;
-    store.open_for_writing().context(JOB_LEFT_RUNNING)?;
+    let purpose = if options.no_trial { Purpose::UntriedRestart } else { Purpose::Restart };
+    let prepared = before_launch::make_ready(&project, &view_before, &mut snapshot, other_jobs, purpose, &*sink);
+    let finished = sink.finish(LaterSignals::EndTheProcess).and(prepared);
+    finished.inspect_err(|_| snapshot.discard_code()).context(JOB_LEFT_RUNNING)?;
 
     // The preparation can take hours, so the run may be in another state by now.
     let view = RunView::of(&store)?;
-    if before_launch::has_work(&snapshot.config) && was_stopped_between(&view_before, &view) {
+    if was_stopped_between(&view_before, &view) {
+        snapshot.discard_code();
         bail!(ExitError::WrongState(
             "the run was stopped or has ended meanwhile, so it is not restarted; `trainctl start` launches it"
                 .to_owned()
@@ -58,11 +64,22 @@ pub fn restart(selection: &Selection, options: &Options, frontend: &dyn Frontend
 
     let request = StopRequest::new(StopKind::Restart { spec: spec.clone().into(), config }, options.stop);
     match stop::send(&store, &view, selection, &request, frontend) {
-        Ok(StopReply { receipt, launch }) => Ok(Outcome { store, receipt, launch }),
+        Ok(StopReply { receipt, launch }) => {
+            if let Some(Reply::Launched { attempt }) = launch
+                && !is_recorded(&snapshot, &format!("{attempt}-{}", spec.snapshot))
+            {
+                frontend.warn(
+                    "this attempt's code is not recorded, and may not be frozen. If the supervisor is from an older \
+                     trainctl, send it SIGHUP or run `systemctl reload`, and restart again",
+                );
+            }
+            Ok(Outcome { store, receipt, launch })
+        }
         Err(error) => {
             // After a refusal nothing will use the snapshot. After any other error, the restart may still happen.
             if error.is::<ExitError>() {
                 Snapshot::discard(&store, &spec);
+                snapshot.discard_code();
             }
             Err(error)
         }
@@ -96,17 +113,17 @@ fn load_next_snapshot(
     let mut snapshot = project.snapshot(&source, overrides, extra_args).context(JOB_LEFT_RUNNING)?;
 
     let Some(running) = running else { return Ok(snapshot) };
-    if let Some(why) = optimizer::changed_rate_warning(&running.config, &snapshot.config) {
-        bail!(ExitError::Usage(format!(
-            "the job was left running: {why}. If your version applies a new rate correctly, use \
-             `graceful-stop` and `start`"
-        )));
-    }
     // The run stays on its Docker engine, whatever this shell's Docker context is.
     if snapshot.docker_host.is_some() && running.docker_host.is_some() {
         snapshot.docker_host.clone_from(&running.docker_host);
     }
     Ok(snapshot)
+}
+
+/// Whether the supervisor has recorded what the attempt runs. It is true if that cannot be checked.
+fn is_recorded(snapshot: &Snapshot, attempt_id: &str) -> bool {
+    let record = CheckpointManager::new(snapshot).and_then(|manager| provenance::load(&manager.folder, attempt_id));
+    !matches!(record, Ok(None))
 }
 
 /// Whether the run has ended, or an operator has stopped or restarted it. An automatic restart does not count.

@@ -5,7 +5,9 @@ use jiff::Timestamp;
 
 use super::before_launch::{self, OtherJobs};
 use super::project::{Project, Selection};
+use super::trial::Purpose;
 use super::{ForegroundSupervisor, Frontend, LaterSignals, PreparationSink, install, request, scratch};
+use crate::code::Redactor;
 use crate::config::Config;
 use crate::control::RunView;
 use crate::domain::run::{Command, Phase, Reply, RunSpec};
@@ -15,6 +17,7 @@ use crate::runtime;
 use crate::store::preparing::Preparing;
 use crate::store::{Snapshot, Store};
 use crate::sys::reading;
+use crate::text;
 
 /// The options of `trainctl start`.
 #[derive(Default)]
@@ -127,6 +130,7 @@ impl Start<'_> {
             later_signals = LaterSignals::AreHandled;
         }
         if let Err(error) = sink.finish(later_signals).and(prepared) {
+            snapshot.discard_code();
             if self.options.foreground.is_some() && sink.is_cancelled() {
                 return Ok(Outcome::StoppedBeforeLaunch);
             }
@@ -154,7 +158,12 @@ impl Start<'_> {
             *snapshot = finished;
             return Ok(());
         }
-        before_launch::make_ready(&self.project, view, snapshot, other_jobs, sink)
+        if let Some(warning) = dropped_arguments_warning(view, snapshot).filter(|_| !self.project.scratch) {
+            sink.warn(&warning);
+        }
+        let starts_over = self.options.fresh || (self.project.scratch && !can_resume_scratch_run(view)?);
+        let purpose = if starts_over { Purpose::Fresh } else { Purpose::Start };
+        before_launch::make_ready(&self.project, view, snapshot, other_jobs, purpose, sink)
     }
 
     fn launch(&self, view: &RunView, snapshot: &Snapshot) -> Result<Outcome> {
@@ -172,6 +181,7 @@ impl Start<'_> {
         match reply {
             Some(Reply::AlreadySupervised | Reply::AlreadyFinished | Reply::Adopted) => {
                 Snapshot::discard(&self.store, &spec);
+                snapshot.discard_code();
             }
             Some(Reply::Launched { .. }) if !self.project.scratch => {
                 install::suggest_starting_service(&snapshot.source, self.frontend);
@@ -232,6 +242,31 @@ fn as_finished_launch(view: &RunView, snapshot: &Snapshot) -> Option<Snapshot> {
         && candidate.config.data == last.config.data
         && candidate.has_same_launch(last);
     (is_same_launch && view.run.has_finished(&attempt.spec)).then_some(candidate)
+}
+
+/// Names the arguments that the last launch had after `--`, and that this one has nowhere.
+fn dropped_arguments_warning(view: &RunView, snapshot: &Snapshot) -> Option<String> {
+    let last = view.snapshot.as_ref().filter(|last| last.config.name == snapshot.config.name)?;
+    let kept: Vec<String> = snapshot.config.job.args.iter().map(|argument| argument.0.clone()).collect();
+    let shown = Redactor::for_run(&last.config).arguments(&last.extra_args);
+    let mut dropped = Vec::new();
+    let mut start = 0;
+    // A flag and the values that follow it are one argument.
+    for argument in last.extra_args.chunk_by(|_, next| !next.starts_with('-') && !next.contains('=')) {
+        let is_kept = kept.windows(argument.len()).any(|words| words == argument);
+        let name = argument[0].split('=').next();
+        let is_replaced = snapshot.extra_args.iter().any(|word| word.split('=').next() == name);
+        if !is_kept && !is_replaced {
+            dropped.extend_from_slice(&shown[start..start + argument.len()]);
+        }
+        start += argument.len();
+    }
+    (!dropped.is_empty()).then(|| {
+        format!(
+            "this start drops `-- {}`, which the last launch had; pass that again, or add it to job.args",
+            text::shell_line(&dropped)
+        )
+    })
 }
 
 /// A scratch run resumes only if it was stopped and its checkpoint is not gone. Any other starts over, so that a trial

@@ -4,7 +4,8 @@ Usage: dry_run.py MODE WORLD_SIZE SCRIPT [ARGS]
 
 An import hook replaces `pretrain()` with a function that reads the config and exits, so no training ever starts. With
 the MODE `report`, that is all. With `index`, Megatron also builds the missing files of its index cache, and with
-`rebuild`, all of them.
+`rebuild`, all of them. With `trial`, the config is validated, the checkpoint's optimizer settings are reported too, and
+the recipe is kept from changing the files of the job that is running.
 
 The recipe runs as a single rank with no GPU. If it fails only for that reason, the report is `cannot_run` and not an
 error. dry_run.rs reads the reports.
@@ -12,8 +13,11 @@ error. dry_run.rs reads the reports.
 
 from __future__ import annotations
 
+import builtins
+import errno
 import functools
 import importlib
+import io
 import json
 import os
 import re
@@ -23,6 +27,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -42,6 +47,15 @@ NEEDS_GPU = re.compile(
 )
 NEEDS_OTHER_RANKS = re.compile(r"world.size", re.IGNORECASE)
 
+# A failed validation that mentions one of these may be due to the GPUs that a dry run lacks.
+MENTIONS_HARDWARE = re.compile(r"cuda|gpu|device|nccl|nvlink|transformer.?engine", re.IGNORECASE)
+# How long a trial waits for a script to show that it is a Megatron recipe, and is not training by other means.
+SECONDS_TO_IMPORT_MEGATRON = 120
+# The audit events that change a file or a folder, which is their first argument.
+CHANGES = {"os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree", "shutil.move"}
+# What `exit_now` has to clean up.
+AT_EXIT: list[Callable[[], None]] = []
+
 
 def report(**fields: Any) -> None:
     """Prints one report, on a line of its own even if the recipe has left a line unfinished."""
@@ -52,6 +66,8 @@ def exit_now(status: int) -> NoReturn:
     """Exits without running the recipe's own handlers, which would take this for the end of training."""
     sys.stdout.flush()
     sys.stderr.flush()
+    while AT_EXIT:
+        AT_EXIT.pop()()
     os._exit(status)
 
 
@@ -65,6 +81,12 @@ def exit_cannot_run(why: str) -> NoReturn:
     """Exits because the recipe, which may well be correct, cannot be run in this way."""
     report(cannot_run=why)
     exit_now(0)
+
+
+def end_trial(why: str) -> NoReturn:
+    """Ends a trial in which nothing has failed, but which must not go on."""
+    report(ended=why)
+    exit_cannot_run(why)
 
 
 def exit_on_exception(error: BaseException) -> NoReturn:
@@ -82,6 +104,8 @@ def exit_on_exception(error: BaseException) -> NoReturn:
             exit_cannot_run(f"it needs a GPU before it trains ({summary})")
         if NEEDS_OTHER_RANKS.search(text) and os.environ.get("WORLD_SIZE") != WORLD_SIZE:
             exit_cannot_run(f"it needs its other ranks before pretrain() ({summary})")
+        if MODE == "trial" and isinstance(cause, OSError) and cause.errno == errno.EROFS:
+            exit_cannot_run(f"it writes to a folder that is read-only for the trial ({summary})")
         is_raised_here = frames and frames[-1].filename == exit_on_exception.__code__.co_filename
         if is_raised_here and isinstance(cause, (AttributeError, ImportError, TypeError)):
             exit_cannot_run(f"trainctl does not know this version of Megatron, or this kind of recipe ({summary})")
@@ -123,8 +147,139 @@ def report_data(blend: Any, per_split: Any) -> None:
             report(split=split, prefix=os.path.abspath(prefix), weight=weight, exists=exists)
 
 
-def report_settings(train: Any, checkpoint: Any, cache: Any, is_mock: bool, defaults: dict[str, Any]) -> None:
-    """Reports what `RecipeSettings` in dry_run.rs holds. `defaults` are variables that the recipe sets if they are unset."""
+def resume_settings(*tables: Any) -> dict[str, Any]:
+    """Returns what `ResumeSettings` in optimizer.rs holds, from the last of the config's `tables` that has each."""
+    names = os.environ["TRAINCTL_RESUME_SETTINGS"].split()
+    found = ((name, getattr(table, name, None)) for table in tables for name in names)
+    return {name: value for name, value in found if isinstance(value, (bool, int, float, str))}
+
+
+def effect_of_new_rate() -> str | None:
+    """Says what this version of Megatron does with a rate that differs from the checkpoint's, if that can be seen."""
+    keys = getattr(sys.modules.get("megatron.core.optimizer.optimizer"), "param_group_identifier_keys", None)
+    if keys is None:
+        return None
+    if "max_lr" in keys:
+        return "fails"  # it looks for each of the checkpoint's parameter groups by its rate
+    bridge = sys.modules.get("megatron.bridge.training.checkpointing")
+    return "applied" if hasattr(bridge, "_restore_scheduler_runtime_overrides") else "ignored"
+
+
+def settings_in_checkpoint() -> dict[str, Any]:
+    """Reads the optimizer's and the schedule's own state, without the weights. What cannot be read is left out."""
+
+    def parameter_groups(state: Any) -> list[Any]:
+        if isinstance(state, dict):
+            if "max_lr" in state:
+                return [state]
+            state = list(state.values())
+        return [group for part in state for group in parameter_groups(part)] if isinstance(state, list) else []
+
+    path = os.environ.get("TRAINCTL_CHECKPOINT")
+    if not path:
+        return {}
+    try:
+        state = importlib.import_module("megatron.core.dist_checkpointing").load_common_state_dict(path)
+        found = resume_settings(state.get("args"))
+        found["wd_incr_steps"] = state.get("opt_param_scheduler", {}).get("wd_incr_steps")
+        groups = parameter_groups(state.get("optimizer"))
+        # If the groups have rates of their own, which of them is the recipe's `lr` is unknown.
+        if len({(group["max_lr"], group["min_lr"]) for group in groups}) == 1:
+            found.update(lr=groups[0]["max_lr"], min_lr=groups[0]["min_lr"], adam_eps=groups[0].get("eps"))
+            found.update(zip(("adam_beta1", "adam_beta2"), groups[0].get("betas", ())))
+        return found
+    except Exception:
+        traceback.print_exc()
+        return {}
+
+
+def validate_bridge(config: Any) -> None:
+    """Makes the checks that Bridge makes inside `pretrain()`, and fills in the values that it derives there."""
+    update = getattr(sys.modules.get("megatron.bridge.training.config"), "runtime_config_update", None)
+    distributed = sys.modules.get("torch.distributed")
+    # A process group that the recipe has made has only this rank, so the checks would see the wrong world size.
+    if update is None or (distributed and distributed.is_initialized()):
+        return
+    try:
+        update(config)
+    except Exception as error:
+        text = "".join(traceback.format_exception_only(type(error), error))
+        line = traceback.extract_tb(error.__traceback__)[-1].line
+        if isinstance(error, (AssertionError, ValueError)) and not MENTIONS_HARDWARE.search(f"{text} {line}"):
+            fail(f"Bridge refuses its config: {str(error).strip() or line}")
+        traceback.print_exc()
+        return
+    train = config.train
+    per_round = (train.micro_batch_size or 1) * (config.data_parallel_size or 1)
+    is_exact = not getattr(train, "decrease_batch_size_if_needed", False)
+    if is_exact and (train.global_batch_size or 0) % per_round:
+        fail(
+            f"its global batch size is not a multiple of {per_round}, the micro-batch size times the data-parallel size"
+        )
+
+
+def guard_files() -> None:
+    """Keeps a trial from changing the working folder and the checkpoints, which the running job is using.
+
+    What a recipe opens for writing there goes to a temporary folder instead. Any other change ends the trial. So does
+    any write by a script that is not a Megatron recipe, because it would go on to train.
+    """
+    folders = [os.getcwd(), os.environ["TRAINCTL_CHECKPOINTS_DIR"]]
+    guarded = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders if folder)
+    temporary = os.path.realpath(tempfile.mkdtemp(prefix="trainctl-trial-"))
+    AT_EXIT.append(lambda: shutil.rmtree(temporary, ignore_errors=True))
+    real_open = builtins.open
+    redirected: dict[str, str] = {}
+
+    def guarded_path(file: Any) -> str | None:
+        path = os.path.realpath(os.fsdecode(file)) if isinstance(file, (str, bytes, os.PathLike)) else ""
+        is_guarded = (path + os.sep).startswith(guarded) and not path.startswith((temporary, "/dev/", "/proc/"))
+        # Caches and installed packages may be in the working folder too, and are made to be shared.
+        return path if is_guarded and not re.search(r"/(__pycache__|\.cache|site-packages)(/|$)", path) else None
+
+    def redirecting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        is_write = bool(set(mode) & set("wax+"))
+        path = guarded_path(file) if is_write or redirected else None
+        if path and is_write and is_recipe():
+            redirected.setdefault(path, os.path.join(temporary, str(len(redirected))))
+        return real_open(redirected.get(path or "", file), mode, *args, **kwargs)
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+            changed = arguments[:1]
+        elif event in CHANGES and (event.startswith("shutil") or arguments[-1] in (None, -1) or event == "os.truncate"):
+            changed = arguments[:2]
+        else:
+            return
+        for path in filter(None, map(guarded_path, changed)):
+            end_trial(f"it would change {path} before it calls pretrain()")
+
+    def give_up_unless_recipe() -> None:
+        if not is_recipe():
+            end_trial("it does not import Megatron")
+
+    vars(builtins)["open"] = vars(io)["open"] = functools.partial(redirecting_open)
+    sys.addaudithook(audit)
+    timer = threading.Timer(SECONDS_TO_IMPORT_MEGATRON, give_up_unless_recipe)
+    timer.daemon = True
+    timer.start()
+
+
+def is_recipe() -> bool:
+    """Whether the script has imported Megatron, or says that it will."""
+    return "megatron" in sys.modules or script_imports_megatron()
+
+
+@functools.lru_cache(maxsize=None)
+def script_imports_megatron() -> bool:
+    with open(SCRIPT, "rb") as script:
+        return bool(re.search(rb"(?m)^\s*(from|import) megatron\b", script.read()))
+
+
+def report_settings(
+    train: Any, checkpoint: Any, cache: Any, is_mock: bool, defaults: dict[str, Any], resume: dict[str, Any]
+) -> None:
+    """Reports what `RecipeSettings` in dry_run.rs holds. `defaults` are variables that the recipe sets if unset."""
 
     def absolute(path: Any) -> str | None:
         return os.path.realpath(path) if path else None
@@ -144,6 +299,8 @@ def report_settings(train: Any, checkpoint: Any, cache: Any, is_mock: bool, defa
             "mock_data": is_mock,
             "async_save": bool(getattr(checkpoint, "async_save", False)),
             "allocator": ",".join(filter(None, allocator)),
+            "resume": {**resume, "new_rate": effect_of_new_rate()},
+            "in_checkpoint": settings_in_checkpoint(),
         }
     )
 
@@ -226,13 +383,18 @@ def inspect_bridge(config: Any, *_: Any, **__: Any) -> None:
         return importlib.import_module(f"megatron.bridge.{name}")
 
     dataset = config.dataset
+    if MODE == "trial":
+        validate_bridge(config)
     if hasattr(dataset, "finalize"):
         dataset.finalize()
     cache = getattr(dataset, "path_to_cache", None)
     is_mock = bool(getattr(dataset, "mock", False))
-    report_settings(config.train, config.checkpoint, cache, is_mock, getattr(config, "env_vars", None) or {})
+    resume = resume_settings(*(getattr(config, table, None) for table in ("model", "optimizer", "scheduler")))
+    checkpoint = config.checkpoint
+    resume["load_optim"] = getattr(checkpoint, "load_optim", True) and not getattr(checkpoint, "finetune", False)
+    report_settings(config.train, checkpoint, cache, is_mock, getattr(config, "env_vars", None) or {}, resume)
     report_data(getattr(dataset, "blend", None), getattr(dataset, "blend_per_split", None))
-    if MODE == "report":
+    if MODE in ("report", "trial"):
         return
     # The number of samples depends on values that config.validate() fills in. They are filled in here where possible,
     # because the rest of validate() may need a GPU.
@@ -265,9 +427,13 @@ def inspect_megatron_lm(*pretrain_args: Any, **pretrain_kwargs: Any) -> None:
     if variables._GLOBAL_ARGS is None:
         exit_cannot_run("this Megatron-LM reads its arguments inside pretrain(), where trainctl cannot read them")
     args = variables.get_args()
-    report_settings(args, args, args.data_cache_path, bool(args.mock_data), {})
+    resume = resume_settings(args)
+    resume["load_optim"] = not getattr(args, "no_load_optim", False) and not getattr(args, "finetune", False)
+    if args.train_iters and getattr(args, "global_batch_size", None):
+        resume["wd_incr_steps"] = args.train_iters * args.global_batch_size
+    report_settings(args, args, args.data_cache_path, bool(args.mock_data), {}, resume)
     report_data(*module("utils").get_blend_and_blend_per_split(args))
-    if MODE == "report":
+    if MODE in ("report", "trial"):
         return
     config = variables.get_run_config()
     config.finalize()
@@ -354,15 +520,19 @@ def main() -> None:
         PATCHES[name](sys.modules[name])
     sys.argv = sys.argv[3:]
     sys.path[0] = os.path.dirname(os.path.realpath(SCRIPT))
+    if MODE == "trial":
+        guard_files()
     try:
         runpy.run_path(SCRIPT, run_name="__main__")
     except SystemExit as system_exit:
         if isinstance(system_exit.code, str):
             exit_on_exception(system_exit)
         if system_exit.code:
-            raise
+            exit_now(system_exit.code if isinstance(system_exit.code, int) else 1)
     except Exception as error:
         exit_on_exception(error)
+    if MODE == "trial" and not is_recipe():
+        end_trial("it does not import Megatron")
     fail("the script ended without calling pretrain()")
 
 

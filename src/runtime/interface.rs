@@ -80,6 +80,11 @@ pub trait Runtime: Send {
     /// Translates a path as the job sees it to a path on the host. `None` if it exists only inside a container.
     fn host_path(&self, path: &Path) -> Option<PathBuf>;
 
+    /// The id of the image that a launch would run the job in, if there is one and it can be found out.
+    fn image_id(&self) -> Option<String> {
+        None
+    }
+
     /// The name of the job's container, if it runs in one.
     fn container(&self) -> Option<String>;
 }

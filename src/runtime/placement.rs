@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::shim::NodeFolder;
-use crate::store::Snapshot;
+use crate::store::{CapturedCode, Snapshot};
 
 /// How many characters of the run's name go into the name of a container or a scheduler's job.
 const MAX_RUN_NAME_LENGTH: usize = 60;
@@ -25,6 +25,11 @@ impl Placement {
     /// This node's folder.
     pub fn folder(&self) -> &NodeFolder {
         &self.folders[self.node]
+    }
+
+    /// The path on the host of the loader of the run's frozen code, if it has any.
+    pub fn loader(&self) -> Option<PathBuf> {
+        self.snapshot.code.as_ref().and_then(CapturedCode::loader)
     }
 
     /// The name of the attempt's container, or of its job in a scheduler. No other attempt has the same name.

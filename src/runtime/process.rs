@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::interface::{Liveness, Runtime, launch_error};
-use super::launch_spec::LaunchSpec;
+use super::launch_spec::{LaunchSpec, PYTHON_PATH};
 use super::one_shot::{OnHost, OneShot};
 use super::placement::Placement;
 use super::shim_control::{self, KillRequest};
@@ -79,7 +79,10 @@ impl Processes {
         let config = &self.placement.snapshot.config;
         let folder = self.placement.folder();
         let unwritable = || format!("cannot write to {}", folder.path().display());
-        folder.prepare(&shim_control::spec(config, launch.argv.clone()), Access::Owner).with_context(unwritable)?;
+        let launch = launch.with_loader(self.placement.loader().as_deref(), || std::env::var(PYTHON_PATH).ok());
+        folder
+            .prepare(&shim_control::spec(&self.placement.snapshot, launch.argv.clone()), Access::Owner)
+            .with_context(unwritable)?;
 
         let mut command = Command::new(folder.file(protocol::PROGRAM));
         command.arg("run").arg(folder.path()).current_dir("/").stdin(Stdio::null()).stdout(Stdio::null());

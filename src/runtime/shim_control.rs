@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::interface::Liveness;
-use crate::config::{Config, FrameworkName, StopRanks};
+use crate::config::{FrameworkName, StopRanks};
 use crate::shim::NodeFolder;
 use crate::shim::protocol::{self, ShimSpec};
+use crate::store::Snapshot;
 use crate::sys::raw;
 use crate::sys::reading::ReadError;
 
@@ -19,12 +20,14 @@ const KILL_GRACE_PERIOD: Duration = Duration::from_secs(5);
 const MAX_BUSY_RETRIES: u32 = 100;
 
 /// The instructions for a shim that is to run `argv`.
-pub fn spec(config: &Config, argv: Vec<String>) -> ShimSpec {
+pub fn spec(snapshot: &Snapshot, argv: Vec<String>) -> ShimSpec {
+    let config = &snapshot.config;
+    let is_frozen = snapshot.code.as_ref().is_some_and(|code| code.is_frozen);
     ShimSpec {
         argv,
         workdir: config.workdir.to_string_lossy().into_owned(),
-        // With torchrun's `-m` or `--no-python`, `job.script` does not name a file.
-        script: config.job.script.clone().filter(|script| script.ends_with(".py")),
+        // With torchrun's `-m` or `--no-python`, `job.script` does not name a file. A frozen script need not exist.
+        script: config.job.script.clone().filter(|script| script.ends_with(".py") && !is_frozen),
         signal: config.stop.signal.number(),
         signal_all_ranks: config.stop.ranks == StopRanks::All,
         // VeRL's driver does no training, and no signal handler in it leads to a save.

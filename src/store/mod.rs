@@ -33,7 +33,7 @@ pub use backlog::Backlog;
 pub use cache::{Cache, LogCursor};
 pub use host::{HostRun, RunSummary};
 pub use journal::{Journal, read_journal};
-pub use snapshot::{AttachedContainer, AttachedJob, Snapshot};
+pub use snapshot::{AttachedContainer, AttachedJob, CapturedCode, Snapshot};
 pub use supervisor_lock::SupervisorLock;
 
 use crate::domain::run::Attempt;

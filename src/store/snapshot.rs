@@ -2,6 +2,7 @@
 //!
 //! A snapshot contains the values of `job.env`, which may be secrets, so only the run's owner can read it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
@@ -48,6 +49,43 @@ pub struct Snapshot {
     /// The stored copy of `config.blend`, which is not serialized as part of the config.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     blend: Option<Blend>,
+    /// The id that `docker.image` had on each host, by the host's name. This machine's name is empty.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub image_ids: BTreeMap<String, String>,
+    /// The code as it was when the snapshot was made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<CapturedCode>,
+    /// The stored copies of `job.freeze_code` and `job.code`. A supervisor of 0.1.0 refuses a config with those keys,
+    /// and a `restart` would find that out only after it had stopped the job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    code_keys: Option<(bool, Vec<PathBuf>)>,
+}
+
+/// Where the run's store has the code of one `start` or `restart`. The `code` module reads and writes it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CapturedCode {
+    pub folder: PathBuf,
+    /// The folder has a copy of the code, and not only a list of its files.
+    pub is_frozen: bool,
+}
+
+impl CapturedCode {
+    /// The folder in the copy that must be on the job's `PYTHONPATH`.
+    pub const LOADER_DIR: &str = ".trainctl-loader";
+
+    /// The folder that holds the frozen copy, if there is one.
+    pub fn copy(&self) -> Option<PathBuf> {
+        self.is_frozen.then(|| self.folder.join("copy"))
+    }
+
+    pub fn loader(&self) -> Option<PathBuf> {
+        Some(self.copy()?.join(Self::LOADER_DIR))
+    }
+
+    /// Removes code that will not be launched. Whatever is left is removed by a later launch.
+    pub fn remove(&self) {
+        let _ = fs::remove_dir_all(&self.folder);
+    }
 }
 
 /// A job that was launched without trainctl, and that trainctl has attached to.
@@ -106,6 +144,9 @@ impl Snapshot {
             protected: None,
             attached_job: None,
             blend: None,
+            image_ids: BTreeMap::new(),
+            code: None,
+            code_keys: None,
             config,
         }
     }
@@ -120,6 +161,9 @@ impl Snapshot {
         let damaged = |error: serde_json::Error| ReadError::implausible(&path, &error.to_string());
         let mut snapshot: Self = serde_json::from_slice(&bytes).map_err(damaged).context(unreadable)?;
         snapshot.config.blend = snapshot.blend.take();
+        if let Some(keys) = snapshot.code_keys.take() {
+            (snapshot.config.job.freeze_code, snapshot.config.job.code) = keys;
+        }
         Ok(snapshot)
     }
 
@@ -129,8 +173,11 @@ impl Snapshot {
         let deadline = self.deadline()?;
         let name = sys::unique_token();
         let path = path(store, &name);
-        let bytes = serde_json::to_vec_pretty(&Self { blend: self.config.blend.clone(), ..self.clone() })
-            .context("a path is not valid UTF-8; rename it")?;
+        let mut stored = Self { blend: self.config.blend.clone(), ..self.clone() };
+        let job = &mut stored.config.job;
+        let code_keys = (std::mem::take(&mut job.freeze_code), std::mem::take(&mut job.code));
+        stored.code_keys = Some(code_keys).filter(|keys| *keys != Default::default());
+        let bytes = serde_json::to_vec_pretty(&stored).context("a path is not valid UTF-8; rename it")?;
         files::create_private_dir(&store.file("snapshots"))
             .and_then(|()| files::create_durably(&path, &bytes, files::PRIVATE))
             .with_context(|| format!("cannot write {}", path.display()))?;
@@ -219,6 +266,13 @@ impl Snapshot {
     /// Removes a snapshot that was saved and then not used.
     pub fn discard(store: &Store, spec: &RunSpec) {
         let _ = fs::remove_file(path(store, &spec.snapshot));
+    }
+
+    /// Removes the code of a snapshot that will not be launched.
+    pub fn discard_code(&self) {
+        if let Some(code) = &self.code {
+            code.remove();
+        }
     }
 
     /// Whether both snapshots launch the same command line in the same image. It is never true of an attached job.

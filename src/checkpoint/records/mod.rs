@@ -9,6 +9,7 @@
 //! | `losses.json` | `loss_history` | What the job's logs have said about each step |
 //!
 //! `KEY` is the checkpoint's `CheckpointDir::key`. The owner record is in the state folder too, and belongs to `store`.
+//! So is `provenance/`, which has a module of its own.
 
 pub mod checksums;
 pub mod groups;
@@ -49,10 +50,14 @@ pub fn store<T: Serialize>(folder: &CheckpointFolder, _: &Lock, path: &Path, con
     if !network_fs::exists(parent)? {
         create_subfolder(folder, parent)?;
     }
-    let bytes = serde_json::to_vec(&Versioned { format: FORMAT, content })?;
-    files::replace_durably(path, &bytes, files::READABLE)
+    files::replace_durably(path, &to_bytes(content)?, files::READABLE)
         .map_err(|error| network_fs::classify_write_error(parent, error))
         .with_context(|| folder.unwritable_message())
+}
+
+/// The content of a record's file.
+pub fn to_bytes<T: Serialize>(content: &T) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { format: FORMAT, content })?)
 }
 
 /// Creates a folder within the state folder. It fails if the parent is missing, so it never creates the state folder

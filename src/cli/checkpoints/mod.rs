@@ -1,6 +1,7 @@
-//! `trainctl checkpoints`. `list` and `verify` each have a file and print the same table; `pin` and `unpin` are here.
+//! `trainctl checkpoints`. `list`, `show` and `verify` each have a file; `pin` and `unpin` are here.
 
 pub mod list;
+mod show;
 mod verify;
 
 use std::path::PathBuf;
@@ -17,6 +18,8 @@ use crate::ops::checkpoints::{Access, RunCheckpoints};
 pub enum Command {
     /// List the checkpoints with their health, size and time
     List(list::Args),
+    /// Show what made a checkpoint: its attempt, commit, image, arguments and blend
+    Show(show::Args),
     /// Check the checkpoints for damage, and exit 1 if any is damaged
     ///
     /// By default, only the names and sizes of the files are checked, which is quick. `--deep` reads every byte.
@@ -36,6 +39,7 @@ pub enum Command {
 pub fn run(selection: &Selection, command: &Command) -> Result<()> {
     match command {
         Command::List(args) => list::run(selection, args),
+        Command::Show(args) => show::run(selection, args),
         Command::Verify(args) => verify::run(selection, args),
         Command::Pin { step } => pin(selection, *step),
         Command::Unpin { step } => unpin(selection, *step),

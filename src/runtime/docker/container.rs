@@ -5,16 +5,22 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::container_spec::{self, ContainerSpec};
-use super::engine::{Engine, is_unreachable};
+use super::engine::{Engine, Image, is_unreachable};
+use super::image;
 use super::node::{DockerNode, launch_error};
+use crate::config::BindMount;
 use crate::domain::run::LaunchError;
 use crate::runtime::interface::{Liveness, Runtime};
-use crate::runtime::launch_spec::LaunchSpec;
+use crate::runtime::launch_spec::{LaunchSpec, PYTHON_PATH};
 use crate::runtime::placement::Placement;
 use crate::runtime::variables::{self, Variables};
 use crate::runtime::{host_pids, shim_control};
 use crate::shim::protocol::SignalRequest;
+use crate::store::CapturedCode;
 use crate::sys::procfs::ProcessId;
+
+/// Where the container gets the frozen copy of the code.
+const FROZEN_CODE: &str = "/.trainctl-code";
 
 /// The runtime for a job with `docker.image`.
 pub struct OwnContainer {
@@ -32,17 +38,27 @@ impl OwnContainer {
         let settings = self.node.settings();
         let engine = self.node.engine()?;
         self.remove_old_containers(&engine)?;
-        let image = engine
-            .image(&settings.image)?
-            .with_context(|| format!("the image {} is gone; `trainctl start` pulls it", settings.image))?;
-        let mut spec = ContainerSpec::new(snapshot, settings, self.node.environment(launch)?);
+        let (Image { id, config: image }, moved_tag_warning) =
+            image::image_to_run(&engine, snapshot, &settings.image, self.node.host()?)?;
+
+        let copy = snapshot.code.as_ref().and_then(CapturedCode::copy);
+        let loader = copy.is_some().then(|| Path::new(FROZEN_CODE).join(CapturedCode::LOADER_DIR));
+        let inherited = || variables::from_entries(image.env.as_deref()?).remove(PYTHON_PATH);
+        let launch = launch.with_loader(loader.as_deref(), inherited);
+        let mut spec = ContainerSpec::new(snapshot, settings, self.node.environment(&launch)?);
+        spec.use_image(id);
+        spec.add_mounts(copy.map(|source| BindMount { source, target: Some(FROZEN_CODE.into()), read_only: true }));
+        spec.add_mounts(launch.mounts);
         spec.read_seccomp_profiles()?;
 
         // The shim runs the job through the image's entry point, since NVIDIA's sets up CUDA's forward compatibility.
         let mut argv = settings.entrypoint.clone().or(image.entrypoint).unwrap_or_default();
         argv.extend_from_slice(&launch.argv);
         let access = spec.folder_access(image.user.as_deref());
-        self.node.folder().prepare(&shim_control::spec(&snapshot.config, argv), access)?;
+        self.node.folder().prepare(&shim_control::spec(snapshot, argv), access)?;
+        if let Some(warning) = moved_tag_warning {
+            self.node.folder().warn(&warning)?;
+        }
         self.run_container(&engine, spec, &launch.passed)
     }
 
@@ -153,6 +169,11 @@ impl Runtime for OwnContainer {
 
     fn host_path(&self, path: &Path) -> Option<PathBuf> {
         self.node.host_path(path)
+    }
+
+    fn image_id(&self) -> Option<String> {
+        let pinned = image::pinned_id(&self.node.placement.snapshot, self.node.host().ok()?);
+        pinned.cloned().or_else(|| Some(self.node.engine().ok()?.image(&self.node.settings().image).ok()??.id))
     }
 
     fn container(&self) -> Option<String> {

@@ -96,6 +96,12 @@ pub struct LabelledContainer {
     pub is_running: bool,
 }
 
+/// An image that an engine has.
+pub struct Image {
+    pub id: String,
+    pub config: ImageConfig,
+}
+
 /// A connection to one Docker engine.
 pub struct Engine {
     endpoint: Endpoint,
@@ -183,10 +189,13 @@ impl Engine {
         }
     }
 
-    /// The image's configuration, or `None` if the engine does not have the image.
-    pub fn image(&self, name: &str) -> Result<Option<ImageConfig>> {
+    /// The image with this name or id, or `None` if the engine does not have it.
+    pub fn image(&self, name: &str) -> Result<Option<Image>> {
         let image = self.call_allowing(&[NOT_FOUND], self.api.inspect_image(name))?;
-        Ok(image.map(|image| image.config.unwrap_or_default()))
+        Ok(image.map(|image| Image {
+            id: image.id.unwrap_or_else(|| name.to_owned()),
+            config: image.config.unwrap_or_default(),
+        }))
     }
 
     /// What `docker inspect` shows, or `None` if there is no such container.

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bollard::models::MountPoint;
 
 use super::container_spec::{self, ContainerSpec};
+use super::endpoint::engine_for;
 use super::engine::Engine;
 use super::mounts::job_mounts;
 use super::node::{DockerNode, launch_error};
@@ -17,10 +18,10 @@ use super::one_shot::InContainer;
 use crate::config::{BindMount, DockerConfig};
 use crate::domain::run::LaunchError;
 use crate::runtime::interface::{Liveness, Runtime};
-use crate::runtime::launch_spec::LaunchSpec;
+use crate::runtime::launch_spec::{LaunchSpec, PYTHON_PATH};
 use crate::runtime::one_shot::OneShot;
 use crate::runtime::placement::Placement;
-use crate::runtime::{host_pids, shim_control};
+use crate::runtime::{host_pids, shim_control, variables};
 use crate::shim::protocol::{self, SignalRequest};
 use crate::shim::{Access, NodeFolder};
 use crate::store::{AttachedContainer, Snapshot};
@@ -57,6 +58,16 @@ pub fn check_container(engine: &Engine, snapshot: &Snapshot, settings: &DockerCo
         );
     }
     container.id.context("Docker gives the container no id")
+}
+
+/// The mounts that the job will have. An existing container has its own, which are taken to be only those that the job
+/// needs if its engine does not answer.
+pub fn actual_mounts(snapshot: &Snapshot, settings: &DockerConfig) -> Vec<BindMount> {
+    let of_container = |name: &str| engine_for(snapshot, None).ok()?.inspect(name).ok()??.mounts;
+    match settings.container.as_deref().and_then(of_container) {
+        Some(mounts) => mounts.iter().filter_map(to_bind_mount).collect(),
+        None => job_mounts(snapshot, settings),
+    }
 }
 
 fn to_bind_mount(mount: &MountPoint) -> Option<BindMount> {
@@ -98,10 +109,14 @@ impl ExistingContainer {
         let settings = self.node.settings();
         let engine = self.node.engine()?;
         let container = check_container(&engine, snapshot, settings)?;
-        let spec = ContainerSpec::new(snapshot, settings, self.node.environment(launch)?);
+        let loader = self.node.placement.loader();
+        let details = if loader.is_some() { engine.inspect(&container)? } else { None };
+        let inherited = || variables::from_entries(&details?.config?.env?).remove(PYTHON_PATH);
+        let launch = launch.with_loader(loader.as_deref(), inherited);
+        let spec = ContainerSpec::new(snapshot, settings, self.node.environment(&launch)?);
         let request = spec.exec_request(&self.node.placement, &launch.passed);
         let folder = self.node.folder();
-        folder.prepare(&shim_control::spec(&snapshot.config, launch.argv.clone()), Access::Owner)?;
+        folder.prepare(&shim_control::spec(snapshot, launch.argv.clone()), Access::Owner)?;
         engine
             .exec_detached(&container, request, |exec| Ok(folder.write_file(IDS_FILE, &format!("{container} {exec}"))?))
     }
@@ -239,6 +254,10 @@ impl Runtime for ExistingContainer {
 
     fn host_path(&self, path: &Path) -> Option<PathBuf> {
         self.node.host_path(path)
+    }
+
+    fn image_id(&self) -> Option<String> {
+        self.node.engine().ok()?.inspect(&self.name).ok()??.image
     }
 
     fn container(&self) -> Option<String> {

@@ -8,8 +8,8 @@
 //! Docker, with the help of `mounts` and `rendezvous`.
 //!
 //! `engine` is the client for Docker's API. `endpoint` decides which engine to connect to, and `ssh` is the transport
-//! to other hosts. `pull` fetches images, `one_shot` runs the shim's program in a running container, and `files`
-//! changes files that a container wrote as another user.
+//! to other hosts. `pull` fetches images, and `image` keeps a run on one. `one_shot` runs the shim's program in a
+//! running container, and `files` changes files that a container wrote as another user.
 
 mod container;
 mod container_spec;
@@ -17,6 +17,7 @@ mod endpoint;
 mod engine;
 mod exec;
 mod files;
+mod image;
 mod mounts;
 mod node;
 mod one_shot;
@@ -29,8 +30,9 @@ use anyhow::Result;
 pub use container_spec::describe;
 pub use endpoint::{engine_for, resolve_host};
 pub use engine::Engine;
-pub use exec::check_container;
+pub use exec::{actual_mounts, check_container};
 pub use files::{ChownScope, empty_folder, take_ownership};
+pub use image::pin_image;
 pub use mounts::job_mounts;
 pub(super) use one_shot::InContainer;
 pub use pull::ensure_image;

@@ -71,9 +71,14 @@ impl DockerNode {
         Ok(Some(listed))
     }
 
+    /// This node's host. `None` for a job on this machine.
+    pub fn host(&self) -> Result<Option<&Host>> {
+        self.host_of(self.placement.node)
+    }
+
     /// Connects to this node's engine. The connection is not kept: it is seldom needed, and the engine may restart.
     pub fn engine(&self) -> Result<Engine> {
-        engine_for(&self.placement.snapshot, self.host_of(self.placement.node)?)
+        engine_for(&self.placement.snapshot, self.host()?)
     }
 
     /// Connects to this node's listed host, without reading from the node's folder whether a spare took its place.

@@ -13,7 +13,7 @@ use crate::domain::run::LaunchError;
 use crate::runtime::cached::Cached;
 use crate::runtime::heartbeat::Heartbeat;
 use crate::runtime::interface::{Liveness, Runtime, launch_error};
-use crate::runtime::launch_spec::LaunchSpec;
+use crate::runtime::launch_spec::{LaunchSpec, PYTHON_PATH};
 use crate::runtime::placement::Placement;
 use crate::runtime::shim_control::{self, KillRequest};
 use crate::shim::protocol::{self, SignalRequest};
@@ -162,12 +162,14 @@ impl Runtime for ScheduledNode {
         if self.placement.node > 0 {
             return Ok(());
         }
-        let spec = shim_control::spec(&self.placement.snapshot.config, launch.argv.clone());
+        let spec = shim_control::spec(&self.placement.snapshot, launch.argv.clone());
         for folder in self.placement.folders.iter() {
             folder.prepare(&spec, Access::Owner).map_err(launch_error)?;
         }
-        let mut env = launch.env.clone();
-        env.extend(launch.passed.clone());
+        // Slurm passes this process's environment on to the job, and Ray does not.
+        let inherited = || std::env::var(PYTHON_PATH).ok().filter(|_| self.placement.snapshot.config.slurm.is_some());
+        let LaunchSpec { mut env, passed, .. } = launch.with_loader(self.placement.loader().as_deref(), inherited);
+        env.extend(passed);
         self.job().handle.submit(env)
     }
 

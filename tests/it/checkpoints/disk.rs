@@ -20,7 +20,8 @@ fn until_stopped_for_room(project: &Project) -> u64 {
 
 #[test]
 fn as_root_a_disk_that_fills_up_ends_in_a_saved_checkpoint() {
-    for (small, large) in [("size=6m", "size=60m"), ("nr_inodes=48", "nr_inodes=4000")] {
+    // Two of the inodes go to the record of what the attempt runs.
+    for (small, large) in [("size=6m", "size=60m"), ("nr_inodes=50", "nr_inodes=4000")] {
         let (project, disk) = on_a_small_disk(small, &[]);
         project.ok("start");
         assert!(project.until_event("disk_low", 1)["message"].as_str().unwrap().contains("filling up"));

@@ -22,7 +22,12 @@ fn held_trainer(options: &[&str]) -> Project {
 
 /// Takes a trainer that has just been launched to the start of its loop. `attempt` counts from 1.
 fn begin_training(project: &Project, attempt: usize) {
+    if project.exists("rank1.lock") {
+        project.remove("rank1.lock");
+    }
     advance(project, "arm", "step");
+    // Rank 1 makes this file once it is past the hold, which is put back below.
+    eventually("rank 1", || project.exists("rank1.lock").then_some(()));
     project.until_event("training_began", attempt);
     project.until("the stop handler", |status| status["stop_handler"] == "armed" && rank_pids(status).len() == 2);
     project.hold("arm");

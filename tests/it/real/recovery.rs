@@ -142,24 +142,10 @@ fn with_a_constant_rate(project: Project) -> Project {
 }
 
 #[test]
-fn slow_a_new_learning_rate_is_refused_or_applied_and_its_failure_explained() {
+fn slow_a_new_learning_rate_is_refused_and_its_failure_explained() {
     let project = with_a_constant_rate(bridge(Process, "run"));
-    project.run("restart -- optimizer.lr=0.003").exits(2).says("left running").says("checkpoint.load_optim=false");
-    project.ok("restart -- optimizer.lr=0.003 checkpoint.load_optim=false").says("every restart loses");
-    let resumed = project.status()["checkpoint_step"].as_u64().unwrap();
-    assert!(project.until_step(resumed + 2)["warnings"].to_string().contains("--drop-args"));
-    assert_eq!(rate_of_the_last_step(&project), 0.003);
-
-    project.write(
-        "trainctl.toml",
-        project
-            .read("trainctl.toml")
-            .replace(r#""train.exit_signal=2""#, r#""train.exit_signal=2", "optimizer.lr=0.003""#),
-    );
-    project.ok("restart --drop-args -- train.train_iters=5000 scheduler.lr_decay_style=constant");
-    let resumed = project.status()["checkpoint_step"].as_u64().unwrap();
-    assert!(!project.until_step(resumed + 2)["warnings"].to_string().contains("--drop-args"));
-    assert_eq!(rate_of_the_last_step(&project), 0.003);
+    let refused = project.run("restart -- optimizer.lr=0.003").exits(2).says("left running");
+    assert!(!refused.says("will fail to load").says("`trainctl lr --scale 0.3`").stderr.contains("load_optim"));
 
     project.ok("graceful-stop");
     project.run("start --foreground -- train.train_iters=5000 optimizer.lr=0.002").exits(4).says("lr has changed");
@@ -172,7 +158,8 @@ fn slow_an_old_bridge_keeps_the_old_learning_rate_as_the_warning_says() {
     let stopped = saved_step(&project, &project.ok("graceful-stop --json").json());
     project
         .ok("start -- train.train_iters=5000 scheduler.lr_decay_style=constant optimizer.lr=0.003")
-        .says("lr has changed");
+        .says("lr has changed")
+        .says("will silently train at the old rate");
     project.until_step(stopped + 2);
     assert_eq!(rate_of_the_last_step(&project), 0.01);
 }

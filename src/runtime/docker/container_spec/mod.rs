@@ -44,6 +44,8 @@ const DEFAULT_ULIMITS: [DefaultUlimit; 2] = [
 pub struct ContainerSpec<'a> {
     config: &'a Config,
     settings: &'a DockerConfig,
+    /// The name or the id of the image.
+    image: String,
     mounts: Vec<BindMount>,
     env: Variables,
     ulimits: BTreeMap<String, i64>,
@@ -114,7 +116,34 @@ impl<'a> ContainerSpec<'a> {
 
         let has_infiniband = gets_devices && infiniband::should_add(config, settings, &env);
         let security_options = settings.security_opt.clone();
-        Self { config, settings, mounts, env, ulimits, user, groups, gpus, devices, has_infiniband, security_options }
+        let image = settings.image.clone();
+        Self {
+            config,
+            settings,
+            image,
+            mounts,
+            env,
+            ulimits,
+            user,
+            groups,
+            gpus,
+            devices,
+            has_infiniband,
+            security_options,
+        }
+    }
+
+    /// Uses the image with this id, instead of the one that `docker.image` names when the container is created.
+    pub fn use_image(&mut self, id: String) {
+        self.image = id;
+    }
+
+    /// Adds mounts, each of which replaces any other at the same path.
+    pub fn add_mounts(&mut self, mounts: impl IntoIterator<Item = BindMount>) {
+        for mount in mounts {
+            self.mounts.retain(|other| other.target() != mount.target());
+            self.mounts.push(mount);
+        }
     }
 
     /// Replaces the path of each seccomp profile with the file's text. The API takes the text, and `docker run` does

@@ -22,7 +22,7 @@ impl ContainerSpec<'_> {
     /// The request for a new container that runs the shim. `passed` has the values of `job.pass_env`.
     pub fn create_request(&self, placement: &Placement, passed: &Variables) -> ContainerCreateBody {
         ContainerCreateBody {
-            image: Some(self.settings.image.clone()),
+            image: Some(self.image.clone()),
             entrypoint: Some(vec![format!("{MOUNT_POINT}/{}", protocol::PROGRAM)]),
             cmd: Some(vec!["run".to_owned(), MOUNT_POINT.to_owned()]),
             env: Some(self.env_entries(placement, passed)),
@@ -61,7 +61,7 @@ impl ContainerSpec<'_> {
     pub fn find_request(&self, folder: &Path, user: Option<&str>, expression: &[&str]) -> ContainerCreateBody {
         let read_only_mounts = self.settings.mounts.iter().filter(|mount| mount.read_only);
         ContainerCreateBody {
-            image: Some(self.settings.image.clone()),
+            image: Some(self.image.clone()),
             entrypoint: Some(vec!["find".to_owned()]),
             cmd: Some([MOUNT_POINT, "-xdev"].iter().chain(expression).map(|word| (*word).to_owned()).collect()),
             user: user.map(str::to_owned).or(self.user.clone()),

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::config::{self, Config, RayConfig};
 use crate::runtime::variables::Variables;
+use crate::store::CapturedCode;
 use crate::sys::text_file;
 
 /// The contents of the file that `ray.runtime_env` names.
@@ -32,7 +33,14 @@ impl RuntimeEnv {
     }
 
     /// The JSON to submit. The job's own variables, `job_env`, override the file's, and Ray does not expand them.
-    pub fn into_json(mut self, job_env: Variables) -> Value {
+    pub fn into_json(mut self, mut job_env: Variables) -> Value {
+        // The loader of frozen code goes in front of the file's PYTHONPATH, or else the node's, and replaces neither.
+        let is_only_loader = |path: &String| !path.contains(':') && path.ends_with(CapturedCode::LOADER_DIR);
+        if let Some(loader) = job_env.get("PYTHONPATH").filter(|path| is_only_loader(path)) {
+            let rest = self.variables.get("PYTHONPATH").map_or("${PYTHONPATH}", String::as_str);
+            self.variables.insert("PYTHONPATH".to_owned(), format!("{loader}:{rest}"));
+            job_env.remove("PYTHONPATH");
+        }
         self.variables.extend(escape_dollars(job_env));
         self.other_keys.insert("env_vars".to_owned(), json!(self.variables));
         Value::Object(self.other_keys)

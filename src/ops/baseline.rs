@@ -1,0 +1,159 @@
+//! Compares a planned launch with the checkpoint that it will resume from: its optimizer, its model and its blend.
+//!
+//! For a `restart`, that checkpoint does not exist yet. The running job will save it, so that job's settings count.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::show;
+use crate::checkpoint::manager::CheckpointManager;
+use crate::checkpoint::provenance::{self, Dataset, Provenance};
+use crate::checkpoint::{CheckpointFolder, blend};
+use crate::config::Config;
+use crate::control::RunView;
+use crate::domain::framework::optimizer::{self, Difference, ResumeSettings};
+use crate::domain::run::Phase;
+use crate::prelaunch::RecipeSettings;
+use crate::store::{Snapshot, Store};
+
+/// How much of the start of a log is searched for the settings that a framework prints there.
+const LOG_HEAD_BYTES: u64 = 2 << 20;
+const BLEND_WARNING: &str = "THE BLEND HAS CHANGED since the checkpoint. Megatron resumes by a count of samples, so in \
+                             the new order it will repeat some data and skip some. If you did not intend that, restore \
+                             the sources and their shares";
+
+/// What is known of the checkpoint that a launch will resume from. It is empty if there is none.
+#[derive(Default)]
+pub struct Baseline {
+    /// The newest good checkpoint that exists now.
+    pub checkpoint: Option<PathBuf>,
+    settings: ResumeSettings,
+    /// The settings on the command line that made it, if that is known.
+    arguments: Option<ResumeSettings>,
+    /// Whether `settings` are those of a running job that has not saved yet, and if so, whether that job has loaded the
+    /// optimizer's state from `checkpoint`.
+    unsaved_job_kept_state: Option<bool>,
+    code_digest: Option<String>,
+    blend: Option<Vec<Dataset>>,
+    blend_digest: Option<String>,
+}
+
+impl Baseline {
+    /// Reads the baseline for a launch of `snapshot`. `view` is the state of the run in `store`.
+    pub fn read(store: &Store, view: &RunView, snapshot: &Snapshot) -> Result<Self> {
+        let mut baseline = Self::default();
+        if snapshot.config.checkpoints.dir.is_none() {
+            return Ok(baseline);
+        }
+        let manager = CheckpointManager::new(snapshot)?.with_job_activity(store, &view.run, view.snapshot.as_ref());
+        let catalog = manager.catalog()?;
+        let mut writer_id = None;
+        // Step 0 holds converted weights, which have no optimizer and have seen no data.
+        if let Some(entry) = catalog.entries.iter().rfind(|entry| entry.facts.is_good() && entry.dir.step > 0) {
+            baseline.checkpoint = Some(entry.dir.path.clone());
+            let writer = show::writer_of(&manager.folder, &entry.dir, store, view)?;
+            if let Some(writer) = &writer {
+                baseline.take_from(writer);
+            }
+            writer_id = writer.map(|writer| writer.id);
+            let run_config = show::read_run_config(&entry.dir)?;
+            baseline.settings.update(ResumeSettings::of_run_config(&run_config));
+            baseline.blend = blend::of_dataset_table(&run_config["dataset"]).or(baseline.blend.take());
+        }
+        baseline.add_latest_attempt(store, view, &manager.folder, writer_id)?;
+        Ok(baseline)
+    }
+
+    fn take_from(&mut self, record: &Provenance) {
+        let arguments = ResumeSettings::of_arguments(&record.command);
+        self.settings.update(arguments.clone());
+        self.arguments = Some(arguments);
+        self.code_digest.clone_from(&record.code_digest);
+        self.blend_digest.clone_from(&record.blend_digest);
+        self.blend = record.blend.clone().or_else(|| blend::of_arguments(&record.command)).or(self.blend.take());
+    }
+
+    /// Adds what the run's latest attempt shows, if it is training or is all that is known of the checkpoint's origin.
+    fn add_latest_attempt(
+        &mut self,
+        store: &Store,
+        view: &RunView,
+        folder: &CheckpointFolder,
+        writer_id: Option<String>,
+    ) -> Result<()> {
+        let (Some(attempt), Some(launched)) = (&view.run.attempt, &view.snapshot) else { return Ok(()) };
+        let is_training = matches!(view.phase(), Phase::Training | Phase::Stopping);
+        let is_writer = writer_id == Some(attempt.id());
+        let may_be_writer = writer_id.is_none() && self.checkpoint.is_some() && attempt.has_trained();
+        if launched.config.checkpoints.dir.as_ref() != Some(&folder.dir) || !(is_training || is_writer || may_be_writer)
+        {
+            return Ok(());
+        }
+        let saved = self.settings.clone();
+        if !is_writer {
+            // An older trainctl has left no record, but its snapshot has the command line and the blend.
+            let from_snapshot = || (!attempt.attached).then(|| Provenance::of_config(&launched.config));
+            if let Some(record) = provenance::load(folder, &attempt.id())?.or_else(from_snapshot) {
+                self.take_from(&record);
+            }
+        }
+        if let Some(log) = store.log_paths(launched, attempt).first() {
+            head_of(log).lines().for_each(|line| self.settings.read_line(line));
+        }
+        if is_training && !is_writer {
+            let drops_state = self.arguments.as_ref().is_some_and(ResumeSettings::drops_state);
+            self.unsaved_job_kept_state = Some(!drops_state);
+        } else {
+            self.settings.update(saved);
+        }
+        Ok(())
+    }
+
+    /// Whether only a dry run can show that the launch's settings are still the checkpoint's.
+    pub fn needs_dry_run(&self, config: &Config, code_digest: Option<&str>) -> bool {
+        let is_same_code = code_digest.is_some() && code_digest == self.code_digest.as_deref();
+        let arguments = ResumeSettings::of_arguments(&Provenance::of_config(config).command);
+        let can_compare = self.settings.has_a_rate() || self.blend.is_some();
+        self.checkpoint.is_some() && can_compare && !(is_same_code && self.arguments == Some(arguments))
+    }
+
+    /// What will be different after the resume. Without a `recipe`, only the config and the arguments are compared.
+    pub fn differences(&self, config: &Config, recipe: Option<&RecipeSettings>) -> Vec<Difference> {
+        let planned = Provenance::of_config(config);
+        let mut saved = self.settings.clone();
+        let mut new = ResumeSettings::of_arguments(&planned.command);
+        if let Some(recipe) = recipe {
+            new.update(recipe.resume.clone());
+            // The optimizer's state is the truth. An old Bridge ignores a new rate, yet saves it among its settings.
+            match self.unsaved_job_kept_state {
+                None => saved.update(recipe.in_checkpoint.clone()),
+                Some(true) => saved.update(recipe.in_checkpoint.clone().of_the_optimizer()),
+                Some(false) => {}
+            }
+        }
+        let mut found = optimizer::differences(config.job.framework, &saved, &new);
+
+        let of_recipe = || recipe.map(RecipeSettings::training_data).filter(|data| !data.is_empty());
+        let new_blend = planned.blend.or_else(of_recipe).or_else(|| blend::of_arguments(&planned.command));
+        let has_new_blend = match (&self.blend_digest, &planned.blend_digest) {
+            // `check` has only a stand-in for data that is not prepared yet.
+            (_, Some(new)) if new.is_empty() => false,
+            (Some(old), Some(new)) => old != new,
+            _ => self.blend.as_ref().zip(new_blend).is_some_and(|(old, new)| blend::differ(old, &new, &config.workdir)),
+        };
+        if has_new_blend {
+            found.push(Difference { message: BLEND_WARNING.to_owned(), is_serious: false });
+        }
+        found
+    }
+}
+
+/// The start of a log. A log that cannot be read only leaves the settings unknown.
+fn head_of(log: &Path) -> String {
+    let mut head = Vec::new();
+    let _ = File::open(log).and_then(|file| file.take(LOG_HEAD_BYTES).read_to_end(&mut head));
+    String::from_utf8_lossy(&head).into_owned()
+}
