@@ -97,13 +97,13 @@ enum Command {
     GracefulStop(stop::GracefulStopArgs),
     /// Stop the job with a checkpoint, and resume it with the current config
     ///
-    /// The command rereads the config, applies the overrides and arguments that the run was started with, and checks
-    /// and prepares the result before it stops anything. If that fails, the job keeps running. If the stop loses its
-    /// checkpoint, the run still resumes from the one before, and the command exits 1.
+    /// The command rereads the config, and applies the overrides and arguments that the run was started with. It checks
+    /// and prepares the result, and tries the new recipe, before it stops anything. If that fails, the job keeps
+    /// running. If the stop loses its checkpoint, the run still resumes from the one before, and the command exits 1.
     ///
     /// The new attempt gets the supervisor's environment, with this shell's values of the variables in `job.pass_env`.
-    /// A change of the learning rate on the job's command line is refused unless the job is told not to load its
-    /// optimizer state, because Megatron keeps the old rate there.
+    /// A learning rate that differs from the checkpoint's is refused, because Megatron would ignore it or fail to load.
+    /// Use `trainctl lr` instead.
     Restart(restart::Args),
     /// End the job at once, without saving a checkpoint
     ///

@@ -15,6 +15,7 @@ use crate::code::Repository;
 use crate::config;
 use crate::control::RunView;
 use crate::domain::health::{CheckpointDir, Health};
+use crate::domain::steering::StepRange;
 use crate::job;
 use crate::store::Store;
 use crate::sys::reading;
@@ -43,6 +44,10 @@ pub struct Origin {
     pub args: Option<Vec<String>>,
     pub command: Option<Vec<String>>,
     pub blend: Option<Vec<Dataset>>,
+    /// The scale of the learning rate with which its step was trained.
+    pub lr_scale: Option<f64>,
+    /// The steps up to its own that the run skipped.
+    pub skipped: Option<Vec<StepRange>>,
     /// Why something is unknown or incomplete.
     pub notes: Vec<String>,
 }
@@ -55,7 +60,18 @@ pub fn show(selection: &Selection, step: u64) -> Result<Origin> {
         format!("{} has no checkpoint of step {step}; see `trainctl checkpoints list`", manager.folder.dir.display())
     })?;
     let writer = writer_of(&manager.folder, &entry.dir, &store, &view)?;
+    // The changes are in the journal, which is about this checkpoint only if it has the attempt that wrote it.
+    let is_in_journal = match &writer {
+        Some(writer) if !writer.attached && view.run.spec().is_some_and(|spec| spec.name == writer.run) => {
+            reading::symlink_metadata(store.node_folder(&writer.id, 0).path()).exists()?
+        }
+        _ => false,
+    };
     let mut origin = Origin::of(entry, writer, &manager.folder);
+    if is_in_journal {
+        origin.lr_scale = Some(view.run.steering.applied.scale_at(step));
+        origin.skipped = Some(view.run.steering.applied.skipped_through(step));
+    }
     if origin.blend.is_none() {
         let saved = blend::of_dataset_table(&read_run_config(&entry.dir)?["dataset"]);
         origin.blend = saved.or_else(|| blend::of_arguments(origin.command.as_ref()?));
@@ -103,6 +119,8 @@ impl Origin {
             args: writer.map(|writer| writer.args.clone()),
             command: writer.map(|writer| writer.command.clone()),
             blend: writer.and_then(|writer| writer.blend.clone()),
+            lr_scale: None,
+            skipped: None,
             notes: notes(writer),
         }
     }

@@ -81,7 +81,9 @@ class _Session:
             if self.launch_spec is None:
                 return
             self.store.set(f"{self.prefix}/0", json.dumps(self.launch_spec))
-        self.store.add(f"{self.prefix}/ranks", 1)
+        # A rank that counted twice could make up for one that has no hook.
+        if self.store.add(f"{self.prefix}/rank/{self.dist.get_rank()}", 1) == 1:
+            self.store.add(f"{self.prefix}/ranks", 1)
 
     def _read(self) -> dict[str, Any] | None:
         """Returns the steering file, or None if it cannot be read or understood now."""
@@ -150,17 +152,48 @@ class _Session:
         return bool(message["saves"])
 
 
-class _Hooks:
-    """The wrappers around Megatron's functions. They pass every call through unless all ranks have agreed to steer."""
+class _Sessions:
+    """The hooks on the learning rate scheduler, which begin each session and scale the rate.
 
-    def __init__(self, loop: ModuleType, folder: str, report: Callable[[str], None]) -> None:
-        self.loop, self.path, self.report = loop, os.path.join(folder, _FILE), report
+    A process has one of these, although Bridge imports Megatron-LM's loop as well as its own.
+    """
+
+    def __init__(self, folder: str, report: Callable[[str], None]) -> None:
+        self.path, self.report = os.path.join(folder, _FILE), report
+        self.current: _Session | None = None
+        self.count = 0
+        scheduler_class = _import("megatron.core.optimizer_param_scheduler").OptimizerParamScheduler
+        _replace(scheduler_class, "get_lr", self._get_lr)
+        _replace(scheduler_class, "__init__", self._create_scheduler)
+
+    def _create_scheduler(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Begins a session. The scheduler is created after the process group, and before set-up's last barrier."""
+        if self.current is None:
+            self.count += 1
+            try:
+                self.current = _Session(self.count, self.path, self.report)
+            except Exception as error:
+                self.report(f"unsteerable its ranks cannot reach each other through PyTorch's store ({error!r})")
+        original(*args, **kwargs)
+
+    def _get_lr(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        rate = original(*args, **kwargs)
+        return rate if self.current is None or self.current.scale == 1 else rate * self.current.scale
+
+
+_sessions: _Sessions | None = None
+
+
+class _Hooks:
+    """The wrappers around one training loop. They pass every call through unless all ranks have agreed to steer."""
+
+    def __init__(self, loop: ModuleType, sessions: _Sessions) -> None:
+        self.loop, self.sessions = loop, sessions
         self.is_bridge = loop.__name__.startswith("megatron.bridge.")
         signals = (
             "megatron.bridge.training.utils.sig_utils" if self.is_bridge else "megatron.training.dist_signal_handler"
         )
         self.signals = _import(signals)
-        self.scheduler_class = _import("megatron.core.optimizer_param_scheduler").OptimizerParamScheduler
         self.batches = _import("megatron.core.num_microbatches_calculator")
         self.reruns = _import("megatron.core.rerun_state_machine")
 
@@ -169,8 +202,6 @@ class _Hooks:
         self.step_results = _names_returned_by(loop.train_step)
         self._require_known_functions()
 
-        self.session: _Session | None = None
-        self.session_count = 0
         self.saved_step: int | None = None  # the step that is in a regular checkpoint
         self.step = 0  # the step that is being trained, or was trained last
         self.flag: int | None = None  # this rank's bit, from the end of a step until it has been gathered
@@ -196,32 +227,15 @@ class _Hooks:
         _replace(self.loop, "save_checkpoint_and_time", self._save)
         _replace(self.loop, "checkpoint_and_decide_exit", self._after_step)
         _replace(self.signals.DistributedSignalHandler, "signals_received", self._signals_received)
-        _replace(self.scheduler_class, "get_lr", self._get_lr)
-        # This comes last, since it is what makes the rank count as hooked.
-        _replace(self.scheduler_class, "__init__", self._create_scheduler)
-
-    def _create_scheduler(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        """Begins a session. The scheduler is created after the process group, and before set-up's last barrier."""
-        if self.session is None:
-            self.session_count += 1
-            try:
-                self.session = _Session(self.session_count, self.path, self.report)
-            except Exception as error:
-                self.report(f"unsteerable its ranks cannot reach each other through PyTorch's store ({error!r})")
-        original(*args, **kwargs)
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         finally:
-            self.session, self.saved_step = None, None
-
-    def _get_lr(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        rate = original(*args, **kwargs)
-        return rate if self.session is None or self.session.scale == 1 else rate * self.session.scale
+            self.sessions.current, self.saved_step = None, None
 
     def _train_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        session = self.session
+        session = self.sessions.current
         if session is None or session.is_steering is False:
             return original(*args, **kwargs)
         named = self.step_signature.bind(*args, **kwargs).arguments
@@ -287,7 +301,7 @@ class _Hooks:
         return [flag & _SIGNAL_BIT for flag in flags]
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        session = self.session
+        session = self.sessions.current
         if session is None or not session.is_steering:
             return original(*args, **kwargs)
         self.flag = _REQUEST_BIT if session.offer_requests() else 0
@@ -335,9 +349,18 @@ def _names_returned_by(function: Any) -> list[str]:
 
 def install(loop: ModuleType, folder: str, report: Callable[[str], None]) -> None:
     """Hooks the module that has the training loop. `report` appends an event for the supervisor."""
+    global _sessions
     try:
-        hooks = _Hooks(loop, folder, report)
+        _sessions = _sessions or _Sessions(folder, report)
+        hooks = _Hooks(loop, _sessions)
     except Exception as error:
-        report(f"unsteerable trainctl cannot hook this version of Megatron ({error!r})")
+        event = f"unsteerable trainctl cannot hook this version of Megatron ({error!r})"
+
+        # The job may have imported this loop without meaning to use it.
+        def report_and_train(original: Any, *args: Any, **kwargs: Any) -> Any:
+            report(event)
+            return original(*args, **kwargs)
+
+        _replace(loop, "train", report_and_train)
     else:
         hooks.install()

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail};
 use crate::checkpoint::provenance::Dataset;
 use crate::cli::output::{self, Format};
 use crate::cli::project::Selection;
+use crate::domain::steering::{StepRange, describe_ranges, describe_scale};
 use crate::ops::show::{self, Origin};
 use crate::text;
 
@@ -80,6 +81,10 @@ fn rows(origin: &Origin) -> Vec<(&'static str, String)> {
         (None, None) => {}
     }
     rows.push(("args", or_unknown(origin.args.as_ref().map(text::shell_line))));
+    rows.push(("rate", or_unknown(origin.lr_scale.map(describe_scale))));
+    let describe_skips =
+        |skips: &[StepRange]| if skips.is_empty() { "none".to_owned() } else { describe_ranges(skips) };
+    rows.push(("skipped", or_unknown(origin.skipped.as_deref().map(describe_skips))));
 
     let Some(blend) = &origin.blend else { return [rows, vec![("blend", UNKNOWN.to_owned())]].concat() };
     for (index, Dataset { prefix, weight }) in blend.iter().take(MAX_DATASETS).enumerate() {

@@ -54,7 +54,7 @@ fn resume_past(project: Project, harms: &[(&str, Harm, u64)], is_old: bool) {
 }
 
 #[test]
-fn changed_bytes_end_in_a_resume_from_the_checkpoint_before() {
+fn slow_changed_bytes_end_in_a_resume_from_the_checkpoint_before() {
     resume_past(bridge(Process, "run"), &HARMS[2..3], false);
 }
 

@@ -57,7 +57,7 @@ fn slow_the_bytes_are_the_same_with_nfc_and_with_wordpiece() {
 }
 
 #[test]
-fn data_of_another_tokenizer_is_noticed() {
+fn slow_data_of_another_tokenizer_is_noticed() {
     let project = Project::empty(Process, "run");
     project.write_rows("rows.jsonl", &[(include_str!("data.rs"), "")]);
     let inspect = |made_with: &str, read_with: &str| {

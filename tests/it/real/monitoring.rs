@@ -4,7 +4,7 @@ use super::*;
 
 /// Set `TRAINCTL_TEST_PICTURES` to a folder to keep the screenshots.
 #[test]
-fn in_tmux_and_chromium_as_root_a_run_with_a_crash_is_seen_whole() {
+fn slow_in_tmux_and_chromium_as_root_a_run_with_a_crash_is_seen_whole() {
     let project = with_env(with_env(bridge(Process, "run"), "SAVE_SLEEP", "2"), "EVAL_SLEEP", "2");
     project.restart_at_once().ok("start -- checkpoint.save_interval=10");
     let terminal = Terminal::open(&project);

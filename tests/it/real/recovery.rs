@@ -38,7 +38,7 @@ fn slow_a_killed_rank_and_a_hang_leave_the_same_losses(runtime: Runtime) {
 }
 
 #[test]
-fn a_frozen_rank_amid_chatter_leaves_the_same_losses() {
+fn slow_a_frozen_rank_amid_chatter_leaves_the_same_losses() {
     let project = with_env(unattended(Process), "CHATTER", "1");
     let run = start(&project, "");
     let status =

@@ -140,9 +140,10 @@ fn slow_in_docker_a_spike_is_traced_to_its_row_and_undone() {
     const LAST_STEP: u64 = 200;
     const POISONED_ROW: usize = 300;
     let project = data::bridge_on_parquet(bridge(Docker, "run"));
-    // Each row fills one sample exactly, so the poisoned row is part of one step.
+    // Each row fills one sample exactly, so the poisoned row is part of one step. Its first letter is also the last
+    // label of another sample, and so stays the same.
     let mut rows = vec![("all work and no play all day. :", "web"); 1000];
-    rows[POISONED_ROW - 1].0 = "Q7#Z|X@9K~J$W2^V&B8*M%4H!G?5F=E";
+    rows[POISONED_ROW - 1].0 = "a7#Z|X@9K~J$W2^V&B8*M%4H!G?5F=E";
     project.write_rows("corpus.jsonl", &rows);
     let mut config: toml::Table = project.read("trainctl.toml").parse().unwrap();
     let schedule = [format!("train.train_iters={LAST_STEP}"), "checkpoint.save_interval=20".to_owned()];
@@ -169,20 +170,17 @@ fn slow_in_docker_a_spike_is_traced_to_its_row_and_undone() {
     let spike = poisoned["step"].as_u64().unwrap();
     let before = (spike - 1) / 20 * 20;
     project.ok("graceful-stop");
-    let shown = [alert["text"].as_str().unwrap(), &project.ok(command).stdout].join("\n");
 
     let undo_the_spike = || {
-        let said = [format!("rollback --to {before} --skip {spike}"), "lr --scale 0.5".to_owned(), "start".to_owned()];
-        said.map(|command| project.ok(&command).stdout).concat()
+        project.ok(&format!("rollback --to {before} --skip {spike}"));
+        project.ok("lr --scale 0.5");
+        project.ok("start");
     };
-    let shown = shown + &undo_the_spike();
+    undo_the_spike();
     let status =
         project.until("the skipped step", |status| status["attempt"] == 2 && status["step"].as_u64() > Some(spike));
-    let shown = shown + &project.ok("status").stdout;
     send(rank_pids(&status)[1], Signal::SIGKILL);
     project.ok("wait");
-    let shown = shown + &project.ok("events").stdout + &project.ok(&format!("checkpoints show {LAST_STEP}")).stdout;
-    fs::write("/tmp/shown.txt", shown).unwrap();
     let steps_of = |attempt: u32| logged(&project.ok(&format!("logs --attempt {attempt}")).stdout);
     let with_the_kill: BTreeMap<u64, Logged> = steps_of(2).into_iter().chain(steps_of(3)).collect();
     assert_eq!(with_the_kill.keys().copied().collect::<Vec<_>>(), Vec::from_iter(before + 1..=LAST_STEP));

@@ -64,7 +64,7 @@ fn stop_both_ways_and_finish() -> Project {
 }
 
 #[test]
-fn it_is_stopped_both_ways_and_a_prune_keeps_what_can_be_resumed_from() {
+fn slow_it_is_stopped_both_ways_and_a_prune_keeps_what_can_be_resumed_from() {
     let project = stop_both_ways_and_finish();
     project.ok("prune --set checkpoints.keep_last=1");
     let steps: Vec<_> = project.checkpoints().iter().map(|checkpoint| checkpoint["step"].as_u64().unwrap()).collect();

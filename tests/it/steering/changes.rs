@@ -47,6 +47,9 @@ fn a_stopped_run_takes_changes_and_a_rollback_drops_the_later_rates_until_it_is_
     let changed = json!([{ "step": 21, "scale": 0.5 }]);
     assert_eq!(project.ok("lr --json").json()["lr_changes"], changed);
     project.assert_trained_as_reported();
+    let [before, after] = [20, 30].map(|step| project.ok(&format!("checkpoints show {step} --json")).json());
+    assert_eq!((&before["lr_scale"], &after["lr_scale"]), (&json!(1.0), &json!(0.5)));
+    assert_eq!(after["skipped"], json!([{ "first": 3, "last": 4 }]));
 
     assert_eq!(project.ok("rollback --to 30 --json").json()["dropped_rates"], json!([]));
     project.run("rollback --to 10 --skip 10-12").exits(2).says("an earlier one");

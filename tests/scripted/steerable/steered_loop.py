@@ -4,6 +4,7 @@ import itertools
 import sys
 from types import SimpleNamespace
 
+import megatron.training.training  # noqa: F401
 import torch.distributed
 from megatron.bridge.training import train as bridge
 from megatron.bridge.training.utils.sig_utils import DistributedSignalHandler
