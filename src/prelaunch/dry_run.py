@@ -221,25 +221,31 @@ def validate_bridge(config: Any) -> None:
 def guard_files() -> None:
     """Keeps a trial from changing the working folder and the checkpoints, which the running job is using.
 
-    What a recipe opens for writing there goes to a temporary folder instead. Any other change ends the trial. So does
-    any write by a script that is not a Megatron recipe, because it would go on to train.
+    What a recipe opens for writing there goes to a temporary folder instead, as does a write to an existing file
+    anywhere else. Any other change there ends the trial. So does a write anywhere by a script that is not a Megatron
+    recipe, because it would go on to train.
     """
     folders = [os.getcwd(), os.environ["TRAINCTL_CHECKPOINTS_DIR"]]
     guarded = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders if folder)
     temporary = os.path.realpath(tempfile.mkdtemp(prefix="trainctl-trial-"))
     AT_EXIT.append(lambda: shutil.rmtree(temporary, ignore_errors=True))
+    tempfile.tempdir = temporary
     real_open = builtins.open
     redirected: dict[str, str] = {}
 
-    def guarded_path(file: Any) -> str | None:
-        path = os.path.realpath(os.fsdecode(file)) if isinstance(file, (str, bytes, os.PathLike)) else ""
-        is_guarded = (path + os.sep).startswith(guarded) and not path.startswith((temporary, "/dev/", "/proc/"))
+    def guarded_path(file: Any, is_overwrite: bool = False) -> str | None:
+        if not isinstance(file, (str, bytes, os.PathLike)) or os.fsdecode(file).startswith(("/dev/", "/proc/")):
+            return None
+        path = os.path.realpath(os.fsdecode(file))
         # Caches and installed packages may be in the working folder too, and are made to be shared.
-        return path if is_guarded and not re.search(r"/(__pycache__|\.cache|site-packages)(/|$)", path) else None
+        if path.startswith(temporary) or re.search(r"/(__pycache__|\.cache|site-packages)(/|$)", path):
+            return None
+        is_guarded = (path + os.sep).startswith(guarded) or path in redirected or not is_recipe()
+        return path if is_guarded or (is_overwrite and os.path.isfile(path)) else None
 
     def redirecting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_write = bool(set(mode) & set("wax+"))
-        path = guarded_path(file) if is_write or redirected else None
+        path = guarded_path(file, is_write) if is_write or redirected else None
         if path and is_write and is_recipe():
             redirected.setdefault(path, os.path.join(temporary, str(len(redirected))))
         return real_open(redirected.get(path or "", file), mode, *args, **kwargs)
@@ -258,6 +264,8 @@ def guard_files() -> None:
         if not is_recipe():
             end_trial("it does not import Megatron")
 
+    if os.path.isfile(SCRIPT):
+        script_imports_megatron()  # the script is read now, since it may change the working folder
     vars(builtins)["open"] = vars(io)["open"] = functools.partial(redirecting_open)
     sys.addaudithook(audit)
     timer = threading.Timer(SECONDS_TO_IMPORT_MEGATRON, give_up_unless_recipe)

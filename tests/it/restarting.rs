@@ -81,7 +81,8 @@ fn a_broken_change_leaves_the_job_running(runtime: Runtime) {
 #[test]
 fn a_trial_changes_none_of_the_jobs_files() {
     let project = with_a_recipe(Process);
-    let writes = "open('pid', 'w').write(str(os.getpid())); assert open('pid').read() == str(os.getpid())";
+    let writes = "open('pid', 'w').write(str(os.getpid())); assert open('pid').read() == str(os.getpid()); \
+                  open('../outside', 'a').write('launched')";
     edit(&project, "# more", &format!("if os.environ['RANK'] == '0': {writes}\n# more"));
     project.start_training();
     let pid = project.read("pid");
@@ -89,6 +90,7 @@ fn a_trial_changes_none_of_the_jobs_files() {
 
     edit(&project, "# more", "import shutil; shutil.rmtree('data')");
     project.run("restart -- optimizer.lr=1").exits(2).says("not fully tried, since it would change");
+    assert_eq!(project.read("../outside"), "launched");
     assert!(project.read("pid") == pid && project.exists("data/a.idx"));
     assert_undisturbed(&project);
 }
