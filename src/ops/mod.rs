@@ -9,6 +9,7 @@
 //! - [`project`] finds the run, and turns its config into a snapshot with the help of [`config_file`] and [`scratch`].
 //! - [`locate`] finds the run without touching a network mount, for use during an outage.
 //! - [`before_launch`] checks, prepares and prewarms.
+//! - [`trial`] fixes a launch's image and code, and compares its settings with the checkpoint's [`baseline`].
 //! - [`request`] sends a request to the supervisor and reports what happens until the reply comes.
 //! - [`checkpoints`] opens the run's checkpoint folder.
 //!
@@ -17,6 +18,7 @@
 pub mod alerts;
 pub mod at_step;
 pub mod attach;
+mod baseline;
 pub mod before_launch;
 pub mod check;
 pub mod checkpoints;
@@ -34,15 +36,13 @@ pub mod restart;
 pub mod rollback;
 pub mod scratch;
 pub mod service;
+pub mod show;
 pub mod stacks;
 pub mod start;
 pub mod steering;
 pub mod stop;
+mod trial;
 pub mod verify;
 pub mod wait;
 
 pub use frontend::{ForegroundSupervisor, Frontend, LaterSignals, PreparationSink, ProgressLine};
-
-mod baseline;
-pub mod show;
-mod trial;

@@ -13,6 +13,8 @@ use crate::domain::steering::StepRange;
 
 /// An alert for a job with more nodes than this gives their number instead of their names.
 const MAX_NODES_NAMED: usize = 8;
+const CODE_CHANGED_REMEDY: &str = "If the edit was not meant for this run, undo it and run `trainctl restart`. With \
+    job.freeze_code = true, automatic restarts ignore edits to Python code and settings.";
 
 /// The contents of an alert. A plain webhook receives this as JSON, so fields may be added but never changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +90,7 @@ impl Incident {
         match &entry.record {
             Record::Stalled { evidence, .. } => incident.evidence.clone_from(evidence),
             Record::SaveWentBad(_) => incident.remedy = Some(FailureClass::BadSave.finding().remedy),
+            Record::CodeChanged { .. } => incident.remedy = Some(CODE_CHANGED_REMEDY.to_owned()),
             Record::LossWentBad { fault, values } if attempt.spec.is_megatron => {
                 incident.remedy = fault.suspect_steps(*values).map(how_to_see_the_data);
             }

@@ -75,8 +75,7 @@ impl Record {
                 let unlisted = count.saturating_sub(files.len());
                 let more = if unlisted > 0 { format!(" and {unlisted} more") } else { String::new() };
                 format!(
-                    "the code has changed since the run was started, and this restart runs the new code: {}{more}. \
-                     Set job.freeze_code = true to prevent that",
+                    "the code has changed since the run was started, and this restart runs the new code: {}{more}",
                     files.join(", ")
                 )
             }
