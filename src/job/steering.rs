@@ -7,7 +7,7 @@ use super::{Controls, Job};
 use crate::config;
 use crate::domain::run::{Attempt, ResumePoint, UNSTEERABLE, UNSTEERABLE_ADVICE};
 use crate::domain::steering::SteeringSpec;
-use crate::shim::steering;
+use crate::shim::{protocol, steering};
 
 impl Job {
     /// Writes the changes that the job is to start with. Fails if it needs some and its config rules them out.
@@ -25,7 +25,8 @@ impl Job {
 impl Controls {
     /// Replaces the steering file on every node, because the launcher decides which node has rank 0.
     pub fn steer(&self, spec: &SteeringSpec) -> Result<()> {
-        self.on_every_node(Operation::Steer, |node| Ok(steering::write(&node.folder, spec)?))
+        let content = steering::encode(spec)?;
+        self.on_every_node(Operation::Steer, |node| Ok(node.folder.write_file(protocol::STEERING, &content)?))
             .context("could not write the job's steering file")
     }
 }

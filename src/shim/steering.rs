@@ -1,4 +1,4 @@
-//! The supervisor's side of steering. It writes the file that `trainctl_steering.py` reads, and parses its answers.
+//! The supervisor's side of steering. It encodes the file that `trainctl_steering.py` reads, and parses its answers.
 //!
 //! The answers are lines of the probe's events file:
 //!
@@ -8,10 +8,7 @@
 //! | `PID unsteerable WHY` | No rank will act on a request |
 //! | `PID steered REQUEST STEP` | All ranks apply that change from `STEP` on, or are about to save `STEP` |
 
-use std::io;
-
-use super::NodeFolder;
-use super::protocol::{self, whole_lines};
+use super::protocol::whole_lines;
 use crate::domain::run::SteeringReport;
 use crate::domain::steering::SteeringSpec;
 
@@ -23,9 +20,9 @@ struct SteeringFile<'a> {
     spec: &'a SteeringSpec,
 }
 
-/// Replaces the node's steering file.
-pub fn write(folder: &NodeFolder, spec: &SteeringSpec) -> io::Result<()> {
-    folder.write_file(protocol::STEERING, &serde_json::to_string(&SteeringFile { format: 1, spec })?)
+/// The content of the steering file.
+pub fn encode(spec: &SteeringSpec) -> serde_json::Result<String> {
+    serde_json::to_string(&SteeringFile { format: 1, spec })
 }
 
 /// Adds what one node's probe events say about steering to `report`.

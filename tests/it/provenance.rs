@@ -138,7 +138,8 @@ fn an_attached_job_is_known_only_from_outside(runtime: Runtime) {
     let torchrun = format!("{PLAIN_PYTHON} -m torch.distributed.run --nproc-per-node=2");
     let line = format!("exec {torchrun} trainer.py ckpt --tag=api_key=hunter2 >log 2>&1");
     let _job = ExternalJob::launch(&project, &line, &project.dir.to_string_lossy(), &[]);
-    eventually("a step", || (project.trained() > 0).then_some(()));
+    // The kernel gives a process's start time only to the second.
+    eventually("a second of training", || (project.trained() > 60).then_some(()));
     let before = save(&project);
     project.ok("attach");
     for shown in [before, stop(&project)].map(|step| show(&project, step)) {
