@@ -38,7 +38,9 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
         std::thread::sleep(pause);
-        pause = Duration::from_millis(100).min(pause * 3 / 2);
+        // A check often runs `trainctl status`. During a long wait, that would take the CPU from a job that is starting.
+        let longest = (began.elapsed() / 20).clamp(Duration::from_millis(100), Duration::from_millis(400));
+        pause = longest.min(pause * 3 / 2);
     }
 }
 

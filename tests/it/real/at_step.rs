@@ -72,7 +72,7 @@ fn sizes(batches: &Batches) -> Vec<usize> {
 }
 
 #[test]
-fn docker_the_source_rows_of_each_step_are_what_the_model_read() {
+fn slow_docker_the_source_rows_of_each_step_are_what_the_model_read() {
     let project = recording(data::bridge_on_parquet(bridge(Docker, "训练 run")));
     // The job sees its index cache at another path than the host does.
     project.write("indexes/.keep", "");

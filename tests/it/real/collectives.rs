@@ -18,7 +18,7 @@ fn three_ranks(runtime: Runtime) -> Project {
 }
 
 #[test]
-fn the_rank_that_did_not_join_is_named_before_a_hung_job_is_killed() {
+fn slow_the_rank_that_did_not_join_is_named_before_a_hung_job_is_killed() {
     let project = three_ranks(Process);
     project.configure(toml! { watchdog.stall_timeout = "8s" }).run("start --foreground").exits(4);
     project.ok("explain").says("hang, in attempt 1").says(ABSENT).says("in which rank 1 waits");

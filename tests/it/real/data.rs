@@ -129,7 +129,7 @@ fn trains_with_the_ranks_building_no_index(project: &Project) {
 }
 
 #[test]
-fn docker_one_start_trains_bridge_from_parquet() {
+fn slow_docker_one_start_trains_bridge_from_parquet() {
     trains_with_the_ranks_building_no_index(&bridge_on_parquet(bridge(Docker, "训练 run")));
 }
 
@@ -182,7 +182,7 @@ fn slow_an_index_that_was_cut_short_is_mended_and_a_rebuild_replaces_all() {
 }
 
 #[test]
-fn the_dry_run_shows_what_the_recipe_would_do() {
+fn slow_the_dry_run_shows_what_the_recipe_would_do() {
     let project = bridge_on_parquet(bridge(Process, "run"));
     let report = project.run("check --recipe --json -- train.exit_signal=15 checkpoint.load=null").exits(1).json();
     let (recipe, problems) = (&report["recipe"], report["problems"].to_string());

@@ -5,7 +5,7 @@ use super::*;
 const SIZES: &str = "--hardware H200 --devices 2 --global-batch 4 --sequence-length 64 --json";
 
 #[test]
-fn parameter_counts_are_those_of_megatron_core() {
+fn slow_parameter_counts_are_those_of_megatron_core() {
     let project = bridge(Process, "run");
     let mut count = project.shell(python());
     count.arg("count_parameters.py").env("GLOO_SOCKET_IFNAME", "lo");
@@ -22,7 +22,7 @@ fn parameter_counts_are_those_of_megatron_core() {
 }
 
 #[test]
-fn bridge_takes_the_overrides_and_its_checkpoint_gives_the_model_and_the_layout_back() {
+fn slow_bridge_takes_the_overrides_and_its_checkpoint_gives_the_model_and_the_layout_back() {
     overrides_there_and_back(bridge(Process, "run"));
 }
 
