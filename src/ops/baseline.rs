@@ -48,7 +48,11 @@ impl Baseline {
         if snapshot.config.checkpoints.dir.is_none() {
             return Ok(baseline);
         }
-        let manager = CheckpointManager::new(snapshot)?.with_job_activity(store, &view.run, view.snapshot.as_ref());
+        let mut manager = CheckpointManager::new(snapshot)?;
+        // Any other job that uses the folder is the launch's concern.
+        if view.run.live_attempt().is_some() {
+            manager = manager.with_job_activity(store, &view.run, view.snapshot.as_ref());
+        }
         let catalog = manager.catalog()?;
         let mut writer_id = None;
         // Step 0 holds converted weights, which have no optimizer and have seen no data.

@@ -159,7 +159,7 @@ def _wrap(owner: Any, name: str, before: Callable[..., None] | None, after: Call
 
 @functools.lru_cache(maxsize=None)
 def _load_hook(name: str) -> ModuleType:
-    """Loads one of the probe's other files, once. It goes by path, because the probe's folder is no longer on `sys.path`."""
+    """Loads one of the probe's other files, once. The probe's folder is no longer on `sys.path` by now."""
     import importlib.util
 
     spec = importlib.util.spec_from_file_location(name, os.path.join(_PROBE_DIR, f"{name}.py"))
