@@ -251,11 +251,11 @@ def _patch_megatron_lm(module: ModuleType) -> None:
         if not module.get_args().save:
             _report("saves-nothing")
 
+    _ignore_errors(_patch_loop)(module)  # first, because it replaces `train` too
     _wrap(module, "train", begin_loop, None)
     hooked_train = module.train
     # Do not report setup if a fork of Megatron has replaced `train`, because the job would seem to stay in setup.
     _wrap(module, "pretrain", lambda *_, **__: _begin_setup() if module.train is hooked_train else None, None)
-    _patch_loop(module)
 
 
 def _patch_torchtitan(module: ModuleType) -> None:

@@ -84,7 +84,12 @@ fn slow_on_bridge_0_2() {
 
 #[test]
 fn slow_on_megatron_lm() {
-    steer_and_crash(&megatron_lm(Process, "torch_dist"), "");
+    let project = megatron_lm(Process, "torch_dist");
+    steer_and_crash(&project, "");
+    // Megatron-LM's checkpoints do not store the save interval, so only the log tells a requested save apart.
+    assert_eq!(project.checkpoints()[0]["from_a_stop"], true);
+    let events = fs::read_to_string(&project.glob(".runtime/trainctl/attempts/*/node0/probe.events")[0]).unwrap();
+    assert!(events.contains(" setup\n"), "the steering hook hid the start of set-up: {events}");
 }
 
 #[test]

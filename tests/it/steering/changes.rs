@@ -16,6 +16,9 @@ fn a_crash_repeats_each_change_at_its_own_step(runtime: Runtime) {
     skip.finish().exits(0).says(&format!("the job skips steps {first}-{}", first + 9));
     project.until_step(first + 15);
     let before = project.lines("treated");
+    // An upgrade replaces the supervisor in this way.
+    send(project.status()["supervisor_pid"].as_u64().unwrap(), nix::sys::signal::Signal::SIGHUP);
+    project.until_event("adopted", 1);
 
     project.write("crash-once", "");
     project.until_attempt(2);

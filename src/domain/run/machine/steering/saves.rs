@@ -13,7 +13,7 @@ use crate::domain::retention::Outlook;
 use crate::domain::run::machine::saves::settle_time;
 use crate::domain::run::machine::{State, Transition, track_since};
 use crate::domain::run::receipt::is_the_last_step;
-use crate::domain::run::{Activity, Attempt, CheckpointReport, JobReport, Receipt, Record, Run, StopOutcome};
+use crate::domain::run::{Activity, CheckpointReport, JobReport, Receipt, Record, Run, StopOutcome};
 use crate::domain::save_interval;
 
 /// With `save_every = "auto"`, the first save comes after this long. It shows how long a save takes.
@@ -67,7 +67,10 @@ impl Transition<'_> {
         let (Some(every), Some(since)) = (attempt.spec.save_every, attempt.unsaved_since) else { return };
         let interval = match every {
             SaveEvery::Every(interval) => interval.0,
-            SaveEvery::Auto => automatic_interval(run, attempt, self.now.wall),
+            SaveEvery::Auto => {
+                let this_attempt = self.now.wall.duration_since(attempt.began).as_secs_f64().max(0.0);
+                automatic_interval(run, run.seconds_run + this_attempt)
+            }
         };
         // The wall clock lets the interval outlast a supervisor. If that clock is set back, the save is not put off.
         if self.now.wall.duration_since(since).unsigned_abs() >= interval {
@@ -148,11 +151,27 @@ fn receipt(scan: &CheckpointReport, problem: Option<String>, since: Timestamp, n
     Receipt { detail: problem, ..Receipt::new(outcome, scan.good.as_ref(), since, now) }
 }
 
-fn automatic_interval(run: &Run, attempt: &Attempt, now: Timestamp) -> Duration {
+fn automatic_interval(run: &Run, seconds_run: f64) -> Duration {
     let Some(save_seconds) = run.restart_state.longest_seconds.get(&Activity::Save) else {
         return FIRST_AUTOMATIC_INTERVAL;
     };
-    let seconds_run = run.seconds_run + now.duration_since(attempt.began).as_secs_f64().max(0.0);
     let between_failures = (seconds_run + ASSUMED_SECONDS_BETWEEN_FAILURES) / (f64::from(run.failures) + 1.0);
     Duration::try_from_secs_f64(save_interval::best_seconds(*save_seconds, between_failures)).unwrap_or(Duration::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_automatic_interval_follows_the_time_of_a_save_and_the_failures() {
+        let minutes = |run: &Run, hours_run: f64| automatic_interval(run, hours_run * 3600.0).as_secs() / 60;
+        let mut run = Run::default();
+        assert_eq!(minutes(&run, 0.0), 30);
+        run.restart_state.longest_seconds.insert(Activity::Save, 60.0);
+        // These are the square roots of 2 * 1 minute * 24, 168 and 4 hours.
+        assert_eq!((minutes(&run, 0.0), minutes(&run, 144.0)), (53, 141));
+        run.failures = 11;
+        assert_eq!(minutes(&run, 24.0), 21);
+    }
 }
