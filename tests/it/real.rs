@@ -29,7 +29,6 @@ use crate::harness::Runtime::{Docker, Process};
 use crate::harness::*;
 
 on_each_runtime!(
-    a_35_second_save_is_waited_for_and_resumed_exactly,
     slow_the_same_job_signalled_at_torchrun_loses_its_checkpoint,
     slow_bridge_0_5_1_is_armed_by_the_probe,
     slow_adoption_while_starting_training_and_stopping,
@@ -176,6 +175,16 @@ fn stop_and_resume(project: &Project, save_seconds: f64, is_old: bool) {
 
 fn a_35_second_save_is_waited_for_and_resumed_exactly(runtime: Runtime) {
     stop_and_resume(&slow_saving(bridge(runtime, "训练 run")), 35.0, false);
+}
+
+#[test]
+fn a_35_second_save_of_processes_is_waited_for() {
+    a_35_second_save_is_waited_for_and_resumed_exactly(Process);
+}
+
+#[test]
+fn slow_a_35_second_save_in_docker_is_waited_for() {
+    a_35_second_save_is_waited_for_and_resumed_exactly(Docker);
 }
 
 /// Shows the problem that trainctl solves: signalling torchrun loses the checkpoint. In Docker, torchrun is PID 1.

@@ -94,7 +94,7 @@ fn with_many_files() -> Project {
 }
 
 #[test]
-fn killed_at_random_points_it_ends_with_the_same_bytes() {
+fn slow_killed_at_random_points_it_ends_with_the_same_bytes() {
     let (project, mut random) = (with_many_files(), fastrand::Rng::with_seed(4));
     project.ok("prepare --workers 1");
     let expected = project.files_in("prepared");

@@ -47,7 +47,7 @@ fn same_bytes_as_megatrons_builder(names: &[&str]) {
 }
 
 #[test]
-fn the_bytes_are_those_of_megatrons_builder() {
+fn slow_the_bytes_are_those_of_megatrons_builder() {
     same_bytes_as_megatrons_builder(&["gpt2", "bos", "large"]);
 }
 

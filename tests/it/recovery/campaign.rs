@@ -280,6 +280,6 @@ fn as_root_on_processes() {
 }
 
 #[test]
-fn as_root_in_docker() {
+fn slow_as_root_in_docker() {
     campaign(Docker, 2);
 }
