@@ -179,8 +179,8 @@ impl Hardware {
     pub fn mean_error(&self, has_experts: bool) -> Option<MeanError> {
         let (dense_time, moe_time, dense_memory) = match self.generation? {
             Generation::Ampere => (5.0, None, None),
-            Generation::Hopper => (7.0, Some(17.0), Some(5.0)),
-            Generation::Blackwell => (13.0, Some(22.0), Some(1.0)),
+            Generation::Hopper => (7.0, Some(16.0), Some(5.0)),
+            Generation::Blackwell => (13.0, Some(17.0), Some(1.0)),
         };
         Some(if has_experts {
             MeanError { step_time: moe_time, memory: None }
