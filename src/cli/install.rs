@@ -15,12 +15,17 @@ pub struct Args {
     /// Prune from cron, every ten minutes, instead of from a systemd timer
     #[arg(long)]
     cron: bool,
+    /// Install for your own systemd, which needs no root. A shutdown may then cut the job's save short
+    #[arg(long, conflicts_with = "cron")]
+    user: bool,
     /// Write the files below this folder, so that you can review them or copy them elsewhere
     #[arg(long, value_name = "FOLDER", default_value = "/")]
     root: PathBuf,
 }
 
 pub fn run(selection: &Selection, args: &Args) -> Result<()> {
-    let units = install::install(selection, &Options { cron: args.cron, root: args.root.clone() }, &Terminal)?;
-    output::print(format_args!("sudo systemctl enable --no-reload --now {}", text::shell_line(&units)))
+    let options = Options { cron: args.cron, user: args.user, root: args.root.clone() };
+    let units = install::install(selection, &options, &Terminal)?;
+    let enable = if args.user { "systemctl --user enable --now" } else { "sudo systemctl enable --no-reload --now" };
+    output::print(format_args!("{enable} {}", text::shell_line(&units)))
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Command, CommandFactory};
 
-use super::{Cli, output};
+use super::{Cli, command_groups, output};
 
 /// Example command lines without the leading `trainctl`. Each is shown in the help of the command that it runs.
 const EXAMPLES: &[&str] = &[
@@ -76,6 +76,7 @@ const EXAMPLES: &[&str] = &[
     "init --script pretrain.py --image nvcr.io/nvidia/nemo:25.11",
     "install",
     "install --cron",
+    "install --user",
     "test-alerts",
     "demo",
     "schema",
@@ -98,7 +99,7 @@ pub struct ManPagesArgs {
 
 /// The definition of the whole command line, including the examples.
 pub fn command() -> Command {
-    with_examples(Cli::command(), "")
+    command_groups::apply(with_examples(Cli::command(), ""))
 }
 
 /// The examples of the command at `path`, such as `checkpoints list`, and of the commands below it.

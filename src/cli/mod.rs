@@ -18,6 +18,7 @@ mod background;
 mod changes;
 mod check;
 mod checkpoints;
+mod command_groups;
 mod console;
 mod dashboard;
 mod data;
@@ -254,8 +255,8 @@ enum Command {
     /// Install a systemd service for the run, and a timer or cron entry that prunes its checkpoints
     ///
     /// With the service, the job saves before the host shuts down, and resumes after it boots. The command writes the
-    /// files, which needs root, and prints the `systemctl` command that enables them. It never reloads systemd, because
-    /// a reload can take the GPUs away from running containers.
+    /// files, which needs root or `--user`, and prints the `systemctl` command that enables them. It never reloads
+    /// systemd, because a reload can take the GPUs away from running containers.
     Install(install::Args),
     /// Send a test message to each alert in the config, and one heartbeat
     ///

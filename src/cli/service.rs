@@ -11,7 +11,7 @@ use super::supervise::ThisProcess;
 use super::terminal::Terminal;
 use super::{output, start};
 use crate::ops::service::{self, Outcome};
-use crate::sys::systemd;
+use crate::sys::systemd::{self, Manager};
 
 /// `EX_TEMPFAIL`. No unit file lists it in `RestartPreventExitStatus`, so systemd starts the service again.
 const TRY_AGAIN: u8 = 75;
@@ -22,6 +22,9 @@ pub enum Command {
     Occasion {
         /// The name of the systemd unit
         unit: String,
+        /// The unit belongs to the user's own systemd
+        #[arg(long)]
+        user: bool,
     },
     /// Supervise the run, and launch it if a launch is due or an operator started the service
     Run,
@@ -29,7 +32,9 @@ pub enum Command {
 
 pub fn run(selection: &Selection, command: &Command) -> Result<ExitCode> {
     let result = match command {
-        Command::Occasion { unit } => systemd::record_trigger(unit).map_err(Into::into),
+        Command::Occasion { unit, user } => {
+            systemd::record_trigger(if *user { Manager::User } else { Manager::System }, unit).map_err(Into::into)
+        }
         Command::Run => run_service(selection),
     };
     match result {

@@ -22,6 +22,7 @@ use crate::text;
 type Template = (&'static str, &'static str);
 
 const SERVICE: Template = ("trainctl@.service", include_str!("../../systemd/trainctl@.service"));
+const USER_SERVICE: Template = ("trainctl@.service", include_str!("../../systemd/user/trainctl@.service"));
 const PRUNE_SERVICE: Template = ("trainctl-prune@.service", include_str!("../../systemd/trainctl-prune@.service"));
 const PRUNE_TIMER: Template = ("trainctl-prune@.timer", include_str!("../../systemd/trainctl-prune@.timer"));
 /// The path of the binary in the templates, which is replaced by the path of this binary.
@@ -41,6 +42,8 @@ const RELOAD_WARNING: &str = "`systemctl daemon-reload` can take the GPUs from c
 pub struct Options {
     /// Prunes from cron instead of from a systemd timer.
     pub cron: bool,
+    /// Installs for the user's own systemd.
+    pub user: bool,
     /// The folder that stands for `/`.
     pub root: PathBuf,
 }
@@ -74,24 +77,35 @@ pub fn install(selection: &Selection, options: &Options, frontend: &dyn Frontend
     let source = safe_text(&source)?;
     let owner_uid = fs::metadata(project.real.private_dir()).or_else(|_| fs::metadata(source))?.uid();
 
-    let templates: &[Template] = if options.cron { &[SERVICE] } else { &[PRUNE_SERVICE, PRUNE_TIMER, SERVICE] };
-    let mut to_write = Vec::new();
-    for (name, text) in templates {
-        to_write.push(SystemFile {
-            path: format!("{UNIT_DIR}/{name}"),
+    let template_files = |folder: &str, templates: &[Template]| -> Vec<SystemFile> {
+        let file = |(name, text): &Template| SystemFile {
+            path: format!("{folder}/{name}"),
             text: text.replace(SHIPPED_BINARY, &quote(binary)),
-        });
+        };
+        templates.iter().map(file).collect()
+    };
+    let drop_in_file =
+        |folder: &str, text| SystemFile { path: format!("{folder}/trainctl@{instance}.service.d/10-run.conf"), text };
+    if options.user {
+        ensure!(owner_uid == user::uid(), "the run belongs to {}; run this as that user", user::name_of(owner_uid));
+        let folder = user_unit_dir().context("HOME is not set, so your systemd's folder is unknown; set it")?;
+        let folder = safe_text(&folder)?.trim_start_matches('/');
+        let mut to_write = template_files(folder, &[PRUNE_SERVICE, PRUNE_TIMER, USER_SERVICE]);
+        to_write.push(drop_in_file(folder, format!("[Service]\n{}", docker_host_line(&snapshot))));
+        write_files(&options.root, &to_write, frontend)?;
+        warn_of_user_service_limits(frontend);
+    } else {
+        let templates: &[Template] = if options.cron { &[SERVICE] } else { &[PRUNE_SERVICE, PRUNE_TIMER, SERVICE] };
+        let mut to_write = template_files(UNIT_DIR, templates);
+        to_write.push(drop_in_file(UNIT_DIR, drop_in(&snapshot, Path::new(binary), owner_uid)?));
+        to_write.push(SystemFile { path: NEEDRESTART_PATH.to_owned(), text: NEEDRESTART_TEXT.to_owned() });
+        if options.cron {
+            to_write.push(cron_file(&instance, binary, source, owner_uid));
+        }
+        write_files(&options.root, &to_write, frontend)?;
+        warn_of_system_service_pitfalls(binary, frontend);
     }
-    to_write.push(SystemFile {
-        path: format!("{UNIT_DIR}/trainctl@{instance}.service.d/10-run.conf"),
-        text: drop_in(&snapshot, Path::new(binary), owner_uid)?,
-    });
-    to_write.push(SystemFile { path: NEEDRESTART_PATH.to_owned(), text: NEEDRESTART_TEXT.to_owned() });
-    if options.cron {
-        to_write.push(cron_file(&instance, binary, source, owner_uid));
-    }
-    write_files(&options.root, &to_write, frontend)?;
-    warn_of_pitfalls(&snapshot.config, binary, frontend);
+    warn_of_missing_variables(&snapshot.config, frontend);
 
     let mut units = vec![format!("trainctl@{instance}.service")];
     if !options.cron {
@@ -110,7 +124,17 @@ pub(super) fn suggest_starting_service(config_path: &Path, frontend: &dyn Fronte
              sudo systemctl start {}",
             text::shell_word(&unit)
         ));
+    } else if user_unit_dir().is_some_and(|folder| folder.join(format!("{unit}.d")).exists()) {
+        let unit = text::shell_word(&unit);
+        frontend
+            .note(&format!("note: so that a boot resumes, let its service take over: systemctl --user start {unit}"));
     }
+}
+
+/// The folder in which a user's own systemd looks for units.
+fn user_unit_dir() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")))?.join("systemd/user"))
 }
 
 /// Writes nothing if any of the files would replace one that trainctl did not write.
@@ -126,13 +150,31 @@ fn write_files(root: &Path, to_write: &[SystemFile], frontend: &dyn Frontend) ->
         let path = root.join(&file.path);
         fs::create_dir_all(config_file::folder_of(&path))
             .and_then(|()| files::replace_durably(&path, format!("{HEADER}{}", file.text).as_bytes(), files::READABLE))
-            .with_context(|| format!("cannot write {}; use sudo, or --root FOLDER", path.display()))?;
+            .with_context(|| format!("cannot write {}; use sudo, --user or --root FOLDER", path.display()))?;
         frontend.note(&format!("wrote {}", path.display()));
     }
     Ok(())
 }
 
-fn warn_of_pitfalls(config: &Config, binary: &str, frontend: &dyn Frontend) {
+fn warn_of_user_service_limits(frontend: &dyn Frontend) {
+    // systemd-logind keeps a file for each user whose services run without a login.
+    let lingers =
+        user::login_of(user::uid()).is_some_and(|name| Path::new("/var/lib/systemd/linger").join(name).exists());
+    if !lingers {
+        frontend.warn(
+            "your services run only while you are logged in. Your last logout will stop the run, and it will not \
+             resume or prune until you log in again, even after a reboot. `loginctl enable-linger` changes that, if \
+             you are allowed to run it",
+        );
+    }
+    frontend.warn(
+        "at a shutdown, your services get about two minutes, and Docker and network mounts do not wait for them. If \
+         that cuts the save short, the run resumes from the checkpoint before. `sudo trainctl install` has no such \
+         limit",
+    );
+}
+
+fn warn_of_system_service_pitfalls(binary: &str, frontend: &dyn Frontend) {
     frontend.warn(RELOAD_WARNING);
     if !Path::new(binary).ancestors().all(is_writable_only_by_root) {
         frontend.warn(&format!(
@@ -140,6 +182,9 @@ fn warn_of_pitfalls(config: &Config, binary: &str, frontend: &dyn Frontend) {
              and install from there"
         ));
     }
+}
+
+fn warn_of_missing_variables(config: &Config, frontend: &dyn Frontend) {
     let job_inherits_variables = config.docker.is_none() || !config.job.pass_env.is_empty();
     if job_inherits_variables {
         frontend.warn(
@@ -181,10 +226,13 @@ fn drop_in(snapshot: &Snapshot, binary: &Path, owner_uid: u32) -> Result<String>
     if let Some(name) = user::login_of(owner_uid) {
         text += &format!("User={name}\n");
     }
-    if let Some(host) = &snapshot.docker_host {
-        text += &format!("Environment={}\n", quote(&format!("DOCKER_HOST={host}")));
-    }
-    Ok(text)
+    Ok(text + &docker_host_line(snapshot))
+}
+
+/// Makes the service use the Docker engine that this shell does. It is empty for the default engine.
+fn docker_host_line(snapshot: &Snapshot) -> String {
+    let line = |host| format!("Environment={}\n", quote(&format!("DOCKER_HOST={host}")));
+    snapshot.docker_host.as_ref().map(line).unwrap_or_default()
 }
 
 /// A cron entry that prunes every ten minutes.

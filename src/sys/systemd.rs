@@ -78,14 +78,25 @@ pub fn ignore_reloads() {
     let _ = unsafe { signal::signal(Signal::SIGHUP, SigHandler::SigIgn) };
 }
 
-/// Runs `systemctl` and returns its output, which is empty if it cannot be run.
-fn systemctl(arguments: &[&str]) -> String {
-    let output = Command::new("systemctl").args(arguments).env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).output();
-    output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned()).unwrap_or_default()
+/// The systemd that runs a service: the host's, or one user's own.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Manager {
+    System,
+    User,
 }
 
-fn unit_property(unit: &str, property: &str) -> String {
-    systemctl(&["show", "--value", "--property", property, "--", unit])
+impl Manager {
+    /// Runs `systemctl` and returns its output, which is empty if it cannot be run.
+    fn systemctl(self, arguments: &[&str]) -> String {
+        let mut command = Command::new("systemctl");
+        command.args((self == Self::User).then_some("--user")).args(arguments);
+        let output = command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).output();
+        output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned()).unwrap_or_default()
+    }
+
+    fn unit_property(self, unit: &str, property: &str) -> String {
+        self.systemctl(&["show", "--value", "--property", property, "--", unit])
+    }
 }
 
 fn trigger_file() -> Option<PathBuf> {
@@ -94,9 +105,10 @@ fn trigger_file() -> Option<PathBuf> {
 
 /// Finds out why `unit` is starting or stopping, and stores the answer for the service to read.
 ///
-/// systemd runs this as root before each start and stop, because the service's own user could ask only through D-Bus.
-pub fn record_trigger(unit: &str) -> io::Result<()> {
-    let trigger = detect_trigger(unit);
+/// systemd runs this before each start and stop. The host's systemd runs it as root, because the service's own user
+/// could ask only through D-Bus.
+pub fn record_trigger(manager: Manager, unit: &str) -> io::Result<()> {
+    let trigger = detect_trigger(manager, unit);
     let file = trigger_file().ok_or_else(|| io::Error::other("the systemd service sets no RUNTIME_DIRECTORY"))?;
     if let Some(folder) = file.parent() {
         fs::create_dir_all(folder)?;
@@ -104,25 +116,25 @@ pub fn record_trigger(unit: &str) -> io::Result<()> {
     files::replace(&file, trigger.as_str().as_bytes(), files::READABLE)
 }
 
-fn detect_trigger(unit: &str) -> Trigger {
-    let wanted_by = unit_property(unit, "WantedBy");
-    let system_state = systemctl(&["is-system-running"]);
+fn detect_trigger(manager: Manager, unit: &str) -> Trigger {
+    let wanted_by = manager.unit_property(unit, "WantedBy");
+    let system_state = manager.systemctl(&["is-system-running"]);
     if system_state == "stopping" {
         return Trigger::Shutdown;
     }
-    if unit_property(unit, "NRestarts") != "0" {
+    if manager.unit_property(unit, "NRestarts") != "0" {
         return Trigger::Unattended;
     }
     if matches!(system_state.as_str(), "initializing" | "starting") {
         // An operator may start the service before a slow boot is over. The boot is the cause only if the service is
         // enabled and has not been stopped since the boot began.
-        if wanted_by.is_empty() || unit_property(unit, "InactiveEnterTimestampMonotonic") != "0" {
+        if wanted_by.is_empty() || manager.unit_property(unit, "InactiveEnterTimestampMonotonic") != "0" {
             return Trigger::ByHand;
         }
         return Trigger::Unattended;
     }
     // `systemctl isolate multi-user.target` starts every enabled service, and the target has a job meanwhile.
-    let has_job = |target| !matches!(unit_property(target, "Job").as_str(), "" | "0");
+    let has_job = |target| !matches!(manager.unit_property(target, "Job").as_str(), "" | "0");
     if wanted_by.split_whitespace().any(has_job) { Trigger::Unattended } else { Trigger::ByHand }
 }
 
@@ -136,10 +148,10 @@ pub fn is_started_by_hand() -> bool {
     stored_trigger().is_none_or(|trigger| trigger == Trigger::ByHand.as_str())
 }
 
-/// Whether the host is shutting down or rebooting.
+/// Whether the host is shutting down or rebooting, or a logout is ending the user's systemd that runs this service.
 pub fn host_is_shutting_down() -> bool {
     if stored_trigger().is_some_and(|trigger| trigger == Trigger::Shutdown.as_str()) {
         return true;
     }
-    sd_notify::booted().unwrap_or(false) && systemctl(&["is-system-running"]) == "stopping"
+    sd_notify::booted().unwrap_or(false) && Manager::System.systemctl(&["is-system-running"]) == "stopping"
 }

@@ -1,5 +1,7 @@
 //! Running trainctl and other programs in a project's folder.
 
+use nix::sys::signal::{SigHandler, Signal, signal};
+
 use super::*;
 
 impl Project {
@@ -14,6 +16,9 @@ impl Project {
     pub fn shell(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.dir).env_remove("TRAINCTL_CONFIG").envs(self.env.clone()).stdin(Stdio::null());
+        // `nohup` makes the tests ignore SIGHUP, and commands would inherit that.
+        // SAFETY: `signal` may be called between fork and exec, and no handler is installed.
+        unsafe { command.pre_exec(|| Ok(signal(Signal::SIGHUP, SigHandler::SigDfl).map(drop)?)) };
         if let Some((uid, gid)) = self.user {
             command.uid(uid).gid(gid);
         }

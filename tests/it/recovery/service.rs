@@ -258,3 +258,53 @@ fn slow_docker_as_root_real_systemd_takes_up_a_queued_run_after_a_power_cut() {
     project.write("finish", "");
     eventually("the second run's save", || project.exists("ckpt-second/latest_train_state.pt").then_some(()));
 }
+
+#[test]
+fn slow_docker_as_root_real_systemd_of_a_user_saves_at_a_logout_and_resumes_at_a_login() {
+    let mut project = Project::scripted_in(Process, "训练 run-1", &["--save-interval=10"]).owned_by_non_root();
+    let home = project.dir.join("home").display().to_string();
+    project.env.extend([("HOME".to_owned(), home.clone()), ("XDG_CONFIG_HOME".to_owned(), String::new())]);
+    project.restart_at_once().configure(toml! { checkpoints.keep_last = 1 });
+    let enable = project.ok("install --user").says("enable-linger").says("two minutes").stdout;
+    // This stands in for the `user@.service` that a login starts.
+    project.write(
+        "units/login.service",
+        format!(
+            "[Service]\nType=notify\nUser=member\nDelegate=yes\nKillMode=mixed\nRuntimeDirectory=member\n\
+             Environment=XDG_RUNTIME_DIR=/run/member \"HOME={home}\"\nExecStart=/usr/lib/systemd/systemd --user"
+        ),
+    );
+    let systemd = Systemd::boot(&project, project.dir.join("units").to_str().unwrap());
+    let login = |verb| systemd.exec(&["systemctl", verb, "login.service"]);
+    let as_member = |line: &str| {
+        let become_member = "setpriv --reuid=member --regid=0 --clear-groups env XDG_RUNTIME_DIR=/run/member";
+        let home = format!("HOME={home}");
+        systemd.exec(&become_member.split(' ').chain([&home, "sh", "-c", line]).collect::<Vec<_>>())
+    };
+    let until_service = |property: &str, text: &str| {
+        let unit = enable.split_whitespace().find(|word| word.contains("trainctl@")).unwrap();
+        let show = format!("systemctl --user show --value -p {property} {unit}");
+        eventually(text, || as_member(&show).contains(text).then_some(()));
+    };
+    login("start");
+    as_member(&enable);
+    until_service("StatusText", "training, attempt 1, step");
+    eventually("a prune", || {
+        as_member("systemctl --user show -p ExecMainCode -p Result 'trainctl-prune@*.service' --all")
+            .contains("Result=success\nExecMainCode=1")
+            .then_some(())
+    });
+
+    login("stop");
+    let saved = saved_step(&project, &project.status()["receipt"]);
+    login("start");
+    until_service("StatusText", "training, attempt 2, step");
+    assert_eq!(project.lines("launches"), ["0".to_owned(), saved.to_string()]);
+
+    // A run that its operator has stopped stays so.
+    as_member(&format!("trainctl graceful-stop -c '{}'", project.dir.display()));
+    until_service("ActiveState", "inactive");
+    login("restart");
+    until_service("ExecMainCode", "1");
+    assert_eq!(project.lines("launches").len(), 2);
+}

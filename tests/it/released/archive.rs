@@ -42,7 +42,8 @@ pub fn interface(project: &Project) -> Vec<String> {
         for found in option.captures_iter(&help) {
             names.extend(found.iter().skip(1).flatten().map(|name| format!("{words}{}", name.as_str())));
         }
-        let listed = help.split("\n\n").find(|part| part.starts_with("Commands:")).unwrap_or_default();
+        // The commands are listed under one heading or several, before the options.
+        let listed = help.split_once("\nOptions:").map_or("", |(before, _)| before);
         let below = command.captures_iter(listed).filter(|found| &found[1] != "help");
         commands.extend(below.map(|found| format!("{words}{} ", &found[1])));
     }
