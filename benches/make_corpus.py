@@ -9,6 +9,7 @@ import json
 import random
 import re
 import sys
+import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -66,6 +67,16 @@ def main(packages: Path, folder: Path) -> None:
     table = importlib.import_module("pyarrow").Table.from_pylist(rows)
     importlib.import_module("pyarrow.parquet").write_table(table, folder / "c.zstd.parquet", 2000, compression="zstd")
     (folder / "c.jsonl").write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+    # The long corpus shows the speed once start-up no longer counts. It repeats no paragraph either.
+    with tarfile.open(next(packages.glob("linux-source-6.1/usr/src/*.tar.xz")), "r|xz") as linux:
+        for member in linux:
+            if member.name.endswith(".c") and member.isfile() and (file := linux.extractfile(member)):
+                documents = cut(file.read().decode("utf-8", "ignore"), seen, seeded)
+                rows += [{"text": document} for document in documents if document.strip()]
+    seeded.shuffle(rows)
+    with (folder / "long.jsonl").open("w") as lines:
+        lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from measuring import Report, evict, peak_mebibytes, run, timed
 
 PEERS = Path(__file__).resolve().with_name("tokenizing_peers.py")
 ROUNDS = 7
+MEGATRON_BYTES = 160_000_000
+MB_PER_MIB = 1.048576
 
 
 def medians(*measures: Callable[[], float], rounds: int = ROUNDS) -> list[float]:
@@ -34,63 +36,80 @@ def own_figure(folder: Path, *command: object) -> float:
     return float(run(folder, *command).split()[-1])
 
 
-def tokenizing(trainctl: Path, corpus: Path, tokenizer: Path, folder: Path, report: Report) -> None:
-    jsonl, parquet = corpus / "c.jsonl", corpus / "c.zstd.parquet"
+def megabytes_of_text(jsonl: Path) -> float:
     with jsonl.open("rb") as lines:
-        megabytes = sum(len(json.loads(line)["text"].encode()) for line in lines) / 1e6
-    (folder / "tiny.jsonl").write_text('{"text": "a"}')
+        return sum(len(json.loads(line)["text"].encode()) for line in lines) / 1e6
 
-    def ours(*inputs: Path) -> list[str | Path]:
-        flags: list[str | Path] = ["--tokenizer-model", tokenizer, "--append-eod", "--workers", "2"]
-        return [trainctl, "data", "tokenize", "--output-prefix", "ours", *flags, "--input", *inputs]
 
-    def peer(name: str) -> list[str | Path]:
-        return [sys.executable, PEERS, name, jsonl, tokenizer, name]
+class Tokenizing:
+    """Runs trainctl and its peers in one folder, with one tokenizer."""
 
-    def afresh(command: list[str | Path], measure: Callable[..., float] = timed) -> Callable[[], float]:
+    def __init__(self, trainctl: Path, tokenizer: Path, folder: Path) -> None:
+        self.trainctl, self.tokenizer, self.folder = trainctl, tokenizer, folder
+        self.tiny = folder / "tiny.jsonl"
+        self.tiny.write_text('{"text": "a"}')
+
+    def ours(self, source: Path) -> list[str | Path]:
+        flags: list[str | Path] = ["--tokenizer-model", self.tokenizer, "--append-eod", "--workers", "2"]
+        return [self.trainctl, "data", "tokenize", "--output-prefix", "ours", *flags, "--input", source]
+
+    def peer(self, name: str, jsonl: Path) -> list[str | Path]:
+        return [sys.executable, PEERS, name, jsonl, self.tokenizer, name]
+
+    def afresh(self, command: list[str | Path], measure: Callable[..., float] = timed) -> Callable[[], float]:
         def once() -> float:
-            for file in [*folder.glob("ours*"), *folder.glob("gigatoken*")]:
+            for file in [*self.folder.glob("ours*"), *self.folder.glob("gigatoken*")]:
                 file.unlink()
             os.sync()
-            return measure(folder, *command)
+            return measure(self.folder, *command)
 
         return once
 
-    upstream = own_figure(folder, *peer("upstream"))
-    run(folder, *peer("gigatoken"))
-    for source in (jsonl, parquet):
-        run(folder, *ours(source))
-        for file in ("upstream.bin", "upstream.idx", "gigatoken.bin"):
-            assert filecmp.cmp(folder / f"ours_text_document{Path(file).suffix}", folder / file, shallow=False)
+    def assert_same_bytes(self, source: Path, *files: str) -> None:
+        run(self.folder, *self.ours(source))
+        for file in files:
+            ours = self.folder / f"ours_text_document{Path(file).suffix}"
+            assert filecmp.cmp(ours, self.folder / file, shallow=False)
 
-    *wholes, start = medians(*(afresh(ours(file), cpu_seconds) for file in (jsonl, parquet, folder / "tiny.jsonl")))
-    for kind, whole in zip(("JSON Lines", "parquet"), wholes):
-        name = f"Text per CPU-second from {kind}, against Megatron's method"
-        report.row(name, megabytes / (whole - start), megabytes / upstream, "MB", at_least=40)
-    mine, theirs = medians(afresh(ours(jsonl)), afresh(peer("gigatoken"), own_figure))
-    report.row(
-        "Text per second including start-up, against gigatoken",
-        megabytes / mine,
-        megabytes / theirs,
-        "MB",
-        at_least=1,
-    )
+    def compare(self, label: str, jsonl: Path, parquet: Path | None, rounds: int, report: Report) -> None:
+        """Megatron's method is run on at most MEGATRON_BYTES of the text, since it is slow."""
+        megabytes, head = megabytes_of_text(jsonl), self.folder / "head.jsonl"
+        with jsonl.open("rb") as lines:
+            head.write_bytes(b"".join(lines.readlines(MEGATRON_BYTES)))
+        upstream = megabytes_of_text(head) / own_figure(self.folder, *self.peer("upstream", head))
+        self.assert_same_bytes(head, "upstream.bin", "upstream.idx")
+        run(self.folder, *self.peer("gigatoken", jsonl))
+        sources = {"JSON Lines": jsonl, **({"parquet": parquet} if parquet else {})}
+        for source in sources.values():
+            self.assert_same_bytes(source, "gigatoken.bin")
 
-    tenfold = folder / "tenfold.jsonl"
-    with tenfold.open("wb") as copies:
-        for _ in range(10):
-            copies.write(jsonl.read_bytes())
-    peaks = medians(*(afresh(ours(file), peak_mebibytes) for file in (jsonl, tenfold)), rounds=3)
-    once, ten = (peak * 1.048576 for peak in peaks)
-    report.row("Peak RSS, against the limit", once, 400, "MB", 1)
-    report.row("Peak RSS for ten times the text, against the limit", ten, 400, "MB", 1)
-    report.row("Peak RSS for ten times the text, against the original text", ten, once, "MB", 1.1)
-    once, ten = medians(afresh(ours(jsonl)), afresh(ours(tenfold)), rounds=3)
-    report.row("Time per copy for ten times the text, against the original text", ten / 10, once, "s", 1.1)
+        measures = [self.afresh(self.ours(file), cpu_seconds) for file in (*sources.values(), self.tiny)]
+        *wholes, start = medians(*measures, rounds=rounds)
+        for kind, whole in zip(sources, wholes):
+            name = f"{label}: text per CPU-second from {kind}, against Megatron's method"
+            report.row(name, megabytes / (whole - start), upstream, "MB", at_least=40)
+        pair = self.afresh(self.ours(jsonl)), self.afresh(self.peer("gigatoken", jsonl), own_figure)
+        mine, theirs = medians(*pair, rounds=rounds)
+        name = f"{label}: text per second including start-up, against gigatoken"
+        report.row(name, megabytes / mine, megabytes / theirs, "MB", at_least=1)
+        (peak,) = medians(self.afresh(self.ours(jsonl), peak_mebibytes), rounds=3)
+        report.row(f"{label}: peak RSS, against the limit", peak * MB_PER_MIB, 400, "MB", 1)
+
+    def scaling(self, jsonl: Path, report: Report) -> None:
+        tenfold = self.folder / "tenfold.jsonl"
+        with tenfold.open("wb") as copies:
+            for _ in range(10):
+                copies.write(jsonl.read_bytes())
+        peaks = medians(*(self.afresh(self.ours(file), peak_mebibytes) for file in (jsonl, tenfold)), rounds=3)
+        once, ten = (peak * MB_PER_MIB for peak in peaks)
+        report.row("Peak RSS for ten times the text, against the limit", ten, 400, "MB", 1)
+        report.row("Peak RSS for ten times the text, against the original text", ten, once, "MB", 1.1)
+        once, ten = medians(self.afresh(self.ours(jsonl)), self.afresh(self.ours(tenfold)), rounds=3)
+        report.row("Time per copy for ten times the text, against the original text", ten / 10, once, "s", 1.1)
 
 
 def reading_ahead(trainctl: Path, vmtouch: Path, folder: Path, report: Report) -> None:
-    """Measures the page-cache prewarm on the dataset that `tokenizing` wrote."""
+    """Measures the page-cache prewarm on the dataset that was tokenized last."""
     data = folder / "data"
     data.mkdir()
     files = [Path(shutil.move(file, data)) for file in folder.glob("ours*")]
@@ -114,7 +133,10 @@ def main() -> int:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # gigatoken takes every core that it is given
     report = Report()
     with tempfile.TemporaryDirectory(prefix="trainctl-bench-", dir="/var/tmp") as folder:
-        tokenizing(args.trainctl, args.corpus, args.tokenizer, Path(folder), report)
+        tokenizing, short = Tokenizing(args.trainctl, args.tokenizer, Path(folder)), args.corpus / "c.jsonl"
+        tokenizing.compare("Long", args.corpus / "long.jsonl", None, 5, report)
+        tokenizing.compare("Short", short, args.corpus / "c.zstd.parquet", ROUNDS, report)
+        tokenizing.scaling(short, report)
         reading_ahead(args.trainctl, args.vmtouch, Path(folder), report)
     return int(report.missed)
 

@@ -20,9 +20,6 @@ const MAX_WORKERS: usize = 1024;
 const MAX_READERS: usize = 16;
 /// Batches pile up in memory behind a slow one. Reading pauses when there are this many for each worker.
 const MAX_UNWRITTEN_PER_WORKER: usize = 4;
-/// A worker moves to a new thread after this many batches. The tokenizer keeps a cache of words for each thread, and
-/// only the end of the thread frees it.
-const BATCHES_PER_THREAD: usize = 64;
 
 /// Runs all the conversions, and stops at the first error. It calls `publish` with each conversion's index and result
 /// as soon as that conversion is done.
@@ -46,7 +43,8 @@ pub fn convert(
         done_bytes: AtomicU64::new(0),
         began: Instant::now(),
     };
-    process::with_many_open_files(|| parallel::map(&vec![(); workers], workers, || (), |(), ()| pool.work()));
+    let work = |(): &mut (), (): &()| parallel::on_a_new_thread(|| pool.work());
+    process::with_many_open_files(|| parallel::map(&vec![(); workers], workers, || (), work));
     locked(&pool.queue).error.take().map_or(Ok(()), Err)
 }
 
@@ -118,14 +116,12 @@ impl OpenConversion {
 }
 
 impl Pool<'_> {
+    /// Processes batches until none is left.
+    ///
+    /// The tokenizer keeps a cache of words for each thread, which takes up to about 130 MB and makes it a quarter
+    /// faster. Only the end of the thread frees it.
     fn work(&self) {
-        while parallel::on_a_new_thread(|| self.work_on_this_thread()) {}
-    }
-
-    /// Processes up to [`BATCHES_PER_THREAD`] batches, and returns whether there may be more to do.
-    fn work_on_this_thread(&self) -> bool {
-        for _ in 0..BATCHES_PER_THREAD {
-            let Some(open) = self.wait_for_work() else { return false };
+        while let Some(open) = self.wait_for_work() {
             let written = self.sink.check_cancelled().and_then(|()| {
                 // A panic must become an error, or the other workers would wait forever for this batch.
                 process::catch_panic(|| self.process_batch(open)).context("the tokenizer crashed on some text")?
@@ -138,7 +134,6 @@ impl Pool<'_> {
             }
             self.queue_changed.notify_all();
         }
-        true
     }
 
     /// Waits for a conversion to read from. Returns `None` when everything has been read, or a worker has failed.
