@@ -23,7 +23,8 @@ use super::records;
 use crate::code::{Redactor, Repository, Version};
 use crate::config::{CommandLine, Config, placeholders};
 use crate::data;
-use crate::domain::health::CheckpointDir;
+use crate::domain::data_state::DataState;
+use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::store::{owner, state_dir};
 use crate::sys::reading::{self, ReadError};
 use crate::sys::{files, network_fs};
@@ -68,6 +69,10 @@ pub struct Provenance {
     /// The training data that `[data]` gave it.
     pub blend: Option<Vec<Dataset>>,
     pub blend_digest: Option<String>,
+    /// It had `data.on_change = "continue"`.
+    pub continues_data: bool,
+    /// The order in which it read its data. It is added once the attempt has ended.
+    pub data_state: Option<DataState>,
 }
 
 /// One dataset of a blend.
@@ -98,6 +103,7 @@ impl Provenance {
             command: redactor.arguments(&CommandLine::of(&shown).map(|line| line.argv).unwrap_or_default()),
             blend: Dataset::all_of(config),
             blend_digest: config.blend.as_ref().map(|blend| blend.digest.clone()),
+            continues_data: config.continues_data(),
             ..Self::default()
         }
     }
@@ -144,10 +150,11 @@ pub fn begin(
     store(folder, &record)
 }
 
-/// Records that the attempt will write no more. `exited_at` is when its job is known to have exited.
-pub fn end(folder: &CheckpointFolder, attempt_id: &str, exited_at: Option<Timestamp>) -> Result<()> {
-    let Some(mut record) = load(folder, attempt_id)?.filter(|record| record.ended.is_none()) else { return Ok(()) };
-    record.ended = Some(last_possible_write(folder, exited_at)?.unwrap_or(record.began));
+/// Records that the attempt will write no more.
+pub fn end(folder: &CheckpointFolder, attempt: LatestAttempt) -> Result<()> {
+    let Some(mut record) = load(folder, &attempt.id)?.filter(|record| record.ended.is_none()) else { return Ok(()) };
+    record.ended = Some(last_possible_write(folder, attempt.exited_at)?.unwrap_or(record.began));
+    record.data_state = attempt.data_state;
     store(folder, &record)
 }
 
@@ -157,7 +164,7 @@ pub(super) fn restore(folder: &CheckpointFolder, mut record: Provenance, copied_
     match load(folder, &record.id)? {
         Some(known) if known.ended.is_none() || known.ended >= end => return Ok(()),
         // An earlier copy ended the same attempt's time too soon for this one.
-        Some(known) => record = known,
+        Some(known) => record = Provenance { data_state: known.data_state.or(record.data_state), ..known },
         // The diff is private, so it is not copied.
         None => record.diff = None,
     }
@@ -176,7 +183,20 @@ pub fn load(folder: &CheckpointFolder, attempt_id: &str) -> Result<Option<Proven
 /// The run's latest attempt, whose record may not have an end yet.
 pub struct LatestAttempt {
     pub id: String,
+    /// When its job is known to have exited.
     pub exited_at: Option<Timestamp>,
+    pub data_state: Option<DataState>,
+}
+
+/// Reads the record of every attempt, in no particular order.
+pub fn load_all(folder: &CheckpointFolder) -> Result<Vec<Provenance>> {
+    let mut records = Vec::new();
+    for name in state_dir::names_in(&folder.state_dir.join(SUBFOLDER))? {
+        if let Some(id) = name.strip_suffix(".json") {
+            records.extend(load(folder, id)?);
+        }
+    }
+    Ok(records)
 }
 
 /// The record of the attempt that wrote `checkpoint`. `None` if no recorded attempt did.
@@ -188,21 +208,62 @@ pub fn writer_of(
     let Some(written) = weights_written_at(folder, checkpoint)? else { return Ok(None) };
     let holder = owner::holder(&folder.state_dir)?.map(|owner| owner.attempt);
     let mut writers = Vec::new();
-    for name in state_dir::names_in(&folder.state_dir.join(SUBFOLDER))? {
-        let Some(id) = name.strip_suffix(".json") else { continue };
-        let Some(record) = load(folder, id)? else { continue };
-        let was_still_running = match (record.ended, latest.filter(|latest| latest.id == id)) {
+    for mut record in load_all(folder)? {
+        let latest = latest.filter(|latest| latest.id == record.id);
+        record.data_state = record.data_state.or_else(|| latest?.data_state.clone());
+        let was_still_running = match (record.ended, latest) {
             (Some(ended), _) => written <= ended,
             (None, Some(LatestAttempt { exited_at: None, .. })) => true,
             (None, Some(latest)) => Some(written) <= last_possible_write(folder, latest.exited_at)?,
             // If it has lost the folder without an end being recorded, anything may have written there since.
-            (None, None) => holder.as_deref() == Some(id),
+            (None, None) => holder.as_ref() == Some(&record.id),
         };
         if record.began <= written && was_still_running && record.resumed_from <= Some(checkpoint.step) {
             writers.push(record);
         }
     }
-    Ok(writers.into_iter().max_by_key(|record| (record.began, record.attempt)))
+    writers
+        .into_iter()
+        .max_by_key(|record| (record.began, record.attempt))
+        .map(|writer| with_data_state(folder, writer))
+        .transpose()
+}
+
+/// The record of the attempt that wrote the regular checkpoint of `step`, before the launch of the next one.
+///
+/// An attempt whose host was lost has no recorded end. Unlike [`writer_of`], this takes the latest such attempt to have
+/// written a checkpoint that no other did.
+pub fn writer_of_step(folder: &CheckpointFolder, step: u64) -> Result<Option<Provenance>> {
+    let listing = Listing::of_kind(folder, CheckpointKind::Persistent)?;
+    let Some(checkpoint) = listing.checkpoints.iter().find(|checkpoint| checkpoint.step == step) else {
+        return Ok(None);
+    };
+    if let Some(writer) = writer_of(folder, checkpoint, None)? {
+        return Ok(Some(writer));
+    }
+    let written = weights_written_at(folder, checkpoint)?;
+    let before = load_all(folder)?.into_iter().filter(|record| Some(record.began) <= written);
+    let latest = before.max_by_key(|record| record.began);
+    let unended = latest.filter(|record| record.ended.is_none() && record.resumed_from < Some(step));
+    unended.map(|writer| with_data_state(folder, writer)).transpose()
+}
+
+/// Stores the data state of an attempt that is still running, so that it survives the loss of `.runtime/`.
+///
+/// It has a file of its own, because another thread may be ending the attempt's record.
+pub fn store_data_state(folder: &CheckpointFolder, attempt_id: &str, state: &DataState) -> Result<()> {
+    write(folder, &data_state_path(folder, attempt_id), &serde_json::to_vec(state)?, files::READABLE)
+}
+
+fn with_data_state(folder: &CheckpointFolder, mut record: Provenance) -> Result<Provenance> {
+    if record.continues_data && record.data_state.is_none() {
+        record.data_state = records::load(&data_state_path(folder, &record.id))?;
+    }
+    Ok(record)
+}
+
+fn data_state_path(folder: &CheckpointFolder, attempt_id: &str) -> PathBuf {
+    path(folder, attempt_id).with_extension("data-state")
 }
 
 /// When the last of a checkpoint's weights were written. Its checksums remember that, even after a copy or a `touch`.

@@ -1,14 +1,20 @@
 //! The `[data]` table: the training data, and how it is tokenized and blended.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::problems::Problems;
+use super::values::serde_as_text;
 use super::{Count, Scalar};
+
+/// The folder of `data.output` that holds tokenizers from the Hugging Face Hub, each at the path of its id.
+const HUB_TOKENIZERS: &str = "hub-tokenizers";
 
 /// The `[data]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -25,9 +31,15 @@ pub struct DataConfig {
     /// A JSON file in which another tool lists the categories of those prefixes. It needs `manifest` or `prefixes`.
     pub category_stats: Option<PathBuf>,
     /// Validation data, as text or in the indexed format. Its files are left out of training, even if `sources`
-    /// includes them. Copies of its documents in other files are not.
+    /// includes them. Copies of its documents in other files are counted, and `dedupe` drops them.
     pub validation: Vec<PathBuf>,
-    /// A Hugging Face `tokenizer.json`, or the folder that holds it. It is required with `sources`.
+    /// Moves some training documents to the validation data: a percentage such as `"0.1%"`, or a number of documents.
+    /// Their tokens decide which ones, so every machine chooses the same.
+    pub holdout: Option<Holdout>,
+    /// Drops each training document whose tokens are exactly those of an earlier one, or of a validation document.
+    pub dedupe: bool,
+    /// A Hugging Face `tokenizer.json`, the folder that holds it, or a model's id on the Hub, such as
+    /// `"openai-community/gpt2"`. It is required with `sources`.
     pub tokenizer: Option<PathBuf>,
     /// The folder for the tokenized data, its manifest and Megatron's index cache.
     pub output: PathBuf,
@@ -46,6 +58,9 @@ pub struct DataConfig {
     /// Each category's share of the training data, in any unit, such as `{ web = 50, code = 30, math = 20 }`. Every
     /// category needs a share, and `0` leaves a category out. By default, the shares follow the numbers of tokens.
     pub mix: BTreeMap<String, f64>,
+    /// What a resumed run does when the mix or the sources have changed. With `"warn"`, Megatron repeats some data and
+    /// skips some, and you are told how much. With `"continue"`, each category goes on with what it has not read.
+    pub on_change: OnChange,
     /// The number of tokens that the run trains on, such as `"200B"`. It does not limit training. `trainctl prepare`
     /// uses it to show the epochs of each category, and `trainctl plan` to estimate the run's length. By default,
     /// `prepare` works it out from the job's arguments.
@@ -64,6 +79,8 @@ impl Default for DataConfig {
             manifest: None,
             category_stats: None,
             validation: Vec::new(),
+            holdout: None,
+            dedupe: false,
             tokenizer: None,
             output: "prepared".into(),
             text_column: "text".to_owned(),
@@ -72,9 +89,58 @@ impl Default for DataConfig {
             add_special_tokens: true,
             category_column: None,
             mix: BTreeMap::new(),
+            on_change: OnChange::Warn,
             train_tokens: None,
             skip_bad_rows: false,
             workers: None,
+        }
+    }
+}
+
+/// The value of `data.on_change`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnChange {
+    Warn,
+    Continue,
+}
+
+/// How much of the training data `data.holdout` takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Holdout {
+    Percent(f64),
+    Documents(u64),
+}
+
+serde_as_text!(Holdout);
+
+impl FromStr for Holdout {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const MAX_DOCUMENTS: u64 = 10_000_000;
+        let holdout = match text.trim().strip_suffix('%') {
+            Some(percent) => percent.trim().parse().ok().map(Self::Percent),
+            // Somebody who writes 0.5 means a share, and `Count` would round it.
+            None if text.parse::<f64>().is_ok_and(|number| number.fract() != 0.0) => None,
+            None => text.parse().ok().map(|Count(documents)| Self::Documents(documents)),
+        };
+        match holdout {
+            Some(holdout @ Self::Percent(percent)) if percent > 0.0 && percent <= 50.0 => Ok(holdout),
+            Some(holdout @ Self::Documents(..=MAX_DOCUMENTS)) => Ok(holdout),
+            _ => Err(format!(
+                "`{text}` is not a holdout; write a percentage up to 50, such as \"0.1%\", or a number of documents up \
+                 to 10 million"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Holdout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Percent(percent) => write!(f, "{percent}%"),
+            Self::Documents(documents) => documents.fmt(f),
         }
     }
 }
@@ -106,6 +172,21 @@ impl<'de> Deserialize<'de> for Source {
 }
 
 impl DataConfig {
+    /// Whether the config asks for validation data. Another tool's manifest may list some too.
+    pub fn has_validation(&self) -> bool {
+        !self.validation.is_empty() || self.holdout.is_some()
+    }
+
+    /// The folder in which the tokenizer of the model with this id is kept.
+    pub fn hub_tokenizer_folder(&self, id: &str) -> PathBuf {
+        self.output.join(HUB_TOKENIZERS).join(id)
+    }
+
+    /// The model's id, if the tokenizer comes from the Hub. Loading the config has replaced that id with its folder.
+    pub fn hub_tokenizer_id(&self) -> Option<&str> {
+        self.tokenizer.as_ref()?.strip_prefix(self.output.join(HUB_TOKENIZERS)).ok()?.to_str()
+    }
+
     pub(super) fn check(&self, problems: &mut Problems) {
         let has_text = !self.sources.is_empty();
         let has_indexed = !self.prefixes.is_empty() || self.manifest.is_some();

@@ -61,7 +61,8 @@ use serde::{Deserialize, Serialize};
 pub use alerts::{AlertConfig, AlertKind, HeartbeatConfig};
 pub use checkpoints::{BestIs, CheckpointsConfig, SaveEvery, check_checkpoints};
 pub use cluster::{Backend, RayConfig, SlurmConfig};
-pub use data::DataConfig;
+use data::OnChange;
+pub use data::{DataConfig, Holdout};
 pub use docker::DockerConfig;
 pub use extends::ConfigText;
 pub use hooks::{Bandwidth, CommandHook, CopyHook, Hook, Place};
@@ -71,7 +72,7 @@ pub use launch::{CommandLine, UNREADABLE_SOURCE_SUFFIX};
 pub use metrics::{ListenAddress, MetricsConfig};
 pub use parent::{ParentConfig, ParentStep};
 pub use parse::{Override, StateKeys, parse, parse_files, parse_yaml, table_of, with_overrides};
-pub use placeholders::Blend;
+pub use placeholders::{Blend, DatasetContent};
 pub use plan::PlanConfig;
 pub use prelaunch::{DownloadConfig, PrepareCommand, PrewarmConfig, PrewarmKind};
 pub use recovery::{OnBadLoss, OnHang, OnSpike, RestartConfig, SignatureConfig, StallTimeout, WatchdogConfig};
@@ -205,6 +206,11 @@ pub fn default_runtime_dir() -> PathBuf {
 }
 
 impl Config {
+    /// Whether `data.on_change` is `"continue"`.
+    pub fn continues_data(&self) -> bool {
+        self.data.as_ref().is_some_and(|data| data.on_change == OnChange::Continue)
+    }
+
     /// Makes every path absolute. `folder` holds the config file.
     ///
     /// `resolve` may follow symbolic links. It is applied only to the folders that trainctl itself works in.

@@ -52,6 +52,24 @@ pub struct Blend {
     pub folders: Vec<PathBuf>,
     /// A hash of the training data's names, indexes and weights. It does not change when the data is moved.
     pub digest: String,
+    /// What each training dataset holds, including those with no weight. A snapshot from trainctl 0.1.0 has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub contents: Vec<DatasetContent>,
+}
+
+/// The categories that one training dataset holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DatasetContent {
+    /// The prefix with its links resolved, which is how the probe names it.
+    pub prefix: PathBuf,
+    /// Each category with its tokens. `None` stands for data that has no category.
+    pub tokens: Vec<(Option<String>, u64)>,
+}
+
+impl DatasetContent {
+    pub fn total_tokens(&self) -> u64 {
+        self.tokens.iter().fold(0, |sum, (_, tokens)| sum.saturating_add(*tokens))
+    }
 }
 
 impl Blend {
@@ -174,10 +192,10 @@ fn value_of_data(config: &Config, blend: Option<&Blend>, placeholder: &str) -> R
     };
     if placeholder == VALIDATION {
         // Another tool's manifest may list validation data, which shows only once the data is prepared.
-        let may_have_some = !data.validation.is_empty() || data.manifest.is_some();
+        let may_have_some = data.has_validation() || data.manifest.is_some();
         let none_was_found = config.blend.as_ref().is_some_and(|blend| blend.valid.is_empty());
         if !may_have_some || none_was_found {
-            return Err(format!("{VALIDATION} needs data.validation"));
+            return Err(format!("{VALIDATION} needs data.validation or data.holdout"));
         }
     }
     let Some(blend) = blend else { return Ok(None) };

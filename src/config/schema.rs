@@ -7,8 +7,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::data::Source;
 use super::{
-    Bandwidth, BindMount, Config, Count, Gpus, Host, HumanDuration, HumanTime, ListenAddress, ParentStep, Place,
-    SaveEvery, Scalar, ShardRanges, Signal, Size, StallTimeout,
+    Bandwidth, BindMount, Config, Count, Gpus, Holdout, Host, HumanDuration, HumanTime, ListenAddress, ParentStep,
+    Place, SaveEvery, Scalar, ShardRanges, Signal, Size, StallTimeout,
 };
 
 /// The schema of `trainctl.toml`, with every table written out in place. The descriptions are the doc comments.
@@ -42,6 +42,7 @@ schemas!(
     Place => { "title": "place", "type": "string", "examples": ["/backup/{{name}}", "s3://bucket/runs/{{name}}"] },
     ParentStep => { "title": "step or \"last\"", "type": ["string", "integer"] },
     Count => { "title": "count", "type": ["string", "integer"], "examples": ["200B", "1.5T"] },
+    Holdout => { "title": "percentage or count", "type": ["string", "integer"], "examples": ["0.1%", 10000] },
     ShardRanges => { "title": "range", "type": ["string", "integer"], "examples": ["0-49"] },
     Signal => { "title": "signal", "type": ["string", "integer"], "examples": ["SIGINT", "SIGTERM", "SIGUSR1"] },
     BindMount => { "title": "mount", "type": "string", "examples": ["/data", "/host:/container:ro"] },

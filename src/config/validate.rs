@@ -83,6 +83,13 @@ fn check_supervision(config: &Config, problems: &mut Problems) {
 fn check_prelaunch(config: &Config, problems: &mut Problems) {
     if let Some(data) = &config.data {
         data.check(problems);
+        if config.continues_data() {
+            let is_megatron = matches!(config.job.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm);
+            problems.require(
+                is_megatron && config.job.probe,
+                "data.on_change = \"continue\" needs Megatron-Bridge or Megatron-LM as job.framework, and job.probe",
+            );
+        }
     }
     for problem in config.download.iter().flat_map(|download| download.problems()) {
         problems.add(problem);

@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::mount_monitor;
+use crate::domain::data_state::DataState;
 use crate::domain::framework::Progress;
 use crate::domain::retention::Forecast;
 use crate::domain::run::{
@@ -17,7 +18,7 @@ use crate::domain::run::{
 use crate::error::ExitError;
 use crate::job::Job;
 use crate::report::step_time::{self, StepTime};
-use crate::shim::NodeFolder;
+use crate::shim::{NodeFolder, data_state};
 use crate::store::preparing::Preparing;
 use crate::store::timeline::Timeline;
 use crate::store::{Cache, HookFiles, HooksProgress, HostRun, LogCursor, QueuedStart, Snapshot, Store};
@@ -59,6 +60,8 @@ pub struct RunView {
     pub unreachable: Option<String>,
     /// The host that launched the open attempt, if that is not this host.
     pub other_host: Option<String>,
+    /// The order in which the latest attempt reads the data of `[data]`, if that is known.
+    pub data_state: Option<DataState>,
     /// The latest attempt's config.
     pub snapshot: Option<Snapshot>,
     /// The first node's container, while the job is running.
@@ -213,6 +216,9 @@ impl RunView {
         self.log = job.first_log().map(ToOwned::to_owned);
         self.folders = job.folders().cloned().collect();
         self.nodes = job.node_names();
+        if job.snapshot.config.blend.is_some() {
+            self.data_state = data_state::read(&self.folders).ok().flatten();
+        }
         if is_job_running(&self.run) {
             self.read_running_job(store, &job);
         }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{digest, indexed, user_paths};
-use crate::config::Blend;
+use super::{digest, user_paths};
+use crate::config::{Blend, DatasetContent};
 use crate::sys::{files, format};
 
 const FORMAT: u32 = 1;
@@ -72,6 +72,16 @@ pub struct Manifest {
     pub train_tokens: Option<u64>,
     /// How many bad rows `data.skip_bad_rows` left out.
     pub skipped_rows: u64,
+    /// How many training documents the validation data has too, before `data.dedupe`. `None` if that was not counted.
+    pub documents_in_both: Option<u64>,
+    /// How many training documents were dropped as copies of others.
+    pub duplicate_documents: u64,
+    pub held_out_documents: u64,
+    /// How many files of the sources were left out because their names mark them as test or validation data.
+    pub skipped_split_files: usize,
+    /// The datasets and files that the job does not read, but that save work the next time.
+    #[serde(skip)]
+    pub working_files: Vec<PathBuf>,
 }
 
 /// Fails if `output` holds a manifest or statistics that another tool, or a newer trainctl, wrote. Users' own scripts
@@ -103,12 +113,37 @@ fn write_if_changed(path: &Path, content: &Value) -> Result<()> {
     files::replace_durably(path, text.as_bytes(), files::READABLE).with_context(cannot_write)
 }
 
-/// Returns the `.idx` file of each dataset in the manifest that `output` already holds.
-pub fn previous_idx_files(output: &Path) -> Result<Vec<PathBuf>> {
-    let bytes = user_paths::read_text_file(&output.join(MANIFEST))?.unwrap_or_default();
-    let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-    let prefixes = old["prefixes"].as_array().into_iter().flatten().filter_map(|entry| entry["prefix"].as_str());
-    Ok(prefixes.map(|prefix| indexed::file_of(Path::new(prefix), "idx")).collect())
+/// What the manifest that `data.output` already holds says. It is empty if there is none.
+#[derive(Default)]
+pub struct PreviousManifest {
+    pub prefixes: Vec<PathBuf>,
+    /// See [`Manifest::skipped_split_files`]. trainctl 0.1.0 skipped none.
+    pub skipped_split_files: u64,
+}
+
+impl PreviousManifest {
+    pub fn read(output: &Path) -> Result<Self> {
+        let bytes = user_paths::read_text_file(&output.join(MANIFEST))?.unwrap_or_default();
+        let old: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        let prefixes = old["prefixes"].as_array().into_iter().flatten().filter_map(|entry| entry["prefix"].as_str());
+        Ok(Self {
+            prefixes: prefixes.map(PathBuf::from).collect(),
+            skipped_split_files: old["skipped_split_files"].as_u64().unwrap_or(0),
+        })
+    }
+}
+
+impl Prefix {
+    fn content(&self) -> DatasetContent {
+        let all_parts: u128 = self.parts.values().map(|tokens| u128::from(*tokens)).sum();
+        // The parts are what another tool's list claims, so they are scaled to the dataset's real size.
+        let scaled = |part: u64| u64::try_from(u128::from(part) * u128::from(self.tokens) / all_parts).unwrap_or(part);
+        let tokens = match all_parts {
+            0 => vec![(self.category.clone(), self.tokens)],
+            _ => self.parts.iter().map(|(name, part)| (Some(name.clone()), scaled(*part))).collect(),
+        };
+        DatasetContent { prefix: user_paths::real_prefix(&self.prefix), tokens }
+    }
 }
 
 impl Manifest {
@@ -136,6 +171,7 @@ impl Manifest {
             train,
             valid,
             folders: Vec::new(),
+            contents: self.prefixes.iter().filter(|prefix| prefix.split == Split::Train).map(Prefix::content).collect(),
         }
     }
 
@@ -146,7 +182,12 @@ impl Manifest {
         let words = |split: &[(f64, PathBuf)]| Some(Blend::data_path_args(split)).filter(|words| !words.is_empty());
         let per_split = json!({ "train": words(&blend.train), "valid": words(&blend.valid), "test": null });
         let stats = json!({ "prefixes": self.used(Split::Train).collect::<Vec<_>>(), "categories": self.categories });
-        let manifest = serde_json::to_value(self)?;
+        let mut manifest = serde_json::to_value(self)?;
+        // A manifest that trainctl 0.1.0 wrote stays the same if there is nothing to add, since it may be read-only.
+        let counts = ["documents_in_both", "duplicate_documents", "held_out_documents", "skipped_split_files"];
+        if let Some(fields) = manifest.as_object_mut() {
+            fields.retain(|name, value| !counts.contains(&name.as_str()) || value.as_u64() > Some(0));
+        }
 
         write_if_changed(&blend.file, &per_split)?;
         if write_manifest {

@@ -8,6 +8,7 @@
 //! 3. [`convert`] tokenizes the remaining groups on all cores. It reads the files with `rows`, encodes the text with a
 //!    [`Tokenizer`], and writes `.bin` and `.idx` files with [`indexed`].
 //! 4. Every dataset is checked. That includes datasets that another tool tokenized, whose lists `prefix_list` parses.
+//!    `filter` then compares their documents, to drop copies and to hold some out for validation.
 //! 5. `blend` gives each dataset the weight that meets `data.mix`, and `manifest` publishes the result for the job.
 //!
 //! A *prefix* is a dataset's path without `.bin` or `.idx`, and a *shard* is a dataset that `prepare` wrote.
@@ -22,6 +23,7 @@
 mod blend;
 pub mod convert;
 pub mod download;
+mod filter;
 pub mod indexed;
 mod manifest;
 pub mod page_cache;

@@ -11,7 +11,7 @@ const FIRST_RELEASE_ENDINGS: [&str; 6] = [".parquet", ".jsonl", ".ndjson", ".gz"
 const DATASET_METADATA: [&str; 3] = ["/dataset_info.json", "/dataset_dict.json", "/state.json"];
 /// The words by which `datasets` tells a file's split.
 const TRAINING_WORDS: [&str; 2] = ["train", "training"];
-const HELD_OUT_WORDS: [&str; 8] = ["validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation"];
+const EVALUATION_WORDS: [&str; 8] = ["validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation"];
 
 /// How surely a file is data. A folder's data is its files of the surest kind, since beside those a `.json`, `.csv` or
 /// `.txt` file usually only describes the data.
@@ -70,17 +70,17 @@ fn kind_in_first_release(file: &Path) -> Option<Kind> {
 
 /// Returns the files whose paths below `root` mark them as test or validation data. If that is all of them, they are
 /// what the user asked for, and none is returned.
-pub fn held_out_splits(files: &[PathBuf], root: &Path) -> Vec<PathBuf> {
-    let is_held_out = |file: &&PathBuf| {
+pub fn evaluation_splits(files: &[PathBuf], root: &Path) -> Vec<PathBuf> {
+    let is_evaluation_splits = |file: &&PathBuf| {
         let names = file.strip_prefix(root).unwrap_or(file).iter();
-        names.rev().find_map(|name| names_held_out_split(&name.to_string_lossy().to_lowercase())) == Some(true)
+        names.rev().find_map(|name| names_evaluation_splits_split(&name.to_string_lossy().to_lowercase())) == Some(true)
     };
-    let held_out: Vec<PathBuf> = files.iter().filter(is_held_out).cloned().collect();
-    if held_out.len() == files.len() { Vec::new() } else { held_out }
+    let evaluation_splits: Vec<PathBuf> = files.iter().filter(is_evaluation_splits).cloned().collect();
+    if evaluation_splits.len() == files.len() { Vec::new() } else { evaluation_splits }
 }
 
-/// Whether the name of a file or folder names a held-out split or the training split. It is `None` if it names neither.
-fn names_held_out_split(name: &str) -> Option<bool> {
+/// Whether a file or folder is named as an evaluation split or as the training split. It is `None` if it is neither.
+fn names_evaluation_splits_split(name: &str) -> Option<bool> {
     let name = match name.split_once('=') {
         Some(("split", split)) => split,
         // Other Hive partitions say nothing about the split.
@@ -90,7 +90,7 @@ fn names_held_out_split(name: &str) -> Option<bool> {
     let mut words = name.split(|letter: char| "-._ ".contains(letter) || letter.is_ascii_digit()).rev();
     words.find_map(|word| match word {
         _ if TRAINING_WORDS.contains(&word) => Some(false),
-        _ if HELD_OUT_WORDS.contains(&word) => Some(true),
+        _ if EVALUATION_WORDS.contains(&word) => Some(true),
         _ => None,
     })
 }
@@ -101,13 +101,13 @@ mod tests {
 
     #[test]
     fn the_innermost_name_of_a_split_decides() {
-        let held_out = "data/test-00000-of-00001.parquet en/c4-validation.00001-of-00008.json.gz Val.jsonl dev/a.arrow \
+        let splits = "data/test-00000-of-00001.parquet en/c4-validation.00001-of-00008.json.gz Val.jsonl dev/a.arrow \
                         split=test/p.parquet train/x_eval2.csv";
         let others = "train-0.parquet test/train-0.parquet latest.jsonl contest/tests.jsonl lang=dev/p.parquet \
                       medieval.txt valley.jsonl";
         let root = Path::new("/test/hub");
         let paths = |names: &str| names.split(' ').map(|name| root.join(name)).collect::<Vec<_>>();
-        assert_eq!(held_out_splits(&[paths(others), paths(held_out)].concat(), root), paths(held_out));
-        assert!(held_out_splits(&paths(held_out), root).is_empty());
+        assert_eq!(evaluation_splits(&[paths(others), paths(splits)].concat(), root), paths(splits));
+        assert!(evaluation_splits(&paths(splits), root).is_empty());
     }
 }

@@ -4,7 +4,7 @@
 //! 12 bytes: the position of its file among the group's inputs (4), and its row in that file, counted from 1 (8).
 
 use std::fs::{File, Permissions};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -53,6 +53,7 @@ impl Writer {
 pub struct Reader {
     file: File,
     path: PathBuf,
+    documents: u64,
 }
 
 impl Reader {
@@ -60,7 +61,7 @@ impl Reader {
     pub fn open(path: &Path, documents: u64) -> Result<Option<Self>> {
         let Some(file) = user_paths::read_with(path, |path| File::open(path))? else { return Ok(None) };
         let size = file.metadata().map_err(|error| ReadError::new(path, &error))?.len();
-        let reader = Self { file, path: path.to_owned() };
+        let reader = Self { file, path: path.to_owned(), documents };
         ensure!(size >= HEADER_BYTES && reader.read(0)? == *MAGIC, reader.damaged());
         let format = u32::from_le_bytes(reader.read(8)?);
         ensure!(format <= FORMAT, "{} has format {format}, from a newer trainctl; upgrade this one", path.display());
@@ -74,6 +75,22 @@ impl Reader {
         let input = inputs.get(usize::try_from(u32::from_le_bytes(self.read(offset)?))?);
         let row = u64::from_le_bytes(self.read(offset + 4)?);
         input.filter(|_| row > 0).map(|input| (input, row)).ok_or_else(|| anyhow::anyhow!(self.damaged()))
+    }
+
+    /// Copies the rows of the documents that `is_wanted` to a temporary file in `folder`.
+    pub fn copy(self, folder: &Path, is_wanted: impl Fn(u64) -> bool) -> Result<TempPath> {
+        let mut copy = Writer::new(folder)?;
+        let unreadable = |error| ReadError::new(&self.path, &error);
+        let mut rows = BufReader::with_capacity(1 << 20, &self.file);
+        rows.seek_relative(HEADER_BYTES.cast_signed()).map_err(unreadable)?;
+        for document in 0..self.documents {
+            let mut entry = [0; 12];
+            rows.read_exact(&mut entry).map_err(unreadable)?;
+            if is_wanted(document) {
+                copy.0.write_all(&entry)?;
+            }
+        }
+        Ok(copy.finish()?)
     }
 
     fn read<const N: usize>(&self, offset: u64) -> Result<[u8; N], ReadError> {

@@ -49,7 +49,7 @@ pub struct SourceFiles {
     /// Files in a folder that were not taken as data but might be, so the user is warned about them.
     pub left_out: Vec<PathBuf>,
     /// Those of `files` whose names mark them as test or validation data.
-    pub held_out: Vec<PathBuf>,
+    pub evaluation_splits: Vec<PathBuf>,
     pub empty_folders: Vec<PathBuf>,
 }
 
@@ -116,15 +116,15 @@ pub fn data_files_by(pattern: &Path, except: Option<&Path>, rules: Rules) -> Res
     if let Some(file) = data.iter().find(|file| file.to_str().is_none()) {
         bail!("the name of {} is not UTF-8; rename it", file.display());
     }
-    let held_out = selection::held_out_splits(&data, user_paths::nearest_existing(pattern)?);
-    Ok(SourceFiles { files: data, left_out, held_out, empty_folders: walk.empty_folders })
+    let evaluation_splits = selection::evaluation_splits(&data, user_paths::nearest_existing(pattern)?);
+    Ok(SourceFiles { files: data, left_out, evaluation_splits, empty_folders: walk.empty_folders })
 }
 
 impl SourceFiles {
-    /// Removes [`Self::held_out`] from [`Self::files`].
-    pub fn remove_held_out(&mut self) {
-        let held_out: HashSet<&PathBuf> = self.held_out.iter().collect();
-        self.files.retain(|file| !held_out.contains(file));
+    /// Removes [`Self::evaluation_splits`] from [`Self::files`].
+    pub fn remove_evaluation_splits(&mut self) {
+        let evaluation_splits: HashSet<&PathBuf> = self.evaluation_splits.iter().collect();
+        self.files.retain(|file| !evaluation_splits.contains(file));
     }
 }
 

@@ -116,3 +116,9 @@ pub fn reduce_to_read_failure(path: &Path, error: anyhow::Error) -> anyhow::Erro
 fn os_error(error: &anyhow::Error) -> Option<&io::Error> {
     error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).find(|error| error.raw_os_error().is_some())
 }
+
+/// Resolves the links in the folder of a dataset's prefix, as the probe does.
+pub fn real_prefix(prefix: &Path) -> PathBuf {
+    let folder = prefix.parent().and_then(|folder| folder.canonicalize().ok());
+    folder.zip(prefix.file_name()).map_or_else(|| prefix.to_owned(), |(folder, name)| folder.join(name))
+}

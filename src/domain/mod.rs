@@ -15,6 +15,7 @@ pub mod retention;
 pub mod health;
 pub mod loss_watch;
 
+pub mod data_state;
 pub mod device_sample;
 pub mod hooks;
 pub mod log_growth;

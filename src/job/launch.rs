@@ -61,7 +61,9 @@ impl Job {
             self.check_this_host(stop_requested, record)?;
         }
         let resume_point = self.prepare_checkpoints(attempt, stop_requested, record)?;
-        self.launch = Some(self.prepare_code(attempt, &resume_point, stop_requested, record)?);
+        let mut launch = self.prepare_code(attempt, &resume_point, stop_requested, record)?;
+        launch.env.extend(self.hand_over_data_state(&resume_point, record)?);
+        self.launch = Some(launch);
         Ok(resume_point)
     }
 

@@ -17,6 +17,7 @@
 mod clean_up;
 pub mod compression;
 mod controls;
+mod data_state;
 mod devices;
 mod examine;
 mod launch;
@@ -48,11 +49,12 @@ use crate::store::{LogCursor, Snapshot, Store};
 use crate::sys;
 use crate::sys::reading::ReadError;
 pub use controls::Controls;
+pub use data_state::keep_data_state;
 pub use launch::CANCELLED;
 use node::Node;
 pub use node_log::LogSink;
 pub use observe::PollHooks;
-pub use provenance::exit_time;
+pub use provenance::latest_attempt;
 
 /// A handle to one attempt's job, which may be about to start, running or over.
 pub struct Job {

@@ -10,13 +10,13 @@ use jiff::Timestamp;
 
 use super::Job;
 use crate::checkpoint::manager::CheckpointManager;
-use crate::checkpoint::provenance::{self, Provenance};
+use crate::checkpoint::provenance::{self, LatestAttempt, Provenance};
 use crate::code::{Capture, Changes};
 use crate::config::Config;
 use crate::domain::run::{Attempt, Record, ResumePoint};
 use crate::progress_sink::NoProgress;
 use crate::runtime::{self, LaunchSpec, Variables};
-use crate::shim::protocol;
+use crate::shim::{data_state, protocol};
 use crate::store::Store;
 use crate::store::owner::Owner;
 use crate::sys::reading;
@@ -94,7 +94,7 @@ impl Job {
             return Ok(());
         }
         let folder = CheckpointManager::new(&self.snapshot)?.folder;
-        provenance::end(&folder, attempt_id, exit_time(store, attempt_id)?)
+        provenance::end(&folder, latest_attempt(store, attempt_id)?)
     }
 
     /// Whether the folder's previous owner is gone. If so, it was never cleaned up, and this ends its record.
@@ -110,20 +110,26 @@ impl Job {
     }
 }
 
-/// When the last node of an attempt exited. `None` unless every node has an exit record.
-pub fn exit_time(store: &Store, attempt_id: &str) -> Result<Option<Timestamp>> {
-    let mut latest = None;
+/// Reads what an attempt's provenance lacks until it has been cleaned up.
+pub fn latest_attempt(store: &Store, attempt_id: &str) -> Result<LatestAttempt> {
+    let mut folders = Vec::new();
+    let mut exits: Vec<Option<Timestamp>> = Vec::new();
     for node in 0.. {
         let folder = store.node_folder(attempt_id, node);
         let Some(events) = reading::symlink_metadata(&folder.file(protocol::SHIM_EVENTS)).unless_transient()? else {
             break;
         };
-        if folder.report()?.exit.is_none() {
-            return Ok(None);
-        }
-        latest = latest.max(Some(events.modified()?.try_into()?));
+        exits.push(if folder.report()?.exit.is_some() { Some(events.modified()?.try_into()?) } else { None });
+        folders.push(folder);
     }
-    Ok(latest)
+    let data_state = match data_state::read(&folders) {
+        Err(error) if reading::is_transient(&error) => return Err(error),
+        // Whoever needs the state reports that it is unknown.
+        state => state.ok().flatten(),
+    };
+    // The job has exited once every node has.
+    let exited_at = if exits.contains(&None) { None } else { exits.into_iter().max().flatten() };
+    Ok(LatestAttempt { id: attempt_id.to_owned(), exited_at, data_state })
 }
 
 /// Returns a transient error, so that the work is tried again, and turns any other into a warning.

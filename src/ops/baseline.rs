@@ -7,23 +7,23 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::blend_change::BlendChange;
 use super::show;
 use crate::checkpoint::manager::CheckpointManager;
 use crate::checkpoint::provenance::{self, Dataset, Provenance};
 use crate::checkpoint::{CheckpointFolder, blend};
 use crate::config::Config;
 use crate::control::RunView;
+use crate::domain::data_state::DataState;
 use crate::domain::framework::optimizer::{self, Difference, ResumeSettings};
 use crate::domain::run::Phase;
 use crate::prelaunch::RecipeSettings;
+use crate::shim::data_state;
 use crate::shim::log_file::LogFile;
 use crate::store::{Snapshot, Store};
 
 /// How much of the start of a log is searched for the settings that a framework prints there.
 const LOG_HEAD_BYTES: u64 = 2 << 20;
-const BLEND_WARNING: &str = "THE BLEND HAS CHANGED since the checkpoint. Megatron resumes by a count of samples, so in \
-                             the new order it will repeat some data and skip some. If you did not intend that, restore \
-                             the sources and their shares";
 
 /// What is known of the checkpoint that a launch will resume from. It is empty if there is none.
 #[derive(Default)]
@@ -39,6 +39,9 @@ pub struct Baseline {
     code_digest: Option<String>,
     blend: Option<Vec<Dataset>>,
     blend_digest: Option<String>,
+    /// The step of the checkpoint, and the order in which its attempt read the data.
+    step: u64,
+    data_state: Option<DataState>,
 }
 
 impl Baseline {
@@ -58,9 +61,14 @@ impl Baseline {
         // Step 0 holds converted weights, which have no optimizer and have seen no data.
         if let Some(entry) = catalog.newest_good() {
             baseline.checkpoint = Some(entry.dir.path.clone());
+            baseline.step = entry.dir.step;
             let writer = show::writer_of(&manager.folder, &entry.dir, store, view)?;
-            if let Some(writer) = &writer {
-                baseline.take_from(writer);
+            match &writer {
+                Some(writer) => baseline.take_from(writer),
+                None => {
+                    let likely_writer = provenance::writer_of_step(&manager.folder, entry.dir.step)?;
+                    baseline.data_state = likely_writer.and_then(|writer| writer.data_state);
+                }
             }
             writer_id = writer.map(|writer| writer.id);
             let run_config = show::read_run_config(&entry.dir)?;
@@ -77,6 +85,7 @@ impl Baseline {
         self.arguments = Some(arguments);
         self.code_digest.clone_from(&record.code_digest);
         self.blend_digest.clone_from(&record.blend_digest);
+        self.data_state = record.data_state.clone().or(self.data_state.take());
         self.blend = record.blend.clone().or_else(|| blend::of_arguments(&record.command)).or(self.blend.take());
     }
 
@@ -103,6 +112,10 @@ impl Baseline {
             if let Some(record) = provenance::load(folder, &attempt.id())?.or_else(from_snapshot) {
                 self.take_from(&record);
             }
+        }
+        if is_training {
+            self.step = view.step().unwrap_or(self.step);
+            self.data_state = data_state::read(&view.folders)?;
         }
         if let Some(log) = store.log_paths(launched, attempt).first() {
             head_of(log).lines().for_each(|line| self.settings.read_line(line));
@@ -139,19 +152,27 @@ impl Baseline {
             }
         }
         let mut found = optimizer::differences(config.job.framework, &saved, &new);
-
-        let of_recipe = || recipe.map(RecipeSettings::training_data).filter(|data| !data.is_empty());
-        let new_blend = planned.blend.or_else(of_recipe).or_else(|| blend::of_arguments(&planned.command));
-        let has_new_blend = match (&self.blend_digest, &planned.blend_digest) {
-            // `check` has only a stand-in for data that is not prepared yet.
-            (_, Some(new)) if new.is_empty() => false,
-            (Some(old), Some(new)) => old != new,
-            _ => self.blend.as_ref().zip(new_blend).is_some_and(|(old, new)| blend::differ(old, &new, &config.workdir)),
-        };
-        if has_new_blend {
-            found.push(Difference { message: BLEND_WARNING.to_owned(), is_serious: false });
-        }
+        found.extend(self.blend_change(config, recipe).and_then(|change| change.difference()));
         found
+    }
+
+    /// Returns `None` if the job will read its data in the same order as before.
+    pub fn blend_change<'a>(&'a self, config: &'a Config, recipe: Option<&RecipeSettings>) -> Option<BlendChange<'a>> {
+        let planned = Provenance::of_config(config);
+        let of_recipe = || recipe.map(RecipeSettings::training_data).filter(|data| !data.is_empty());
+        let blend = planned.blend.or_else(of_recipe).or_else(|| blend::of_arguments(&planned.command));
+        let is_new = match (&self.blend_digest, &planned.blend_digest) {
+            // `check` has only a stand-in for data that is not prepared yet.
+            (_, Some(new)) if new.is_empty() => return None,
+            (Some(old), Some(new)) => old != new,
+            _ => self
+                .blend
+                .as_ref()
+                .zip(blend.as_ref())
+                .is_some_and(|(old, new)| blend::differ(old, new, &config.workdir)),
+        };
+        let change = BlendChange { config, blend: blend?, is_new, state: self.data_state.as_ref(), step: self.step };
+        (is_new || change.stops_continuing()).then_some(change)
     }
 }
 

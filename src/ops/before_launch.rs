@@ -11,6 +11,7 @@ use super::trial::{self, Purpose};
 use super::{copies, parent};
 use crate::config::{CommandLine, Config};
 use crate::control::RunView;
+use crate::data::prepare::Urgency;
 use crate::domain::framework::optimizer;
 use crate::prelaunch::Prelaunch;
 use crate::prelaunch::checks::{self, Findings, readiness};
@@ -128,7 +129,7 @@ fn prepare_and_prewarm(
     ignore_other_jobs: bool,
     sink: &dyn PreparationSink,
 ) -> Result<()> {
-    if let Some(manifest) = &prelaunch.prepare(snapshot, None)?.manifest {
+    if let Some(manifest) = &prelaunch.prepare(snapshot, None, Urgency::LaunchIsWaiting)?.manifest {
         sink.note_manifest(manifest);
     }
     CommandLine::of(&snapshot.config).map_err(anyhow::Error::msg).context("the job's command line cannot be built")?;

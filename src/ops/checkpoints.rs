@@ -156,8 +156,7 @@ impl RunCheckpoints {
 
 /// An attempt as `checkpoint::provenance` needs to know it.
 pub fn latest_attempt(store: &Store, attempt: Option<&Attempt>) -> Result<Option<LatestAttempt>> {
-    let Some(id) = attempt.map(Attempt::id) else { return Ok(None) };
-    Ok(Some(LatestAttempt { exited_at: job::exit_time(store, &id)?, id }))
+    attempt.map(|attempt| job::latest_attempt(store, &attempt.id())).transpose()
 }
 
 /// If another run in the runtime folder is active and saves to this run's checkpoint folder, selects that run. Its

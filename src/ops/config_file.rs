@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use crate::config::{self, Config, ConfigText, Override, StateKeys};
+use crate::data::download::hub_tokenizer;
 use crate::error::ExitError;
 use crate::sys::paths::{resolve, resolve_on_this_host};
 use crate::sys::reading::{self, ReadError};
@@ -24,7 +25,11 @@ pub fn parse(files: &[ConfigText], overrides: &[Override]) -> Result<Config> {
     let path = &files[0].path;
     let parse = |files: &[ConfigText], overrides: &[Override]| {
         let mut config = config::parse_files(files, overrides)?;
+        let tokenizer = config.data.as_ref().and_then(|data| data.tokenizer.clone());
         config.make_paths_absolute(folder_of(&files[0].path), resolve);
+        if let Some(tokenizer) = tokenizer {
+            use_hub_tokenizer(&mut config, &tokenizer);
+        }
         Ok(config)
     };
     let config: Config = parse(files, overrides).map_err(|why: String| invalid(path, &why))?;
@@ -39,6 +44,19 @@ pub fn parse(files: &[ConfigText], overrides: &[Override]) -> Result<Config> {
         bail!(invalid(path, &why));
     }
     Ok(config)
+}
+
+/// If `data.tokenizer` was written as a model's id, points it at the folder to which that tokenizer is fetched.
+fn use_hub_tokenizer(config: &mut Config, as_written: &Path) {
+    let path = config.workdir.join(as_written);
+    let downloads = config.download.iter().map(|download| &download.output);
+    let mut outputs = downloads.chain(config.prepare.iter().flat_map(|command| &command.outputs));
+    if !outputs.any(|output| path.starts_with(output) || output.starts_with(&path))
+        && let Some(id) = hub_tokenizer::model_id(as_written, &config.workdir)
+        && let Some(data) = &mut config.data
+    {
+        data.tokenizer = Some(data.hub_tokenizer_folder(id));
+    }
 }
 
 /// Whether two configs have different names, but the same checkpoints or the same records of them.

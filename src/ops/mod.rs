@@ -23,6 +23,7 @@ pub mod attach;
 mod baseline;
 pub mod before_launch;
 mod beside_the_job;
+mod blend_change;
 pub mod check;
 pub mod checkpoints;
 pub mod config_file;

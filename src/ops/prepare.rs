@@ -7,7 +7,7 @@ use super::before_launch::PlannedLaunch;
 use super::project::Selection;
 use crate::config::PrewarmKind;
 use crate::data::Manifest;
-use crate::data::prepare::WorkShare;
+use crate::data::prepare::{Urgency, WorkShare};
 use crate::prelaunch::PrewarmResult;
 use crate::progress_sink::ProgressSink;
 
@@ -47,7 +47,7 @@ pub fn prepare(selection: &Selection, options: &PrepareOptions, sink: &dyn Progr
     if let Some(data) = &mut snapshot.config.data {
         data.workers = options.workers.or(data.workers);
     }
-    let prepared = prelaunch.prepare(snapshot, options.shard)?;
+    let prepared = prelaunch.prepare(snapshot, options.shard, Urgency::Unhurried)?;
     if options.clean {
         sink.note(&format!("deleted {}", ByteSize(prelaunch.clean(&snapshot.config)?)));
     }
@@ -88,6 +88,6 @@ pub fn prewarm(selection: &Selection, options: &PrewarmOptions, sink: &dyn Progr
         launch.open_for_own_work()?;
     }
     let (prelaunch, snapshot) = launch.prelaunch(sink);
-    prelaunch.prepare(snapshot, None)?;
+    prelaunch.prepare(snapshot, None, Urgency::Unhurried)?;
     chosen.iter().map(|prewarm| prelaunch.prewarm(snapshot, prewarm, options.rebuild)).collect()
 }

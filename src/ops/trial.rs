@@ -3,9 +3,10 @@
 //! A `restart` is about to stop a healthy job, so it always tries the recipe, and refuses what would fail. A `start`
 //! has nothing to lose. It runs the recipe only if its settings may differ from the checkpoint's, and only warns.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::baseline::Baseline;
+use super::blend_change::BlendChange;
 use crate::code::Capture;
 use crate::control::RunView;
 use crate::error::ExitError;
@@ -88,6 +89,12 @@ fn try_launch(
     if is_strict || (purpose == Purpose::Start && baseline.needs_dry_run(&snapshot.config, code_digest)) {
         recipe = prelaunch.try_recipe(snapshot, baseline.checkpoint.as_deref(), &mut findings);
         sink.check_cancelled()?;
+    }
+    if let Some(change) = baseline.blend_change(&snapshot.config, recipe.as_ref()).filter(BlendChange::continues) {
+        match change.obstacle() {
+            Some(obstacle) => bail!(ExitError::Usage(obstacle.to_owned())),
+            None => sink.note("the blend has changed, and each category will go on with what it has not read"),
+        }
     }
     let (serious, harmless): (Vec<_>, Vec<_>) =
         baseline.differences(&snapshot.config, recipe.as_ref()).into_iter().partition(|found| found.is_serious);

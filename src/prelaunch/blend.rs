@@ -14,7 +14,11 @@ pub fn prepared_blend(config: &Config) -> Option<Blend> {
     if !plan.problems.is_empty() || !plan.pending_groups().ok()?.is_empty() {
         return None;
     }
-    let (manifest, _warnings) = plan.manifest(plan.check_datasets(), None).ok()?;
+    let mut datasets = plan.check_datasets();
+    if !plan.apply_stored_filter(&mut datasets) {
+        return None;
+    }
+    let (manifest, _warnings) = plan.manifest(datasets, None).ok()?;
     Some(with_folders(manifest.blend(&plan.data.output), config))
 }
 
@@ -31,7 +35,7 @@ pub(super) fn provisional(data: &DataConfig, existing: &[Prefix]) -> Blend {
         train.push((1.0, dummy.clone()));
     }
     let mut valid = existing_in(Split::Valid);
-    if valid.is_empty() && !data.validation.is_empty() {
+    if valid.is_empty() && data.has_validation() {
         valid.push((1.0, dummy.clone()));
     }
     Blend { train, valid, file: dummy.clone(), cache: dummy, ..Blend::default() }

@@ -16,6 +16,7 @@
 //! Whatever must see the job's own environment runs as a `runtime::Task`. The Python and shell scripts in this folder
 //! are such tasks.
 
+mod auto_tokenizer;
 mod blend;
 mod burn_in;
 pub mod checks;

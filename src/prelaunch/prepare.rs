@@ -5,8 +5,9 @@ use bytesize::ByteSize;
 
 use super::checks::{Findings, mounts};
 use super::{Prelaunch, blend};
-use crate::config::{Config, DataConfig};
-use crate::data::prepare::{DataPlan, WorkShare};
+use crate::config::{Blend, Config, DataConfig};
+use crate::data::download::hub_tokenizer;
+use crate::data::prepare::{DataPlan, Urgency, WorkShare};
 use crate::data::{Manifest, download};
 use crate::domain::framework;
 use crate::store::Snapshot;
@@ -26,7 +27,7 @@ impl Prelaunch<'_> {
     /// Does whatever is out of date, and sets the blend in `snapshot`'s config once all of the data is ready.
     ///
     /// With a `shard`, this machine tokenizes only its own share of the files.
-    pub fn prepare(&self, snapshot: &mut Snapshot, shard: Option<WorkShare>) -> Result<Prepared> {
+    pub fn prepare(&self, snapshot: &mut Snapshot, shard: Option<WorkShare>, urgency: Urgency) -> Result<Prepared> {
         self.download(&snapshot.config)?;
         snapshot.config.blend = None;
         for command in &snapshot.config.prepare {
@@ -42,9 +43,12 @@ impl Prelaunch<'_> {
             mounts::remember_data_mounts(config, std::iter::empty());
             return Ok(Prepared::default());
         };
-        let prepared = self.prepare_data(config, data, shard)?;
+        let prepared = self.prepare_data(config, data, shard, urgency)?;
         if let Some(manifest) = &prepared.manifest {
             snapshot.config.blend = Some(blend::with_folders(manifest.blend(&data.output), config));
+            if prepared.converted_files > 0 {
+                self.compare_with_auto_tokenizer(snapshot);
+            }
         }
         Ok(prepared)
     }
@@ -52,7 +56,9 @@ impl Prelaunch<'_> {
     /// Deletes prepared data that the config no longer uses, and returns how many bytes that freed.
     pub fn clean(&self, config: &Config) -> Result<u64> {
         let Some(data) = &config.data else { return Ok(0) };
-        if self.running_config.is_some_and(|running| running.blend != config.blend) {
+        // The contents follow from the rest, and a job that trainctl 0.1.0 launched has none.
+        let blend_of = |config: &Config| config.blend.clone().map(|blend| Blend { contents: Vec::new(), ..blend });
+        if self.running_config.is_some_and(|running| blend_of(running) != blend_of(config)) {
             bail!("the running job still uses the earlier data; clean up after `trainctl restart`");
         }
         valid_plan(config, data)?.clean(self.sink)
@@ -67,10 +73,20 @@ impl Prelaunch<'_> {
             let files = text::pluralize(fetched.downloaded, "file");
             self.sink.note(&format!("downloaded {files} to {}", fetched.output.display()));
         }
+        if let Some((id, folder)) = hub_tokenizer::missing(config)? {
+            hub_tokenizer::fetch(id, &folder, self.sink)?;
+            self.sink.note(&format!("fetched the tokenizer of {id} to {}", folder.display()));
+        }
         Ok(())
     }
 
-    fn prepare_data(&self, config: &Config, data: &DataConfig, shard: Option<WorkShare>) -> Result<Prepared> {
+    fn prepare_data(
+        &self,
+        config: &Config,
+        data: &DataConfig,
+        shard: Option<WorkShare>,
+        urgency: Urgency,
+    ) -> Result<Prepared> {
         let plan = valid_plan(config, data)?;
         mounts::remember_data_mounts(config, plan.files());
         for note in &plan.notes {
@@ -88,8 +104,9 @@ impl Prelaunch<'_> {
             return Ok(Prepared { manifest: None, converted_files });
         }
 
-        let (manifest, warnings) =
-            plan.manifest(plan.check_datasets(), train_tokens(config)).map_err(combine_errors)?;
+        let mut datasets = plan.check_datasets();
+        let _staging = plan.filter(&mut datasets, urgency, self.sink)?;
+        let (manifest, warnings) = plan.manifest(datasets, train_tokens(config)).map_err(combine_errors)?;
         for warning in &warnings {
             self.sink.warn(warning);
         }

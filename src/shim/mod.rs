@@ -14,6 +14,7 @@
 //! - [`stacks`] and [`flight_records`] gather evidence about which rank caused a hang, and [`timing`] about which one
 //!   is slow.
 
+pub mod data_state;
 pub mod flight_records;
 mod folder;
 pub mod log;
@@ -31,8 +32,9 @@ pub use folder::{Access, NodeFolder};
 /// The shim's executable, which is written into each node's folder at launch.
 pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/trainctl-shim"));
 /// The name and the source of each of the probe's files.
-const PROBE: [(&str, &str); 6] = [
+const PROBE: [(&str, &str); 7] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
+    ("trainctl_blend.py", include_str!("trainctl_blend.py")),
     ("trainctl_datasets.py", include_str!("trainctl_datasets.py")),
     ("trainctl_loggers.py", include_str!("trainctl_loggers.py")),
     ("trainctl_steering.py", include_str!("trainctl_steering.py")),

@@ -177,7 +177,9 @@ def _begin_setup(*_: Any, **__: Any) -> None:
     if numpy and _phase == "setup" and not _numpy_save:
         _numpy_save = numpy.save
         _wrap(numpy, "save", lambda *_, **__: _enter_phase("caching"), lambda *_, **__: _enter_phase("setup"))
-        _load_hook("trainctl_datasets").install(_NODE_FOLDER)
+        datasets = _load_hook("trainctl_datasets")
+        datasets.install(_NODE_FOLDER)
+        _load_hook("trainctl_blend").install(_NODE_FOLDER, datasets.plan_batches)
 
 
 def _begin_loop(*_: Any, **__: Any) -> None:

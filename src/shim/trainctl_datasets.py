@@ -55,21 +55,24 @@ def _index_path(cache: str, dataset: Any, split: Any) -> str:
 
 
 def _describe_blend(blend: Any) -> dict[str, Any]:
-    if blend.config.path_to_cache:
+    continued = getattr(blend, "trainctl_continued", {})  # from trainctl_blend.py
+    if blend.config.path_to_cache and not continued:
         return {"stored": {"index": _index_path(blend.config.path_to_cache, blend, blend.split)}}
 
     # The index is only in memory, and takes ten bytes for each sample. This is enough to compute any block of it again,
     # and to check the result.
     numpy = sys.modules["numpy"]
+    index = blend.dataset_index[continued.get("start", 0) :]
     counts = numpy.zeros(len(blend.datasets), "int64")
     blocks = []
-    for start in range(0, len(blend), _BLOCK_SAMPLES):
-        block = blend.dataset_index[start : start + _BLOCK_SAMPLES].astype("<i2")
+    for start in range(0, len(index), _BLOCK_SAMPLES):
+        block = index[start : start + _BLOCK_SAMPLES].astype("<i2")
         blocks.append({"counts": counts.tolist(), "crc32": zlib.crc32(block.tobytes())})
         counts += numpy.bincount(block, minlength=len(counts))
     # The weights are strings, because a JSON parser may round a number differently.
     weights = [repr(float(weight)) for weight in blend.weights]
-    return {"computed": {"weights": weights, "samples": len(blend), "block_samples": _BLOCK_SAMPLES, "blocks": blocks}}
+    computed = {"weights": weights, "samples": len(index), "block_samples": _BLOCK_SAMPLES, "blocks": blocks}
+    return {"computed": {**computed, "continued": continued or None}}
 
 
 def _tokenizer_path(config: Any) -> str | None:
@@ -92,7 +95,7 @@ def _batch_size_function() -> Callable[[int], int]:
     return batch_size
 
 
-def _plan_batches(steps: int, samples: int, consumed: int) -> list[dict[str, int]]:
+def plan_batches(steps: int, samples: int, consumed: int) -> list[dict[str, int]]:
     """Divides the next `steps` steps into stretches of one batch size each, for as long as `samples` samples last."""
     batch_size = _batch_size_function()
     batches = []
@@ -150,7 +153,7 @@ class _Recorder:
         try:
             data = _describe_loader(loader)
             samples_left = len(loader.dataset) - data["first_sample"]
-            self._batches = data["batches"] = _plan_batches(last_step - step, samples_left, consumed)
+            self._batches = data["batches"] = plan_batches(last_step - step, samples_left, consumed)
             self._append({"data": data})
         except _Untraceable as reason:
             self._append({"untraceable": str(reason)})

@@ -14,7 +14,7 @@ use crate::checkpoint::Scanner;
 use crate::control::mount_monitor::{self, MountMonitor};
 use crate::domain::framework::Framework;
 use crate::domain::run::{Attempt, CheckpointReport, Event, ScanRequest, Unreadable};
-use crate::job::Job;
+use crate::job::{self, Job};
 use crate::store::{LogCursor, Snapshot, Store};
 use crate::sys::reading::{self, ReadError};
 use crate::sys::{disk, mounts};
@@ -34,6 +34,7 @@ struct OpenFolder {
     attempt_id: String,
     snapshot: Arc<Snapshot>,
     scanner: Scanner,
+    has_kept_data_state: bool,
     _watcher: Option<RecommendedWatcher>,
 }
 
@@ -74,6 +75,11 @@ impl ScanWorker {
         if let Some(dir) = request.job_saves_to.as_ref().or(folder.snapshot.config.checkpoints.dir.as_ref()) {
             self.mount_monitor.begin(TASK, dir);
         }
+        if !folder.has_kept_data_state {
+            // After a failure, the next scan tries again, and so does the attempt's clean-up.
+            let kept = job::keep_data_state(&self.store, &folder.snapshot, &folder.attempt_id);
+            folder.has_kept_data_state = kept.unwrap_or(false);
+        }
         Ok(folder.scanner.scan(request))
     }
 
@@ -86,6 +92,7 @@ impl ScanWorker {
         Ok(OpenFolder {
             attempt_id: attempt.id(),
             scanner: job.scanner(),
+            has_kept_data_state: false,
             _watcher: watch_for_saves(&job, self.inbox.clone()),
             snapshot: job.snapshot,
         })

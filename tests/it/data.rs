@@ -3,8 +3,11 @@
 mod at_step;
 mod check;
 mod download;
+mod filter;
 mod formats;
+mod hub_tokenizer;
 mod indexed;
+mod mixing;
 mod prepare;
 mod prewarm;
 mod recipe;

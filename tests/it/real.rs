@@ -11,6 +11,7 @@ mod docs;
 mod export;
 mod installs;
 mod loggers;
+mod mixing;
 mod monitoring;
 mod mounts;
 mod planning;

@@ -1,7 +1,8 @@
 """make_tokenizers.py DIR: fetches or builds the real tokenizers that the tests and the benchmark use.
 
 `large` and `large-nfc` stand in for GLM's and Qwen's: they are the 151,643 ranks that Alibaba ships in its `dashscope`
-package (Apache-2.0), as a tokenizer.json.
+package (Apache-2.0), as a tokenizer.json. The `metaspace` ones are built like Llama 2's and Mistral's, and are
+trained here on some of Python's library.
 """
 
 import base64
@@ -13,9 +14,14 @@ import zipfile
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-FROM_THE_HUB = {"gpt2": "openai-community/gpt2", "wordpiece": "google-bert/bert-base-cased"}
+FROM_THE_HUB = {
+    "gpt2": "openai-community/gpt2",
+    "wordpiece": "google-bert/bert-base-cased",
+    "roberta": "FacebookAI/roberta-base",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
@@ -61,6 +67,21 @@ def save(tokenizer, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+def sentence_piece(prepend_scheme, split):
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme, split=split)
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=prepend_scheme, split=split)
+    special, all_bytes = ["<unk>", "<s>", END], [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = trainers.BpeTrainer(vocab_size=8000, special_tokens=special + all_bytes, show_progress=False)
+    tokenizer.train([str(file) for file in sorted(Path(tempfile.__file__).parent.glob("[a-f]*.py"))], trainer)
+    # The bytes belong to the vocabulary, and are not added tokens.
+    saved = json.loads(tokenizer.to_str())
+    del saved["added_tokens"][len(special) :]
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer
+
+
 def main(root):
     for name, model in FROM_THE_HUB.items():
         snapshot_download(model, local_dir=root / name, allow_patterns=["tokenizer*.json", "config.json"])
@@ -70,6 +91,9 @@ def main(root):
     with_bos.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 50257)])
     with_bos.enable_truncation(16)  # which Megatron ignores
     save(with_bos, root / "bos")
+
+    save(sentence_piece("first", split=False), root / "metaspace-first")
+    save(sentence_piece("always", split=True), root / "metaspace-always")
 
     vocabulary, merges = as_bpe(fetch_ranks())
     for name, digits, is_nfc in (("large", "{1,3}", False), ("large-nfc", "", True)):

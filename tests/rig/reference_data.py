@@ -10,7 +10,7 @@ import random
 import sys
 from pathlib import Path
 
-END_TOKENS = ("<|endoftext|>", "[SEP]")
+END_TOKENS = ("</s>", "<|endoftext|>", "[SEP]")
 PIECES = ["a", "Z", " ", "  ", "\n", "\r", "\t", "'s", "'LL", "1", "234", "中", "文，", "。", "é", "e\u0301", "\u0323"]
 PIECES += [
     "!",
@@ -87,7 +87,8 @@ def build(rows, tokenizer, prefix):
     import torch
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
-    eod = next(id for id in map(tokenizer.token_to_id, END_TOKENS) if id is not None)
+    added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
+    eod = next(added[token] for token in END_TOKENS if token in added)
     builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=DType.optimal_dtype(tokenizer.get_vocab_size()))
     for row in rows:
         sentences = row["text"] if isinstance(row["text"], list) else [row["text"]]

@@ -11,6 +11,7 @@ use serde::Serialize;
 use crate::cli::console::Console;
 use crate::cli::output::Format;
 use crate::data::convert::{self, Conversion, ConvertOptions, Converted, Oddities, OutputKey};
+use crate::data::download::hub_tokenizer;
 use crate::data::indexed::{self, Writer};
 use crate::data::{StagingDir, Tokenizer, sources, user_paths};
 use crate::error::ExitError;
@@ -30,7 +31,7 @@ pub struct Args {
     /// The kind of tokenizer. Only HuggingFaceTokenizer is supported
     #[arg(long, default_value = "HuggingFaceTokenizer")]
     tokenizer_type: String,
-    /// The tokenizer: a tokenizer.json, or the folder that holds it
+    /// The tokenizer: a tokenizer.json, the folder that holds it, or a model's id on the Hugging Face Hub
     #[arg(long, alias = "tokenizer", value_name = "PATH")]
     tokenizer_model: PathBuf,
     /// The columns to tokenize, each into a dataset of its own. A name such as meta.title refers to a nested field
@@ -62,6 +63,8 @@ pub struct Args {
 struct Report {
     datasets: Vec<WrittenDataset>,
     skipped_rows: u64,
+    /// The library that tokenized.
+    engine: &'static str,
     #[serde(flatten)]
     oddities: Oddities,
     seconds: f64,
@@ -82,7 +85,10 @@ pub fn run(args: &Args) -> Result<()> {
     let prefix_of = |key: &String| PathBuf::from(format!("{}_{key}_document", args.output_prefix.display()));
     let prefixes: Vec<PathBuf> = args.json_keys.iter().map(prefix_of).collect();
     check_not_being_read(&prefixes)?;
-    let tokenizer = Tokenizer::load(&args.tokenizer_model)?;
+    let tokenizer = load_tokenizer(&args.tokenizer_model, &console)?;
+    if let Some(note) = tokenizer.slowness() {
+        console.note(&note);
+    }
     let staging = open_staging(&prefixes[0])?;
     let options = ConvertOptions {
         tokenizer: &tokenizer,
@@ -121,9 +127,17 @@ pub fn run(args: &Args) -> Result<()> {
     }
     oddities.warnings().iter().for_each(|warning| console.warn(warning));
     console.clear();
+    let engine = tokenizer.engine_name();
     // Freeing the tokenizer takes a while, and the process is about to exit.
     std::mem::forget(tokenizer);
-    args.format.print(&Report { datasets, skipped_rows, oddities, seconds: began.elapsed().as_secs_f64() })
+    args.format.print(&Report { datasets, skipped_rows, engine, oddities, seconds: began.elapsed().as_secs_f64() })
+}
+
+fn load_tokenizer(name: &Path, sink: &dyn ProgressSink) -> Result<Tokenizer> {
+    let Some(id) = hub_tokenizer::model_id(name, &std::env::current_dir()?) else { return Tokenizer::load(name) };
+    let folder = tempfile::tempdir()?;
+    hub_tokenizer::fetch(id, folder.path(), sink)?;
+    Tokenizer::load(folder.path())
 }
 
 fn check_args(args: &Args) -> Result<()> {
@@ -149,15 +163,15 @@ fn find_input_files(args: &Args, sink: &dyn ProgressSink) -> Result<Vec<PathBuf>
     for input in &args.input {
         let input = if input == "-" { Path::new("/dev/stdin") } else { input };
         let mut found = sources::data_files(input, None)?;
-        found.remove_held_out();
+        found.remove_evaluation_splits();
         if let Some(folder) = found.empty_folders.first() {
             sink.warn(&format!("{} is empty", folder.display()));
         }
         if !found.left_out.is_empty() {
             sink.warn(&format!("left out {}; if that is data, name it in --input", sources::describe(&found.left_out)));
         }
-        if !found.held_out.is_empty() {
-            let files = sources::describe(&found.held_out);
+        if !found.evaluation_splits.is_empty() {
+            let files = sources::describe(&found.evaluation_splits);
             sink.warn(&format!("left out {files}, as test or validation data; to include that, name it in --input"));
         }
         files.extend(found.files);
@@ -213,6 +227,6 @@ impl fmt::Display for Report {
                 text::with_thousands_separators(*tokens)
             )?;
         }
-        write!(f, "Done in {:.1}s.", self.seconds)
+        write!(f, "Done in {:.1}s, with {}.", self.seconds, self.engine)
     }
 }

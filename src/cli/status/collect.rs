@@ -9,6 +9,7 @@ use super::{LastIncident, OutageStatus, RankStatus, Status, StopHandler};
 use crate::checkpoint::manager::CheckpointManager;
 use crate::cli::changes::Changes;
 use crate::control::{FOLDER_TIMEOUT, RunView};
+use crate::domain::data_state::CategoryProgress;
 use crate::domain::framework::optimizer;
 use crate::domain::retention::{Forecast, Outlook};
 use crate::domain::run::{Attempt, Phase};
@@ -59,6 +60,7 @@ impl Status {
             step: view.step(),
             target_step: view.progress.target,
             loss,
+            categories: categories(view),
             changes: Changes::of(view),
             checkpoint_step: checkpoint.map(|checkpoint| checkpoint.step),
             checkpoint: checkpoint.map(|checkpoint| checkpoint.path.clone()),
@@ -95,6 +97,22 @@ impl Status {
             stop_activity: request::stop_activity(view),
             is_troubled: is_troubled(view),
         }
+    }
+}
+
+fn categories(view: &RunView) -> Option<Vec<CategoryProgress>> {
+    let blend = view.snapshot.as_ref()?.config.blend.as_ref()?;
+    view.data_state.as_ref()?.progress(&blend.contents, view.step().unwrap_or(0))
+}
+
+/// Why a job that is training does not go on with unread data, although `data.on_change` asks for that.
+fn data_order_warning(view: &RunView, attempt: &Attempt) -> Option<String> {
+    match &view.data_state {
+        Some(state) => state.warning.clone(),
+        None => (view.snapshot.as_ref()?.config.continues_data() && attempt.has_trained()).then(|| {
+            "the job has not recorded the order of its data, so data.on_change may have no effect; its log may say why"
+                .to_owned()
+        }),
     }
 }
 
@@ -210,6 +228,7 @@ fn job_warnings(view: &RunView) -> Vec<String> {
         warnings.extend(attempt.warnings.iter().filter(|warning| Some(*warning) != view.unreachable.as_ref()).cloned());
     }
     if let Some(attempt) = running {
+        warnings.extend(data_order_warning(view, attempt));
         if let Some(why) = &attempt.stalled {
             warnings.push(why.clone());
         }

@@ -21,6 +21,7 @@ use super::mount_guard;
 use super::output::{self, Format};
 use super::project::{Project, Selection};
 use crate::control::RunView;
+use crate::domain::data_state::CategoryProgress;
 use crate::domain::retention::Forecast;
 use crate::domain::run::{Failure, Outage, Phase, Receipt, ScheduledRestart};
 use crate::ops::locate::RunLocation;
@@ -37,6 +38,8 @@ pub struct Status {
     /// The step at which training will finish.
     target_step: Option<u64>,
     loss: Option<f64>,
+    /// How much of each category of the data has been read.
+    categories: Option<Vec<CategoryProgress>>,
     #[serde(flatten)]
     changes: Changes,
     /// The step of the newest verified checkpoint.

@@ -3,6 +3,7 @@
 //! `resolve` turns a [`DownloadConfig`] into a list of files, and `transfer` fetches one file with retries. This module
 //! runs four transfers at a time, and records each completed download so that it need not contact the server again.
 
+pub mod hub_tokenizer;
 mod resolve;
 mod transfer;
 
@@ -109,7 +110,7 @@ impl DownloadProgress<'_> {
 /// Downloads the files that are missing or incomplete. If one file fails, the others are still fetched.
 pub fn fetch(download: &DownloadConfig, sink: &dyn ProgressSink) -> Result<DownloadSummary> {
     let output = &download.output;
-    let client = Client::new(download, sink)?;
+    let client = Client::new(download.repo.is_some(), sink)?;
     let remote_files = resolve::remote_files(download, &client)?;
     // Two processes at once would append to the same partial files.
     let activity = format!("downloading to {}", output.display());

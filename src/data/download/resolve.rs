@@ -129,13 +129,8 @@ struct HubDataset<'a> {
 impl HubDataset<'_> {
     /// Builds the URL `<hub>/<root>/<repo>/<action>/<revision>/<path>`.
     fn url(&self, root: &[&str], action: &str, path: &str) -> Url {
-        let mut url = self.client.hub.clone();
-        let parts =
-            root.iter().copied().chain(self.repo.split('/')).chain([action, self.revision]).chain(path.split('/'));
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop_if_empty().extend(parts.filter(|part| !part.is_empty()));
-        }
-        url
+        let repo = root.iter().copied().chain(self.repo.split('/'));
+        self.client.hub_url(repo.chain([action, self.revision]).chain(path.split('/')))
     }
 
     fn file(&self, path: &str, size: Option<u64>) -> RemoteFile {

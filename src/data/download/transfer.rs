@@ -13,7 +13,6 @@ use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::header::{self, HeaderName};
 use reqwest::{StatusCode, Url};
 
-use crate::config::DownloadConfig;
 use crate::data::user_paths;
 use crate::progress_sink::ProgressSink;
 use crate::sys::files;
@@ -50,11 +49,16 @@ pub struct DownloadedFile {
 pub struct Client<'a> {
     http: reqwest::blocking::Client,
     /// `HF_ENDPOINT`, or else the public hub.
-    pub hub: Url,
+    hub: Url,
     /// `HF_TOKEN`.
     token: Option<String>,
     sink: &'a dyn ProgressSink,
 }
+
+/// The error for a file that the server does not have.
+#[derive(Debug, thiserror::Error)]
+#[error("the server says 404 Not Found; check the name and the range of shards")]
+pub struct NotFound;
 
 enum TransferError {
     /// A retry may succeed. The duration is the pause that the server asked for.
@@ -88,19 +92,28 @@ fn header_text(response: &Response, name: HeaderName) -> Option<&str> {
 }
 
 impl<'a> Client<'a> {
-    /// Reads the hub's address and token from the environment. An invalid address is an error only if `download` is
-    /// from the hub.
-    pub fn new(download: &DownloadConfig, sink: &'a dyn ProgressSink) -> Result<Self> {
+    /// Reads the hub's address and token from the environment. An invalid address is an error only if the client
+    /// `uses_the_hub`.
+    pub fn new(uses_the_hub: bool, sink: &'a dyn ProgressSink) -> Result<Self> {
         let variable =
             |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_HUB.to_owned());
         let hub = match Url::parse(&endpoint) {
             Ok(url) if url.has_host() => url,
-            _ if download.repo.is_none() => Url::parse(DEFAULT_HUB)?,
+            _ if !uses_the_hub => Url::parse(DEFAULT_HUB)?,
             _ => bail!("HF_ENDPOINT is not a valid URL; include the https://"),
         };
         let http = crate::sys::http::client(READ_TIMEOUT, |builder| builder)?;
         Ok(Self { http, hub, token: variable("HF_TOKEN"), sink })
+    }
+
+    /// Returns the URL of a path on the hub. A slash within one of `parts` is escaped.
+    pub fn hub_url<'p>(&self, parts: impl IntoIterator<Item = &'p str>) -> Url {
+        let mut url = self.hub.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(parts.into_iter().filter(|part| !part.is_empty()));
+        }
+        url
     }
 
     /// Builds a request. The token is sent only to the hub, and reqwest drops it on a redirect to another host.
@@ -123,8 +136,9 @@ impl<'a> Client<'a> {
             200..300 | 416 => Ok(response),
             408 | 425 | 429 | 500.. => Err(TransferError::Transient(status_error(""), retry_after(&response))),
             401 | 403 => Err(TransferError::Permanent(status_error(
-                "; for a gated or private dataset, set HF_TOKEN to one with access",
+                "; for a gated or private repository, set HF_TOKEN to one with access",
             ))),
+            404 => Err(TransferError::Permanent(NotFound.into())),
             _ => Err(TransferError::Permanent(status_error("; check the name and the range of shards"))),
         }
     }
@@ -158,7 +172,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Fetches one page of a listing, and returns its body and its `Link` header.
+    /// Fetches a small file or one page of a listing, and returns its body and its `Link` header.
     pub fn get_page(&self, url: &Url) -> Result<(Vec<u8>, String)> {
         self.with_retries(
             || 0,

@@ -10,11 +10,13 @@
 //! 4. The document bounds, as i64: the number of sequences before each document, and then the total.
 
 mod read;
+mod scan;
 mod write;
 
 use std::path::{Path, PathBuf};
 
 pub use read::{Dataset, Summary, check_prefix_exists};
+pub use scan::RawDocument;
 pub use write::{Documents, StagedDataset, Writer};
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
@@ -43,6 +45,17 @@ impl Dtype {
         Self { code: 3, bytes: 2, name: "int16" },
         Self { code: 5, bytes: 8, name: "int64" },
     ];
+
+    /// Decodes bytes of a `.bin` file.
+    pub fn ids(self, bytes: &[u8]) -> impl Iterator<Item = i64> {
+        let (width, is_signed) = (usize::from(self.bytes), self.name.starts_with('i'));
+        bytes.chunks_exact(width).map(move |bytes| {
+            let is_negative = is_signed && bytes[width - 1] > 127;
+            let mut wide = if is_negative { [0xff; 8] } else { [0; 8] };
+            wide[..width].copy_from_slice(bytes);
+            i64::from_le_bytes(wide)
+        })
+    }
 }
 
 /// Appends `.extension` to `prefix`. Unlike [`Path::with_extension`], it keeps any dots that the prefix has.

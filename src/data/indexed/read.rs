@@ -23,7 +23,7 @@ pub struct Dataset {
     pub dtype: Dtype,
     pub documents: u64,
     pub sequences: u64,
-    bin: File,
+    pub(super) bin: File,
     idx: File,
 }
 
@@ -107,7 +107,11 @@ impl Dataset {
         Ok(Self { prefix: prefix.to_owned(), dtype, documents, sequences, bin, idx })
     }
 
-    fn read_numbers<const N: usize>(&self, offset: u64, count: u64) -> impl Iterator<Item = io::Result<[u8; N]>> {
+    pub(super) fn read_numbers<const N: usize>(
+        &self,
+        offset: u64,
+        count: u64,
+    ) -> impl Iterator<Item = io::Result<[u8; N]>> {
         read_numbers(|into, at| pages::read_without_evicting(&self.idx, into, at), offset, count)
     }
 
@@ -129,7 +133,7 @@ impl Dataset {
     }
 
     /// The position of the document bounds in the `.idx`.
-    fn bounds_start(&self) -> u64 {
+    pub(super) fn bounds_start(&self) -> u64 {
         HEADER_BYTES + 12 * self.sequences
     }
 
@@ -246,14 +250,7 @@ impl Dataset {
         let mut bytes = vec![0; usize::try_from(positions.end.saturating_sub(positions.start))? * width];
         pages::read_without_evicting(&self.bin, &mut bytes, positions.start * width as u64)
             .map_err(|error| ReadError::new(&user_paths::real_path(&file_of(&self.prefix, "bin")), &error))?;
-        let is_signed = self.dtype.name.starts_with('i');
-        let id = |bytes: &[u8]| {
-            let is_negative = is_signed && bytes[width - 1] > 127;
-            let mut wide = if is_negative { [0xff; 8] } else { [0; 8] };
-            wide[..width].copy_from_slice(bytes);
-            i64::from_le_bytes(wide)
-        };
-        Ok(bytes.chunks_exact(width).map(id).collect())
+        Ok(self.dtype.ids(&bytes).collect())
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::{Dtype, HEADER_BYTES, MAGIC, VERSION};
+use super::{Dtype, HEADER_BYTES, MAGIC, RawDocument, VERSION};
 use crate::sys::{disk, files, reading};
 
 /// A batch of documents, already in the byte form that [`Writer`] appends.
@@ -44,6 +44,14 @@ impl Documents {
                 _ => self.tokens.extend(ids.iter().flat_map(|id| id.to_le_bytes())),
             }
         }
+        Ok(())
+    }
+
+    /// Adds a document of another dataset, which must have the same [`Dtype`].
+    pub fn push_raw(&mut self, document: &RawDocument<'_>) -> Result<(), std::num::TryFromIntError> {
+        self.sequences.push(document.lengths.len().try_into()?);
+        self.lengths.extend(document.lengths.iter().flat_map(|length| length.to_le_bytes()));
+        self.tokens.extend_from_slice(document.bytes);
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 
 use crate::config::{Config, DataConfig};
-use crate::data::manifest::{self, Prefix, Split};
+use crate::data::manifest::{self, Prefix, PreviousManifest, Split};
 use crate::data::shards::{InputFile, ShardStore};
 use crate::data::sources::{self, FileStamp, SourceFiles};
 use crate::data::{Tokenizer, digest, indexed, user_paths};
@@ -34,9 +34,9 @@ pub struct DataPlan<'a> {
     pub(super) output_has_users_manifest: bool,
     pub(super) empty_folders: Vec<PathBuf>,
     /// The files of `data.sources` that were passed over because they are named as test or validation data.
-    pub(super) held_out: Vec<PathBuf>,
+    pub(super) evaluation_splits: Vec<PathBuf>,
     /// Such files that are trained on all the same, since they were before.
-    pub(super) held_out_in_use: Vec<PathBuf>,
+    pub(super) evaluation_splits_in_use: Vec<PathBuf>,
     /// The files that trainctl 0.1.0 tokenized, once they have been looked up.
     pub(super) first_release_inputs: Option<HashMap<PathBuf, Split>>,
 }
@@ -64,8 +64,8 @@ impl<'a> DataPlan<'a> {
             notes: Vec::new(),
             output_has_users_manifest: false,
             empty_folders: Vec::new(),
-            held_out: Vec::new(),
-            held_out_in_use: Vec::new(),
+            evaluation_splits: Vec::new(),
+            evaluation_splits_in_use: Vec::new(),
             first_release_inputs: None,
         };
         let mut problems = Vec::new();
@@ -86,7 +86,7 @@ impl<'a> DataPlan<'a> {
         for path in &data.validation {
             collect_problem(path, plan.add_validation(path));
         }
-        plan.warn_about_held_out_files();
+        plan.warn_about_evaluation_splits();
         let categorized: Vec<PathBuf> = plan
             .imported_datasets
             .iter()
@@ -108,6 +108,7 @@ impl<'a> DataPlan<'a> {
         let checks = [
             plan.check_output(),
             plan.check_empty_folders().and_then(|()| plan.check_empty_files()),
+            plan.check_splits_were_skipped_before(),
             plan.remove_duplicates(),
         ];
         problems.extend(checks.into_iter().filter_map(Result::err));
@@ -150,7 +151,8 @@ impl<'a> DataPlan<'a> {
         self.warnings.push(format!("{} is empty; fill it, mount it, or remove it", first.display()));
         let sources =
             self.shard_store.recorded_inputs()?.into_iter().map(|input| self.shard_store.workdir.join(input.path));
-        for file in sources.chain(manifest::previous_idx_files(&self.data.output)?) {
+        let previous = PreviousManifest::read(&self.data.output)?;
+        for file in sources.chain(previous.prefixes.iter().map(|prefix| indexed::file_of(prefix, "idx"))) {
             let is_not_hidden = |below: &Path| !below.as_os_str().as_encoded_bytes().starts_with(b".");
             let holder = self.empty_folders.iter().find(|folder| file.strip_prefix(folder).is_ok_and(is_not_hidden));
             if let Some(folder) = holder

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use super::DataPlan;
 use super::tokenize::LockMode;
 use crate::data::manifest::{INDEX_CACHE, Manifest};
-use crate::data::{digest, shards, user_paths};
+use crate::data::{digest, filter, shards, user_paths};
 use crate::progress_sink::ProgressSink;
 use crate::sys::reading::ReadError;
 use crate::sys::{files, holders};
@@ -25,7 +25,7 @@ impl DataPlan<'_> {
 
         let cache = manifest.blend(output).cache;
         let mut text = format!("# {}\n", config_name.replace('\n', " "));
-        for path in manifest.prefixes.iter().map(|entry| &entry.prefix).chain([&cache]) {
+        for path in manifest.prefixes.iter().map(|entry| &entry.prefix).chain(&manifest.working_files).chain([&cache]) {
             if let Ok(relative) = path.strip_prefix(output) {
                 text += &format!("{}\n", relative.display());
             }
@@ -62,17 +62,15 @@ impl DataPlan<'_> {
         Ok(in_use)
     }
 
-    /// Returns the shard files, records and index caches that no config uses. Call it after [`Self::publish`].
+    /// Returns the shard files, records, fingerprints and index caches that no config uses. Call it after
+    /// [`Self::publish`].
     pub fn unused_paths(&self) -> Result<Vec<PathBuf>> {
         let in_use = self.paths_in_use()?;
-        let cache_folder = self.data.output.join(INDEX_CACHE);
-        let cache_names = user_paths::visible_names(&cache_folder)?.unwrap_or_default();
         let mut unused = self.shard_store.unused_files(&in_use)?;
-        for name in cache_names {
-            let cache = cache_folder.join(name);
-            if !in_use.contains(&cache) && is_named_by_digest(&cache) {
-                unused.push(cache);
-            }
+        for folder in [self.data.output.join(INDEX_CACHE), filter::folder(&self.data.output)] {
+            let paths =
+                user_paths::visible_names(&folder)?.unwrap_or_default().into_iter().map(|name| folder.join(name));
+            unused.extend(paths.filter(|path| !in_use.contains(path) && is_named_by_digest(path)));
         }
         Ok(unused)
     }
@@ -102,7 +100,7 @@ impl DataPlan<'_> {
     }
 }
 
-/// Whether the name is 16 hex digits, as the names of trainctl's own index caches are.
+/// Whether the name is 16 hex digits, as the names of trainctl's own index caches and fingerprints are.
 fn is_named_by_digest(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str());
     name.is_some_and(|name| name.len() == 16 && u64::from_str_radix(name, 16).is_ok())

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::DataPlan;
-use crate::data::manifest::Split;
-use crate::data::shards::InputFile;
+use crate::data::manifest::{PreviousManifest, Split};
+use crate::data::shards::{self, InputFile};
 use crate::data::sources::{self, FileStamp, Rules, SourceFiles};
 use crate::data::user_paths;
 
@@ -20,8 +20,8 @@ impl DataPlan<'_> {
         let mut found = self.find_text(path)?;
         if split == Split::Train {
             self.keep_splits_in_use(&mut found);
-            found.remove_held_out();
-            self.held_out.append(&mut found.held_out);
+            found.remove_evaluation_splits();
+            self.evaluation_splits.append(&mut found.evaluation_splits);
         }
         self.empty_folders.extend(found.empty_folders);
         if !found.left_out.is_empty() {
@@ -82,30 +82,55 @@ impl DataPlan<'_> {
     /// Goes on training on the test and validation files that trainctl 0.1.0 prepared for training.
     fn keep_splits_in_use(&mut self, found: &mut SourceFiles) {
         let is_in_use = |file: &mut PathBuf| self.split_in_first_release(file) == Some(Split::Train);
-        let in_use: Vec<PathBuf> = found.held_out.extract_if(.., is_in_use).collect();
-        self.held_out_in_use.extend(in_use);
+        let in_use: Vec<PathBuf> = found.evaluation_splits.extract_if(.., is_in_use).collect();
+        self.evaluation_splits_in_use.extend(in_use);
     }
 
-    /// Warns about the held-out files, except for those that another entry of the config names.
-    pub(super) fn warn_about_held_out_files(&mut self) {
+    /// Fails if files would be skipped that the run may be training on. Only the records show which files trainctl
+    /// 0.1.0 chose, so this cannot be ruled out while a shard of the previous manifest has lost its record.
+    pub(super) fn check_splits_were_skipped_before(&self) -> Result<()> {
+        if self.evaluation_splits.is_empty() {
+            return Ok(());
+        }
+        let output = &self.data.output;
+        let previous = PreviousManifest::read(output)?;
+        let origins = self.shard_store.origins()?;
+        let recorded: HashSet<_> = origins.iter().map(|origin| origin.prefix.file_name()).collect();
+        let has_lost_its_record =
+            |prefix: &PathBuf| shards::output_folder_of(prefix).is_some() && !recorded.contains(&prefix.file_name());
+        let is_imported = |prefix: &&PathBuf| self.imported_datasets.iter().any(|entry| entry.prefix == **prefix);
+        ensure!(
+            previous.skipped_split_files >= self.evaluation_splits.len() as u64
+                || !previous.prefixes.iter().filter(|prefix| !is_imported(prefix)).any(has_lost_its_record),
+            "some records in {} are missing or damaged, so it is unknown whether the run trains on {}. Check the \
+             mount. To train on that data, name it in data.sources; to leave it out, delete {}",
+            shards::state_folder(output).display(),
+            sources::describe(&self.evaluation_splits),
+            output.join("manifest.json").display()
+        );
+        Ok(())
+    }
+
+    /// Warns about the test and validation files, except for those that another entry of the config names.
+    pub(super) fn warn_about_evaluation_splits(&mut self) {
         let workdir = self.shard_store.workdir;
         let files_where = |is_wanted: fn(&&InputFile) -> bool| -> HashSet<PathBuf> {
             self.inputs.iter().filter(is_wanted).map(|input| workdir.join(&input.path)).collect()
         };
         let (named, validation) = (files_where(|_| true), files_where(|input| input.split == Split::Valid));
-        self.held_out.retain(|file| !named.contains(file));
-        self.held_out_in_use.retain(|file| !validation.contains(file));
-        if !self.held_out.is_empty() {
+        self.evaluation_splits.retain(|file| !named.contains(file));
+        self.evaluation_splits_in_use.retain(|file| !validation.contains(file));
+        if !self.evaluation_splits.is_empty() {
             self.warnings.push(format!(
                 "left out {}, as test or validation data; to use that, name it in data.validation or data.sources",
-                sources::describe(&self.held_out)
+                sources::describe(&self.evaluation_splits)
             ));
         }
-        if !self.held_out_in_use.is_empty() {
+        if !self.evaluation_splits_in_use.is_empty() {
             self.warnings.push(format!(
                 "the training data includes test or validation data: {}. It is kept, because it was prepared that \
                  way before; to leave it out, name only the training files in data.sources",
-                sources::describe(&self.held_out_in_use)
+                sources::describe(&self.evaluation_splits_in_use)
             ));
         }
     }

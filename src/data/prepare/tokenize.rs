@@ -110,6 +110,9 @@ impl DataPlan<'_> {
         }
         let tokenizer = self.load_tokenizer()?;
         let options = self.convert_options(&tokenizer, staging.path())?;
+        if let Some(note) = tokenizer.slowness() {
+            sink.note(&note);
+        }
         let publish = |index: usize, converted| {
             let inputs = &pending[index].inputs;
             self.shard_store.publish(inputs, converted, inputs.iter().any(|input| self.is_from_first_release(input)))
@@ -118,7 +121,7 @@ impl DataPlan<'_> {
         Ok(pending.iter().map(|group| group.inputs.len()).sum())
     }
 
-    fn load_tokenizer(&self) -> Result<Tokenizer> {
+    pub(super) fn load_tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::load(self.data.tokenizer.as_ref().context("there is no data.tokenizer")?)
     }
 
@@ -154,7 +157,7 @@ impl DataPlan<'_> {
         shards::state_folder(&self.data.output).join("work")
     }
 
-    pub(super) fn open_staging(&self) -> Result<StagingDir> {
+    pub fn open_staging(&self) -> Result<StagingDir> {
         StagingDir::open(&self.staging_root()).with_context(|| self.cannot_write())
     }
 

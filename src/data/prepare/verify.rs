@@ -1,10 +1,13 @@
 //! Checks every dataset of a [`DataPlan`], and builds the manifest with the datasets' weights.
 
+use std::path::PathBuf;
+
 use anyhow::anyhow;
 
 use super::DataPlan;
 use crate::data::blend;
 use crate::data::convert::Oddities;
+use crate::data::filter::Counts;
 use crate::data::indexed::Dataset;
 use crate::data::manifest::{Category, Manifest, Prefix, Split};
 use crate::data::shards::Group;
@@ -25,8 +28,19 @@ pub struct CheckedDatasets {
     pub problems: Vec<anyhow::Error>,
     /// Some input file has not been tokenized yet.
     is_partial: bool,
-    warnings: Vec<String>,
+    pub(super) warnings: Vec<String>,
     skipped_rows: u64,
+    /// `None` until the documents have been compared.
+    pub(super) counts: Option<Counts>,
+    /// See [`Manifest::working_files`].
+    pub(super) working_files: Vec<PathBuf>,
+}
+
+impl CheckedDatasets {
+    /// Whether every dataset exists and has passed its check.
+    pub(super) fn is_sound(&self) -> bool {
+        !self.is_partial && self.problems.is_empty()
+    }
 }
 
 impl DataPlan<'_> {
@@ -35,6 +49,12 @@ impl DataPlan<'_> {
         let mut checked = CheckedDatasets::default();
         let mut entries = self.finished_shards(&mut checked);
         entries.extend(self.imported_datasets.clone());
+        self.check_entries(entries, &mut checked);
+        checked
+    }
+
+    /// Checks the dataset of each entry, and adds it to `checked` or to its problems.
+    pub(super) fn check_entries(&self, entries: Vec<Prefix>, checked: &mut CheckedDatasets) {
         let summaries = parallel::map(
             &entries,
             parallel::cores().min(16),
@@ -73,7 +93,6 @@ impl DataPlan<'_> {
                 "{first} (datasets that differ from the list: {count}); the datasets' own counts are used"
             ));
         }
-        checked
     }
 
     /// Returns the shards of the finished groups. It notes unfinished groups and skipped rows in `checked`.
@@ -130,7 +149,15 @@ impl DataPlan<'_> {
         checked: CheckedDatasets,
         train_tokens: Option<u64>,
     ) -> Result<(Manifest, Vec<String>), Vec<anyhow::Error>> {
-        let CheckedDatasets { mut prefixes, mut problems, is_partial, mut warnings, skipped_rows } = checked;
+        let CheckedDatasets {
+            mut prefixes,
+            mut problems,
+            is_partial,
+            mut warnings,
+            skipped_rows,
+            counts,
+            working_files,
+        } = checked;
         if is_partial {
             let output = self.data.output.display();
             problems.push(anyhow!("some shards are missing from {output}; check its mount, and run this again"));
@@ -162,6 +189,17 @@ impl DataPlan<'_> {
         if categories.iter().filter_map(gap).any(|gap| gap > MIX_TOLERANCE) {
             warnings.push("the prefixes each hold several categories, and no weights meet data.mix; the shares shown are the real ones".to_owned());
         }
-        Ok((Manifest { prefixes, categories, train_tokens, skipped_rows }, warnings))
+        let manifest = Manifest {
+            prefixes,
+            categories,
+            train_tokens,
+            skipped_rows,
+            documents_in_both: counts.map(|counts| counts.in_both),
+            duplicate_documents: counts.map_or(0, |counts| counts.duplicates),
+            held_out_documents: counts.map_or(0, |counts| counts.held_out),
+            skipped_split_files: self.evaluation_splits.len(),
+            working_files,
+        };
+        Ok((manifest, warnings))
     }
 }

@@ -30,6 +30,17 @@ pub struct BlendBlocks {
     /// The size of each block but the last.
     block_samples: u64,
     blocks: Vec<Block>,
+    continued: Option<Continued>,
+}
+
+/// How the blend of `data.on_change = "continue"` differs from Megatron's own.
+#[derive(Clone, Deserialize)]
+struct Continued {
+    /// The job's sample at which the blend begins.
+    start: u64,
+    /// Each dataset's position at that sample, and its length, at which it begins again.
+    offsets: Vec<u64>,
+    lengths: Vec<u64>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -58,6 +69,16 @@ pub fn locate(blend: Option<&BlendIndex>, samples: &[u64]) -> Result<Vec<(usize,
 
 impl BlendBlocks {
     fn locate(&self, samples: &[u64]) -> Result<Vec<(usize, u64)>> {
+        let Some(Continued { start, offsets, lengths }) = &self.continued else { return self.locate_in_blend(samples) };
+        let in_blend: Option<Vec<u64>> = samples.iter().map(|sample| sample.checked_sub(*start)).collect();
+        let located = self.locate_in_blend(&in_blend.context("its record is damaged")?)?;
+        let continued = |(dataset, position): (usize, u64)| {
+            Some((dataset, position.checked_add(*offsets.get(dataset)?)?.checked_rem(*lengths.get(dataset)?)?))
+        };
+        located.into_iter().map(continued).collect::<Option<_>>().context("its record is damaged")
+    }
+
+    fn locate_in_blend(&self, samples: &[u64]) -> Result<Vec<(usize, u64)>> {
         let size = self.block_samples.max(1);
         let mut located = Vec::new();
         for in_one_block in samples.chunk_by(|a, b| a / size == b / size) {
@@ -111,9 +132,13 @@ mod tests {
     fn a_block_is_computed_without_those_before_it_and_must_match_the_jobs() {
         let blocks = vec![block([0, 0], &[1, 1, 1, 1]), block([3, 1], &[0, 1, 0, 0]), block([6, 2], &[0, 1])];
         let weights = vec!["0.75".to_owned(), "0.25".to_owned()];
-        let blend = BlendBlocks { weights, samples: 10, block_samples: 4, blocks };
+        let blend = BlendBlocks { weights, samples: 10, block_samples: 4, blocks, continued: None };
         assert_eq!(blend.locate(&[5, 7, 8, 9]).unwrap(), [(1, 1), (0, 5), (0, 6), (1, 2)]);
         assert_eq!(blend.locate(&[0]).unwrap_err().to_string(), "the checksums differ");
         assert!(blend.locate(&[10]).is_err() && blend.locate(&[u64::MAX]).is_err());
+
+        let continued = Some(Continued { start: 100, offsets: vec![20, 3], lengths: vec![26, 50] });
+        let blend = BlendBlocks { continued, ..blend };
+        assert_eq!(blend.locate(&[105, 107, 108, 109]).unwrap(), [(1, 4), (0, 25), (0, 0), (1, 5)]);
     }
 }

@@ -10,7 +10,6 @@ use crate::config::Config;
 use crate::data::indexed::Dataset;
 use crate::data::prepare::DataPlan;
 use crate::data::shards::{self, InputFile, ShardOrigin, ShardStore};
-use crate::data::sources::FileStamp;
 use crate::data::{source_rows, user_paths};
 
 /// Looks up the origins of the datasets that one config trains on, and remembers what it has read.
@@ -99,8 +98,7 @@ impl<'a> Origins<'a> {
     /// Whether a source file is known to be as it was when it was tokenized. The answer does not need the file, so one
     /// that cannot be read is not an error.
     fn is_unchanged(&self, input: &InputFile) -> bool {
-        let has_its_stamp =
-            || FileStamp::of(&self.config.workdir.join(&input.path)).is_ok_and(|now| now == input.stamp);
+        let has_its_stamp = || input.is_unchanged(&self.config.workdir);
         *locked(&self.unchanged).entry(input.clone()).or_insert_with(has_its_stamp)
     }
 }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::blend::BlendIndex;
+use crate::domain::data_state::{self, Batches};
 use crate::shim::NodeFolder;
 use crate::sys::format;
 
@@ -60,13 +61,6 @@ pub(super) struct DatasetFiles {
     pub index: PathBuf,
 }
 
-/// Consecutive steps that have the same global batch size.
-#[derive(Clone, Deserialize)]
-struct Batches {
-    steps: u64,
-    size: u64,
-}
-
 impl SampleRecord {
     /// Reads an attempt's records, oldest first. They are in the folder of whichever node had rank 0.
     pub fn read_all(folders: &[NodeFolder]) -> Result<Vec<Self>> {
@@ -90,16 +84,9 @@ impl SampleRecord {
 impl SampleOrder {
     /// Returns the samples of the step that comes `steps_before` steps after the record's first, or `None` if the job
     /// ends before that step.
-    pub fn samples_after(&self, mut steps_before: u64) -> Option<Range<u64>> {
-        let mut start = self.first_sample;
-        for Batches { steps, size } in &self.batches {
-            start = start.checked_add(steps_before.min(*steps).checked_mul(*size)?)?;
-            if steps_before < *steps {
-                return Some(start..start.checked_add(*size)?);
-            }
-            steps_before -= steps;
-        }
-        None
+    pub fn samples_after(&self, steps_before: u64) -> Option<Range<u64>> {
+        let (start, size) = data_state::batch_after(&self.batches, self.first_sample, steps_before)?;
+        Some(start..start.checked_add(size?)?)
     }
 
     /// How many steps the record covers.

@@ -38,10 +38,10 @@ pub(super) fn check(
         findings.add_error(&error);
     }
 
-    let datasets = plan.check_datasets();
+    let mut datasets = plan.check_datasets();
     let prefixes = datasets.prefixes.clone();
     let mut manifest = None;
-    if is_converted && has_all_sources && plan.problems.is_empty() {
+    if is_converted && has_all_sources && plan.problems.is_empty() && plan.apply_stored_filter(&mut datasets) {
         match plan.manifest(datasets, None) {
             Ok((complete, _warnings)) => manifest = Some(complete),
             Err(errors) => findings.add_errors(&errors),
@@ -67,11 +67,12 @@ fn check_passed_to_job(config: &Config, data: &DataConfig, findings: &mut Findin
     }
     let is_named =
         |path: &Path| config.job_mentions(&path.strip_prefix(&config.workdir).unwrap_or(path).to_string_lossy());
-    if config.job_mentions(VALIDATION) || data.validation.iter().all(|path| is_named(path)) {
+    if config.job_mentions(VALIDATION) || (data.holdout.is_none() && data.validation.iter().all(|path| is_named(path)))
+    {
         return;
     }
-    let finding =
-        format!("data.validation is never passed to the job; pass {BLEND_PER_SPLIT}, {BLEND_FILE} or {VALIDATION}");
+    let key = if data.validation.is_empty() { "data.holdout" } else { "data.validation" };
+    let finding = format!("{key} is never passed to the job; pass {BLEND_PER_SPLIT}, {BLEND_FILE} or {VALIDATION}");
     if gets_training_data {
         // The job would silently validate on a slice of the training data.
         findings.problems.push(finding);

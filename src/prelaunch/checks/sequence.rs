@@ -66,6 +66,16 @@ impl Prelaunch<'_> {
                 pending.0.push(wanted.output.clone());
             }
         }
+        match download::hub_tokenizer::missing(config) {
+            Ok(None) => {}
+            Ok(Some((id, folder))) => {
+                findings
+                    .warnings
+                    .push(format!("`{id}` is not a folder here, so its tokenizer is fetched from the Hub"));
+                pending.0.push(folder);
+            }
+            Err(error) => findings.add_error(&error),
+        }
         for command in &config.prepare {
             findings.problems.extend(prepare_commands::missing_inputs(command, &|path| pending.overlaps(path)));
             if let Err(error) = prepare_commands::require_mounted(snapshot, command) {

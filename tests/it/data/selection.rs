@@ -72,6 +72,26 @@ fn a_folder_that_the_first_release_prepared_keeps_its_files_and_is_warned() {
 }
 
 #[test]
+fn lost_records_never_drop_test_files_from_the_data_of_the_first_release() {
+    let project = with_a_hub_folder();
+    let each =
+        ["test", "train", "validation"].map(|split| format!("{{ path = 'hub/data/{split}*', category = 'web' }}"));
+    let lose_records = || std::fs::remove_dir_all(project.dir.join("prepared/.trainctl/done")).unwrap();
+    // Like a manifest of that release, this one has skipped no file.
+    project.set(&format!("data.sources = [{}, 'corpus/a.jsonl']", each.join(", "))).ok("prepare");
+    let before = project.manifest();
+    lose_records();
+    project.set("data.sources = [{ path = 'hub', category = 'web' }, 'corpus/a.jsonl']");
+    project.run("prepare").exits(1).says("unknown whether the run trains on 2 files");
+    assert_eq!(project.manifest(), before);
+
+    project.remove("prepared/manifest.json");
+    project.ok("prepare");
+    lose_records();
+    project.ok("prepare").says("as test or validation data");
+}
+
+#[test]
 fn a_folders_data_is_its_surest_kind_of_file_and_all_others_are_named() {
     let project = with_tokenizer();
     let files = [("d.txt", "d"), ("c.csv", "text\nc"), ("b.json", r#"{"text": "b"}"#), ("a.jsonl", r#"{"text": "a"}"#)];

@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::*;
 
 /// The tokens of each step's samples, in the order of the global batch.
-type Batches = BTreeMap<u64, Vec<Vec<u64>>>;
+pub type Batches = BTreeMap<u64, Vec<Vec<u64>>>;
 
 /// Makes a Bridge project train 12 steps, and record its batches.
-fn recording(project: Project) -> Project {
+pub fn recording(project: Project) -> Project {
     let mut config: toml::Table = project.read("trainctl.toml").parse().unwrap();
     let args = config["job"]["args"].as_array_mut().unwrap();
     args.insert(0, "bridge_job".into());
@@ -63,7 +63,7 @@ fn from_the_dataset(entry: &Value) -> Vec<u64> {
     bin.chunks(2).skip(earlier.iter().sum()).take(*own).map(|id| u16::from_le_bytes([id[0], id[1]]).into()).collect()
 }
 
-fn traced(project: &Project, arguments: &str) -> Batches {
+pub fn traced(project: &Project, arguments: &str) -> Batches {
     rebuild(&project.ok(&format!("data at-step --json {arguments}")).json(), from_the_dataset)
 }
 

@@ -32,8 +32,12 @@ fn same_bytes_as_megatrons_builder(names: &[&str]) {
     }
     assert_eq!(cases.len(), 9 + 3 * names.len());
     for (name, file, rows) in cases {
-        // BERT's end token is only a default of its Python class, so it has to be named here.
-        let eod = if name == "wordpiece" { " --eod-token [SEP]" } else { "" };
+        // The end tokens of these two are only defaults of their Python classes, so they have to be named here.
+        let eod = match name {
+            "wordpiece" => " --eod-token [SEP]",
+            "roberta" => " --eod-token </s>",
+            _ => "",
+        };
         let tokenizer = format!("--tokenizer-type HuggingFaceTokenizer --tokenizer-model {}/{name}{eod}", tokenizers());
         project.ok(&format!(
             "data tokenize --input {file} --output-prefix ours {tokenizer} --json-keys text --append-eod --workers 2"
@@ -54,6 +58,48 @@ fn slow_the_bytes_are_those_of_megatrons_builder() {
 #[test]
 fn slow_the_bytes_are_the_same_with_nfc_and_with_wordpiece() {
     same_bytes_as_megatrons_builder(&["large-nfc", "wordpiece"]);
+}
+
+#[test]
+fn slow_the_bytes_are_the_same_with_roberta_and_with_metaspace_on_the_fast_path() {
+    let names = ["roberta", "metaspace-first", "metaspace-always"];
+    same_bytes_as_megatrons_builder(&names);
+    let project = Project::empty(Process, "run");
+    project.write_rows("rows.jsonl", &[("some text", "")]);
+    let tokenize = |name: &str, options: &str| {
+        project.run(&format!(
+            "data tokenize --input rows.jsonl --output-prefix x --tokenizer {}/{name} {options}",
+            tokenizers()
+        ))
+    };
+    for name in names {
+        assert_eq!(tokenize(name, "--json").json()["engine"], "fastokens", "{name}");
+    }
+    assert_eq!(tokenize("wordpiece", "--json").says("many times slower").json()["engine"], "tokenizers");
+    tokenize("roberta", "--append-eod").exits(1).says("it has </s>");
+}
+
+#[test]
+fn slow_docker_a_tokenizer_that_transformers_changes_is_pointed_out() {
+    let project = bridge_on_parquet(bridge(Docker, "run"));
+    project.write_rows("numbers.jsonl", &[("no digits", "web"), ("in  2024,  or 1 2   3", "math")]);
+    let prepare = |tokenizer: &str| {
+        project.set(&format!("data.sources = ['numbers.jsonl']\ndata.tokenizer = '{tokenizer}'")).ok("prepare")
+    };
+    let is_silent = |outcome: Outcome| {
+        let printed = outcome.says("converted").stderr;
+        !printed.contains("other token ids") && !printed.contains("not compared")
+    };
+    assert!(is_silent(prepare(&format!("{}/gpt2", tokenizers()))));
+    let smollm2 = format!("{}/smollm2", tokenizers());
+    prepare(&smollm2).says("other token ids for 1 of 11 sampled documents, such as numbers.jsonl, line 2");
+    assert!(!project.exists(".runtime") && !project.exists("ckpt"));
+
+    // The warning's remedy.
+    let save =
+        format!("import transformers as t; t.AutoTokenizer.from_pretrained('{smollm2}').save_pretrained('saved')");
+    run_python(&project, &["-c", &save]);
+    assert!(is_silent(prepare("saved")));
 }
 
 #[test]
@@ -175,8 +221,7 @@ fn slow_the_same_on_bridge_0_2() {
     trains_with_the_ranks_building_no_index(&project);
 }
 
-#[test]
-fn slow_the_same_on_megatron_lm() {
+pub fn megatron_lm_on_parquet() -> Project {
     let project = megatron_lm(Process, "torch_dist");
     let defaults = project
         .read("megatron_lm_job.py")
@@ -191,7 +236,12 @@ fn slow_the_same_on_megatron_lm() {
         "--vocab-size",
         "384",
     ];
-    trains_with_the_ranks_building_no_index(&with_parquet(project, &args));
+    with_parquet(project, &args)
+}
+
+#[test]
+fn slow_the_same_on_megatron_lm() {
+    trains_with_the_ranks_building_no_index(&megatron_lm_on_parquet());
 }
 
 #[test]

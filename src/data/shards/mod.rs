@@ -4,18 +4,21 @@
 //! of its bytes, so no shard is ever replaced by different data. A running job therefore keeps reading what it was
 //! given, and Megatron's index caches, which are keyed by name, stay valid.
 
+mod publish;
+
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::convert::{Conversion, Converted, Oddities};
+use super::convert::{Conversion, Oddities};
 use super::manifest::Split;
 use super::sources::FileStamp;
 use super::{indexed, user_paths};
-use crate::sys::{disk, files, format};
+use crate::sys::format;
+pub use publish::SubsetShard;
 
 const FORMAT: u32 = 1;
 /// The folder of `data.output` that holds the shards.
@@ -33,6 +36,13 @@ pub struct InputFile {
     pub split: Split,
     /// The category that the config gives to the whole file.
     pub category: Option<String>,
+}
+
+impl InputFile {
+    /// Whether the file is known to be as it was when it was tokenized. One that cannot be read is not.
+    pub fn is_unchanged(&self, workdir: &Path) -> bool {
+        FileStamp::of(&workdir.join(&self.path)).is_ok_and(|now| now == self.stamp)
+    }
 }
 
 /// The stored proof that a group of files has been tokenized, in `.trainctl/done/`.
@@ -117,6 +127,10 @@ impl ShardStore<'_> {
         state_folder(self.output).join("done")
     }
 
+    fn record_path(&self, key: &str) -> PathBuf {
+        self.records_folder().join(format!("{key}.json"))
+    }
+
     fn rows_folder(&self) -> PathBuf {
         state_folder(self.output).join("rows")
     }
@@ -133,9 +147,7 @@ impl ShardStore<'_> {
         let folder = self.records_folder();
         for name in user_paths::visible_names(&folder)?.unwrap_or_default() {
             let path = folder.join(name);
-            let Some(bytes) = user_paths::read_text_file(&path)? else { continue };
-            format::refuse_newer(&path, &bytes, FORMAT)?;
-            if let Ok(record) = serde_json::from_slice::<GroupRecord>(&bytes) {
+            if let Some(record) = read_record(&path)? {
                 records.push((path, record));
             }
         }
@@ -171,7 +183,7 @@ impl ShardStore<'_> {
     }
 
     /// Whether both files of each shard exist and have the recorded sizes.
-    fn are_complete(&self, shards: &[Shard]) -> Result<bool> {
+    pub fn are_complete(&self, shards: &[Shard]) -> Result<bool> {
         for shard in shards {
             let [bin, idx] = indexed::files_of(&self.prefix(shard));
             if [user_paths::size(&bin)?, user_paths::size(&idx)?] != shard.sizes.map(Some) {
@@ -215,53 +227,6 @@ impl ShardStore<'_> {
         }
     }
 
-    /// Moves a tokenized group's shards and their rows into place, and then writes its record. If the process dies in
-    /// between, the group is simply tokenized again.
-    pub fn publish(&self, inputs: &[InputFile], mut converted: Converted, is_from_first_release: bool) -> Result<()> {
-        for input in inputs {
-            let path = self.workdir.join(&input.path);
-            ensure!(
-                FileStamp::of(&path)? == input.stamp,
-                "{} changed while it was read; run this again once the file is complete",
-                path.display()
-            );
-        }
-        let cannot_write = || format!("cannot write to {}", self.output.display());
-        let records_folder = self.records_folder();
-        files::create_dir_all(&records_folder)
-            .and(files::create_dir_all(&self.rows_folder()))
-            .and(files::create_dir_all(&self.output.join(SHARDS)))
-            .with_context(cannot_write)?;
-        let path = records_folder.join(format!("{}.json", super::digest(&(&self.options_digest, inputs))));
-        let mut shards = Vec::new();
-        for (output, written) in converted.outputs.into_iter().filter(|(_, written)| written.tokens > 0) {
-            if let Some(rows) = converted.source_rows.remove(&output) {
-                disk::move_closed(&rows, &self.rows_file(&path, shards.len())).with_context(cannot_write)?;
-                rows.keep()?;
-            }
-            let category = output.category.or(inputs[0].category.clone());
-            let name = shard_name(inputs[0].split, category.as_deref(), written.digest.as_deref().unwrap_or_default());
-            let shard = Shard { name, category, sizes: written.sizes };
-            if !self.are_complete(std::slice::from_ref(&shard))? {
-                written.publish(&self.prefix(&shard)).with_context(cannot_write)?;
-            }
-            shards.push(shard);
-        }
-        files::sync_folder(&self.rows_folder());
-        let Converted { skipped_rows, first_skipped, oddities, .. } = converted;
-        let record = GroupRecord {
-            format: FORMAT,
-            tokenized_with: self.options_digest.clone(),
-            inputs: inputs.to_vec(),
-            shards,
-            skipped_rows,
-            first_skipped,
-            oddities: Some(oddities),
-            is_from_first_release,
-        };
-        files::replace_durably(&path, &serde_json::to_vec(&record)?, files::READABLE).with_context(cannot_write)
-    }
-
     /// Returns the files of the shards whose prefixes are not in `in_use`, and the records that name those shards,
     /// with their rows. A file that no record names is never returned.
     pub fn unused_files(&self, in_use: &HashSet<PathBuf>) -> Result<Vec<PathBuf>> {
@@ -296,6 +261,13 @@ impl ShardStore<'_> {
     }
 }
 
+/// Returns `None` if the record is missing or cannot be parsed.
+fn read_record(path: &Path) -> Result<Option<GroupRecord>> {
+    let Some(bytes) = user_paths::read_text_file(path)? else { return Ok(None) };
+    format::refuse_newer(path, &bytes, FORMAT)?;
+    Ok(serde_json::from_slice(&bytes).ok())
+}
+
 /// Groups the `pending` files among `inputs`. A group ends where the split or the category changes, and a group of
 /// training data also ends when it has its share of all the bytes.
 fn group_pending(inputs: &[InputFile], pending: &HashSet<&InputFile>) -> Vec<Group> {
@@ -320,19 +292,12 @@ fn group_pending(inputs: &[InputFile], pending: &HashSet<&InputFile>) -> Vec<Gro
     groups
 }
 
-/// Returns a name such as `math-0123456789abcdef_text_document`.
-fn shard_name(split: Split, category: Option<&str>, digest: &str) -> String {
-    let label = if split == Split::Valid { "valid" } else { category.unwrap_or("train") };
-    let label: String =
-        label.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).take(24).collect();
-    format!("{label}-{digest}_text_document")
-}
-
 #[cfg(test)]
 mod tests {
     use std::fs;
 
     use super::*;
+    use crate::data::convert::Converted;
 
     #[test]
     fn many_files_make_few_groups_which_stay_the_same_as_some_get_done() {

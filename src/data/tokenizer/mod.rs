@@ -1,5 +1,8 @@
 //! Loads a `tokenizer.json`, and encodes text to the same ids as Hugging Face's `tokenizers` library.
 
+mod rewrite;
+
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -7,8 +10,10 @@ use serde_json::Value;
 
 use super::indexed::Dtype;
 use super::user_paths;
+use crate::sys::reading::ReadError;
 use crate::sys::{self, text_file};
 use crate::text;
+use rewrite::TextPrefix;
 
 const FILE: &str = "tokenizer.json";
 /// The files next to `tokenizer.json` that can name the end-of-document token.
@@ -23,13 +28,43 @@ const END_TOKENS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos
 pub struct Tokenizer {
     engine: Engine,
     file: PathBuf,
+    /// The end token that the tokenizer's config names, or why that cannot be read.
+    configured_eod: Result<Option<String>, ReadError>,
 }
 
 enum Engine {
     /// The `fastokens` library, which is tried first.
-    Fast(Box<fastokens::Tokenizer>),
-    /// Hugging Face's library, for what `fastokens` cannot load: Unigram, WordPiece and rare normalizers.
-    HuggingFace(Box<tokenizers::Tokenizer>),
+    Fast(Box<fastokens::Tokenizer>, Option<TextPrefix>),
+    /// Hugging Face's library, for what `fastokens` cannot load: Unigram, WordPiece and rare normalizers. The text
+    /// says what `fastokens` objected to.
+    HuggingFace(Box<tokenizers::Tokenizer>, String),
+}
+
+impl Engine {
+    fn load(file: &Path) -> Result<Self> {
+        // Each document is encoded by one of our workers, so the library's own thread pool would only waste CPU.
+        sys::process::with_variable("FASTOKENS_BPE_THREADS", "1", fastokens::fanout::threads);
+        let fast = |mut fast: fastokens::Tokenizer, prefix| {
+            fast.set_truncation(None);
+            fast.set_padding(None);
+            Self::Fast(Box::new(fast), prefix)
+        };
+        let objection = match fastokens::Tokenizer::from_file(file) {
+            Ok(loaded) => return Ok(fast(loaded, None)),
+            Err(error) => error.to_string(),
+        };
+        let bytes = user_paths::read_text_file(file)?.with_context(|| format!("{} is gone", file.display()))?;
+        let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+        if let Some((json, prefix)) = serde_json::from_slice(bytes).ok().and_then(rewrite::for_fastokens)
+            && let Ok(loaded) = fastokens::Tokenizer::from_json(json)
+        {
+            return Ok(fast(loaded, prefix));
+        }
+        let inner = load_hugging_face(bytes).map_err(|error| {
+            anyhow!("{} is not a tokenizer: {error}; save it again with `save_pretrained`", file.display())
+        })?;
+        Ok(Self::HuggingFace(Box::new(inner), objection))
+    }
 }
 
 impl Tokenizer {
@@ -67,34 +102,37 @@ impl Tokenizer {
     /// Loads the tokenizer at `path`, which is its JSON file or that file's folder.
     pub fn load(path: &Path) -> Result<Self> {
         let file = Self::locate(path)?;
-        // Each document is encoded by one of our workers, so the library's own thread pool would only waste CPU.
-        sys::process::with_variable("FASTOKENS_BPE_THREADS", "1", fastokens::fanout::threads);
-        let engine = match fastokens::Tokenizer::from_file(&file) {
-            Ok(mut fast) => {
-                fast.set_truncation(None);
-                fast.set_padding(None);
-                Engine::Fast(Box::new(fast))
-            }
-            Err(_) => {
-                let bytes =
-                    user_paths::read_text_file(&file)?.with_context(|| format!("{} is gone", file.display()))?;
-                Engine::HuggingFace(Box::new(load_hugging_face(&bytes).map_err(|error| {
-                    anyhow!("{} is not a tokenizer: {error}; save it again with `save_pretrained`", file.display())
-                })?))
-            }
-        };
+        let engine = Engine::load(&file)?;
         // Parsing leaves tens of megabytes free in this thread's heap, which the workers cannot use.
         sys::heap::trim();
-        Ok(Self { engine, file })
+        Ok(Self { engine, configured_eod: eod_from_config(&file), file })
+    }
+
+    /// The name of the library that encodes.
+    pub fn engine_name(&self) -> &'static str {
+        match self.engine {
+            Engine::Fast(..) => "fastokens",
+            Engine::HuggingFace(..) => "tokenizers",
+        }
+    }
+
+    /// A note for the user, if this tokenizer needs the slower library.
+    pub fn slowness(&self) -> Option<String> {
+        let Engine::HuggingFace(_, objection) = &self.engine else { return None };
+        Some(format!(
+            "note: tokenizing with Hugging Face's `tokenizers`, which is many times slower than `fastokens`. That \
+             library cannot load this tokenizer: {objection:.200}"
+        ))
     }
 
     /// Encodes `text`. `add_special_tokens` adds what the tokenizer puts around each text, such as BOS.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, String> {
         match &self.engine {
-            Engine::Fast(fast) => {
-                fast.encode_with_special_tokens(text, add_special_tokens).map_err(|error| error.to_string())
+            Engine::Fast(fast, prefix) => {
+                let text = prefix.as_ref().map_or(Cow::Borrowed(text), |prefix| prefix.apply(text));
+                fast.encode_with_special_tokens(&text, add_special_tokens).map_err(|error| error.to_string())
             }
-            Engine::HuggingFace(inner) => {
+            Engine::HuggingFace(inner, _) => {
                 Ok(inner.encode_fast(text, add_special_tokens).map_err(|error| error.to_string())?.get_ids().to_vec())
             }
         }
@@ -103,24 +141,24 @@ impl Tokenizer {
     /// The most memory that encoding takes for each byte of text. The worst case is a token for each byte.
     pub fn memory_per_byte(&self) -> u64 {
         match &self.engine {
-            Engine::Fast(_) => 16,
-            Engine::HuggingFace(_) => 450,
+            Engine::Fast(..) => 16,
+            Engine::HuggingFace(..) => 450,
         }
     }
 
     /// Decodes `ids`, including any special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         match &self.engine {
-            Engine::Fast(fast) => Ok(fast.decode(ids, false)?),
-            Engine::HuggingFace(inner) => inner.decode(ids, false).map_err(|error| anyhow!(error)),
+            Engine::Fast(fast, _) => Ok(fast.decode(ids, false)?),
+            Engine::HuggingFace(inner, _) => inner.decode(ids, false).map_err(|error| anyhow!(error)),
         }
     }
 
     /// The size of the vocabulary, including added tokens.
     pub fn vocab_size(&self) -> usize {
         match &self.engine {
-            Engine::Fast(fast) => fast.vocab_size(),
-            Engine::HuggingFace(inner) => inner.get_vocab_size(true),
+            Engine::Fast(fast, _) => fast.vocab_size(),
+            Engine::HuggingFace(inner, _) => inner.get_vocab_size(true),
         }
     }
 
@@ -131,8 +169,8 @@ impl Tokenizer {
 
     fn id_of(&self, token: &str) -> Option<u32> {
         match &self.engine {
-            Engine::Fast(fast) => fast.token_to_id(token),
-            Engine::HuggingFace(inner) => inner.token_to_id(token),
+            Engine::Fast(fast, _) => fast.token_to_id(token),
+            Engine::HuggingFace(inner, _) => inner.token_to_id(token),
         }
     }
 
@@ -146,7 +184,7 @@ impl Tokenizer {
     pub fn eod_id(&self, chosen: Option<&str>, key: &str) -> Result<u32> {
         let token = match chosen {
             Some(token) => Some(token.to_owned()),
-            None => self.eod_from_config()?,
+            None => self.configured_eod.clone()?,
         };
         let Some(token) = token else {
             let likely = END_TOKENS.into_iter().find(|token| self.is_special(token));
@@ -159,34 +197,31 @@ impl Tokenizer {
         self.id_of(&token)
             .with_context(|| format!("{} has no token `{token}`; name another with {key}", self.file.display()))
     }
+}
 
-    fn eod_from_config(&self) -> Result<Option<String>> {
-        let mut configs = Vec::new();
-        for name in CONFIG_FILES {
-            if let Some(config) = self.read_config(name)? {
-                configs.push(config);
-            }
-        }
-        let token =
-            |key: &str| configs.iter().find_map(|config| config[key].as_str().or(config[key]["content"].as_str()));
-        if let Some(token) = token("eos_token").or(token("sep_token")) {
-            return Ok(Some(token.to_owned()));
-        }
-        // GPT-2's end token is in no file. It is a default of its Python class.
-        let is_gpt2 = self.read_config("config.json")?.is_some_and(|model| model["model_type"] == "gpt2");
-        Ok(is_gpt2.then(|| "<|endoftext|>".to_owned()))
+/// Returns the end token that the files beside the tokenizer's `file` name.
+fn eod_from_config(file: &Path) -> Result<Option<String>, ReadError> {
+    let mut configs = Vec::new();
+    for name in CONFIG_FILES {
+        configs.extend(read_config(&file.with_file_name(name))?);
     }
+    let token = |key: &str| configs.iter().find_map(|config| config[key].as_str().or(config[key]["content"].as_str()));
+    if let Some(token) = token("eos_token").or(token("sep_token")) {
+        return Ok(Some(token.to_owned()));
+    }
+    // GPT-2's end token is in no file. It is a default of its Python class.
+    let model = read_config(&file.with_file_name("config.json"))?.unwrap_or_default();
+    Ok((model["model_type"] == "gpt2").then(|| "<|endoftext|>".to_owned()))
+}
 
-    /// Reads the JSON file `name` in the tokenizer's folder. Returns `None` if it is missing or invalid.
-    fn read_config(&self, name: &str) -> Result<Option<Value>> {
-        let Some(bytes) = user_paths::read_text_file(&self.file.with_file_name(name))? else { return Ok(None) };
-        let Ok(text) = text_file::decode(&bytes) else { return Ok(None) };
-        Ok(serde_json::from_str(&text).ok())
-    }
+/// Returns `None` if the JSON file is missing or invalid.
+fn read_config(path: &Path) -> Result<Option<Value>, ReadError> {
+    let Some(bytes) = user_paths::read_text_file(path)? else { return Ok(None) };
+    Ok(text_file::decode(&bytes).ok().and_then(|text| serde_json::from_str(&text).ok()))
 }
 
 fn load_hugging_face(bytes: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let mut inner = tokenizers::Tokenizer::from_bytes(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))?;
+    let mut inner = tokenizers::Tokenizer::from_bytes(bytes)?;
     inner.with_truncation(None)?.with_padding(None);
     Ok(inner)
 }
