@@ -1,4 +1,5 @@
-//! Builds the shim as a static program, which `src/shim/mod.rs` embeds, and takes plotly.js out of its crate.
+//! Builds the shim as a static program, which `src/shim/mod.rs` embeds. It also takes plotly.js out of its crate, and
+//! keeps a shared PCRE2 out of the binary.
 //!
 //! The shim must run in any image, whatever its libc, while trainctl itself stays dynamically linked so that it can
 //! look up users and hosts. Cargo cannot link two targets of one package differently, so this script calls rustc.
@@ -22,6 +23,11 @@ fn main() -> ExitCode {
 
     if let Err(error) = write_chart_library() {
         println!("cargo::error=cannot write plotly.js: {error}");
+        return ExitCode::FAILURE;
+    }
+
+    if let Err(error) = prefer_static_pcre2() {
+        println!("cargo::error=cannot copy libpcre2-8.a: {error}");
         return ExitCode::FAILURE;
     }
 
@@ -53,6 +59,22 @@ fn write_chart_library() -> io::Result<()> {
     let script = elements.split_once('>').and_then(|(_, rest)| rest.split_once("</script>"));
     let (script, _) = script.ok_or_else(|| io::Error::other("the plotly crate has no script element"))?;
     fs::write(PathBuf::from(cargo_variable("OUT_DIR")).join("plotly.js"), script)
+}
+
+/// `cargo install --git` does not read `.cargo/config.toml`, so the tokenizer then takes the system's PCRE2 if there is
+/// one. The linker looks in `OUT_DIR` first, where it finds only the static form of that library.
+fn prefer_static_pcre2() -> io::Result<()> {
+    const ARCHIVE: &str = "libpcre2-8.a";
+    let linker = env::var_os("RUSTC_LINKER").unwrap_or_else(|| "cc".into());
+    let answer = Command::new(linker).arg(format!("-print-file-name={ARCHIVE}")).output()?.stdout;
+    let archive = PathBuf::from(String::from_utf8_lossy(&answer).trim());
+    // A compiler that has no such file prints the bare name.
+    if archive.is_absolute() {
+        let folder = PathBuf::from(cargo_variable("OUT_DIR"));
+        fs::write(folder.join(ARCHIVE), fs::read(archive)?)?;
+        println!("cargo::rustc-link-search=native={}", folder.display());
+    }
+    Ok(())
 }
 
 fn rustc_command() -> Command {

@@ -154,6 +154,27 @@ pub fn with_null_for_nan(json: &str) -> String {
     replaced
 }
 
+/// Hashes the JSON form of `value` to 16 hex digits.
+///
+/// Digests name files and are stored, so the JSON form of a hashed value must not change.
+pub fn digest(value: &impl serde::Serialize) -> String {
+    let mut hasher = blake3::Hasher::new();
+    // Serializing fails only for a path that is not UTF-8, and such a path is refused when it is first found.
+    let _ = serde_json::to_writer(&mut hasher, value);
+    short_hex(&hasher)
+}
+
+/// The first 16 hex digits of a hash.
+pub fn short_hex(hasher: &blake3::Hasher) -> String {
+    hasher.finalize().to_hex()[..16].to_owned()
+}
+
+/// Joins `items` with commas. Those past the first `most` are only counted, as in `a, b, and 3 more`.
+pub fn list_at_most(items: impl ExactSizeIterator<Item = String>, most: usize) -> String {
+    let more = (items.len() > most).then(|| format!("and {} more", items.len() - most));
+    items.take(most).chain(more).collect::<Vec<_>>().join(", ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -18,7 +18,10 @@ pub(super) fn add_hooks(folder: &CheckpointFolder, entries: &mut [CatalogEntry])
     for entry in entries.iter_mut().filter(|entry| entry.flaw.is_none()) {
         entry.hooks = hooks::load(folder, entry)?;
         entry.facts.result = folder.best_by.as_ref().and_then(|name| decide::result(&entry.hooks, name));
-        for hook in folder.hooks.iter().filter(|_| entry.facts.is_good()) {
+        if !entry.facts.is_good() {
+            continue;
+        }
+        for hook in &folder.hooks {
             let (name, step) = (hook.name(), entry.dir.step);
             let applies = first_steps.of(hook, &folder.hooks).is_some_and(|after| step > after)
                 && (step.is_multiple_of(hook.every()) || first_steps.last == Some(step));

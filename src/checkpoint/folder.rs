@@ -8,6 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use crate::config::Hook;
+use crate::config::JobConfig;
+use crate::domain::framework;
 use crate::domain::framework::{CheckpointLayout, Framework};
 use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::runtime::docker::ChownScope;
@@ -59,6 +61,11 @@ impl CheckpointDir {
 }
 
 impl CheckpointFolder {
+    /// The folder `dir`, which holds a fork's copy of its parent's weights, with its records inside it.
+    pub fn of_parent_weights(job: &JobConfig, dir: &Path) -> Result<Self> {
+        Ok(Self::new(framework::for_job(job)?, dir.to_owned(), dir.join(".trainctl")))
+    }
+
     pub fn new(framework: Arc<dyn Framework>, dir: PathBuf, state_dir: PathBuf) -> Self {
         Self { dir, state_dir, layout: framework.layout(), framework, chown: None, hooks: Vec::new(), best_by: None }
     }

@@ -22,12 +22,12 @@ use super::listing::Listing;
 use super::records;
 use crate::code::{Redactor, Repository, Version};
 use crate::config::{CommandLine, Config, placeholders};
-use crate::data;
 use crate::domain::data_state::DataState;
 use crate::domain::health::{CheckpointDir, CheckpointKind};
 use crate::store::{owner, state_dir};
 use crate::sys::reading::{self, ReadError};
 use crate::sys::{files, network_fs};
+use crate::text;
 
 const SUBFOLDER: &str = "provenance";
 /// How far the clock of a network file system may be ahead of the clock that timed the job's exit.
@@ -130,15 +130,13 @@ pub fn begin(
     began: Option<Timestamp>,
 ) -> Result<()> {
     let subfolder = folder.state_dir.join(SUBFOLDER);
-    if !network_fs::exists(&subfolder)? {
-        records::create_subfolder(folder, &subfolder)?;
-    }
+    records::ensure_subfolder(folder, &subfolder)?;
     if let Some(code) = code {
         record.commit.clone_from(&code.commit);
         record.repositories.clone_from(&code.repositories);
         record.code_digest = Some(code.digest.clone());
         // Attempts with the same diff share its file. It is private, in case it has a secret that was not recognised.
-        record.diff = (!code.diff.is_empty()).then(|| format!("{}.diff", data::digest(&code.diff)));
+        record.diff = (!code.diff.is_empty()).then(|| format!("{}.diff", text::digest(&code.diff)));
         if let Some(path) = record.diff_path(folder) {
             write(folder, &path, code.diff.as_bytes(), files::PRIVATE)?;
         }
@@ -170,9 +168,7 @@ pub(super) fn restore(folder: &CheckpointFolder, mut record: Provenance, copied_
     }
     record.ended = end;
     let subfolder = folder.state_dir.join(SUBFOLDER);
-    if !network_fs::exists(&subfolder)? {
-        records::create_subfolder(folder, &subfolder)?;
-    }
+    records::ensure_subfolder(folder, &subfolder)?;
     store(folder, &record)
 }
 

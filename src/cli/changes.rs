@@ -48,12 +48,7 @@ pub struct Changes {
 impl Changes {
     pub fn of(view: &RunView) -> Self {
         let spec = view.run.steering.spec();
-        let trained = if view.run.live_attempt().is_some() { view.step() } else { view.run.checkpoint_step() };
-        let mut next_step = trained.unwrap_or(0).saturating_add(1);
-        // A job that logs seldom is past its last logged step, at least as far as the change that it has just applied.
-        if let Some(applied_at) = view.run.live_attempt().and_then(|attempt| attempt.last_change_at) {
-            next_step = next_step.max(applied_at);
-        }
+        let next_step = view.next_step();
         Self {
             lr_scale: spec.with_pending_applied_at(next_step).scale_at(next_step),
             pending_changes: spec.pending.iter().map(|pending| pending.change).collect(),

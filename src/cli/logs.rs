@@ -16,6 +16,7 @@ use crate::shim::log;
 use crate::shim::log_file::LogFile;
 use crate::store::{self, Snapshot, Store};
 use crate::sys::process;
+use crate::sys::reading;
 use crate::text;
 
 /// The most that is read from a log at once.
@@ -195,12 +196,8 @@ fn open_logs(
             if only_node.is_some_and(|wanted| !names_node(wanted, index, &name)) {
                 continue;
             }
-            let mut file = match LogFile::open(path) {
-                Ok(file) => file,
-                Err(damage) if damage.kind() == io::ErrorKind::InvalidData => bail!(damage),
-                // An attempt that never started has no log.
-                Err(_) => continue,
-            };
+            // An attempt that never started has no log.
+            let Some(mut file) = reading::read_with(path, LogFile::open).known()? else { continue };
             let start = match last_lines {
                 Some(count) => log::start_of_last_lines(&mut file, count)?,
                 None => 0,

@@ -334,6 +334,8 @@ impl Command {
 
 /// Runs the `trainctl` command with this process's arguments.
 pub fn main() -> ExitCode {
+    // This records where the binary is, before an upgrade can move it.
+    let _ = crate::control::client::executable();
     let matches = manual::command().try_get_matches().unwrap_or_else(|error| redirect::improve(error).exit());
     let Cli { selection, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     output::log_to_stderr(command.log_style());

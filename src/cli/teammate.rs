@@ -14,6 +14,7 @@ use crate::error::ExitError;
 use crate::ops::share::Role;
 use crate::store::{NotOwner, Store};
 use crate::sys::socket::Peer;
+use crate::sys::user;
 use crate::text;
 
 // The process that answers teammates passes these to the installed binary, which may be newer.
@@ -38,7 +39,7 @@ impl Args {
             Some(needed) if needed <= self.role => {}
             Some(_) => bail!("only the run's owner and its `operators` may do that"),
             None if matches!(command, Command::Report(_)) => bail!("write another user's report with `-o - > FILE`"),
-            None => bail!("only the run's owner may do that"),
+            None => bail!("only the run's owner may do that; ask {}, or use sudo", user::name_of(user::uid())),
         }
         let store = Store::new(self.runtime_dir.clone());
         let config = RunView::of(&store)?.snapshot.context("the run has never been launched")?.source;

@@ -17,11 +17,11 @@ use super::git::{self, Repository};
 use super::redact::Redactor;
 use super::roots::{self, Roots};
 use super::search::{self, CodeFile, Files, Found};
-use crate::data;
 use crate::progress_sink::ProgressSink;
 use crate::store::{CapturedCode, Snapshot, Store};
 use crate::sys::reading::{self, ReadError};
 use crate::sys::{self, files, format};
+use crate::text;
 
 const FORMAT: u32 = 1;
 const CAPTURES_DIR: &str = "code";
@@ -116,7 +116,7 @@ impl Capture {
         tops.extend(with_code.into_iter().filter(|top| Some(*top) != main));
 
         let hashes: Vec<_> = files.iter().map(|(path, file)| (path, &file.blake3)).collect();
-        let mut version = Version { digest: data::digest(&hashes), ..Version::default() };
+        let mut version = Version { digest: text::digest(&hashes), ..Version::default() };
         let redactor = &Redactor::for_run(config);
         for top in tops.into_iter().take(MAX_REPOSITORIES) {
             let relative = main.and_then(|main| top.strip_prefix(main).ok()).unwrap_or(top);

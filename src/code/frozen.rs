@@ -87,7 +87,10 @@ impl Capture {
             // Docker would create a missing mount point, as an empty file in the user's project.
             if can_mount && file.on_host.is_file() && !file.on_host.is_symlink() {
                 launch.mounts.push(BindMount { source: copied, target: Some(path.clone()), read_only: true });
-            } else if let Some(position) = position.filter(|_| !can_mount && can_run_elsewhere(file, &copied)) {
+            } else if !can_mount
+                && can_run_elsewhere(file, &copied)
+                && let Some(position) = position
+            {
                 launch.argv[position] = copied.display().to_string();
             } else if has_changed {
                 changes.files.push(capture::display_name(path, &config.workdir));

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use crate::config::Config;
+use crate::store;
 use crate::text::{self, HIDDEN};
 
 /// A shorter value, such as `1` or `true`, would match all over the text.
@@ -46,14 +47,8 @@ pub struct Redactor {
 
 impl Redactor {
     pub fn for_run(config: &Config) -> Self {
-        let in_config = config.job.env.iter().map(|(name, value)| (name.clone(), value.0.clone()));
-        let inherited =
-            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-        let mut known: Vec<String> = in_config
-            .chain(inherited)
-            .filter(|(name, value)| text::looks_secret(name, value) && !value.starts_with('/'))
-            .map(|(_, value)| value)
-            .collect();
+        let mut known = store::secret_variables(config);
+        known.retain(|value| !value.starts_with('/'));
         known.extend(config.alert.iter().flat_map(|alert| [&alert.url, &alert.secret]).flatten().cloned());
         known.retain(|secret| secret.len() >= MIN_KNOWN_SECRET_CHARS);
         Self { known }

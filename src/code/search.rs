@@ -68,7 +68,9 @@ pub fn search(roots: &Roots, sink: &dyn ProgressSink, on_file: &mut OnFile<'_>) 
     };
     for folder in &roots.folders {
         if let Some(on_host) = roots.host_path(folder)
-            && on_host.is_dir()
+            && reading::read_with(&on_host, |path| fs::metadata(path))
+                .unless_transient()?
+                .is_some_and(|root| root.is_dir())
         {
             search.enter_repository_of(&on_host);
             search.walk(folder, folder, 0)?;
@@ -190,8 +192,12 @@ impl Search<'_> {
         if !self.found.repositories.insert(top.to_owned()) {
             return;
         }
-        // Why git fails is reported with the repository's commit.
-        for file in git::tracked_files(top).unwrap_or_default() {
+        let tracked = git::tracked_files(top).inspect_err(|error| {
+            let top = top.display();
+            self.sink
+                .warn(&format!("git cannot list the files of {top}, so its YAML and JSON may be left out: {error:#}"));
+        });
+        for file in tracked.unwrap_or_default() {
             for path in file.ancestors() {
                 if !self.tracked.insert(path.to_owned()) {
                     break;

@@ -36,11 +36,15 @@ impl ConfigText {
 pub(super) fn merge(files: &[ConfigText], tables: Vec<Table>) -> Table {
     let mut merged = Table::new();
     for (index, mut table) in tables.into_iter().enumerate().rev() {
-        // `workdir` is relative to the file that sets it.
-        if index > 0
-            && let Some(Value::String(workdir)) = table.get_mut("workdir")
-        {
-            *workdir = files[index].folder().join(&*workdir).to_string_lossy().into_owned();
+        // These two paths are relative to the file that sets them.
+        if index > 0 {
+            let rebase = |value: Option<&mut Value>| {
+                if let Some(Value::String(path)) = value {
+                    *path = files[index].folder().join(&*path).to_string_lossy().into_owned();
+                }
+            };
+            rebase(table.get_mut("workdir"));
+            rebase(table.get_mut("parent").and_then(|parent| parent.get_mut("config")));
         }
         merge_into(&mut merged, table);
     }

@@ -72,6 +72,10 @@ pub struct JobConfig {
 }
 
 impl JobConfig {
+    pub fn is_megatron(&self) -> bool {
+        matches!(self.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm)
+    }
+
     /// `job.python`, or its default.
     pub fn python(&self) -> &str {
         self.python.as_deref().unwrap_or(DEFAULT_PYTHON)

@@ -77,7 +77,7 @@ pub use plan::PlanConfig;
 pub use prelaunch::{DownloadConfig, PrepareCommand, PrewarmConfig, PrewarmKind};
 pub use recovery::{OnBadLoss, OnHang, OnSpike, RestartConfig, SignatureConfig, StallTimeout, WatchdogConfig};
 pub use schema::schema;
-pub use steering::{is_megatron, why_unsteerable};
+pub use steering::why_unsteerable;
 pub use stop::{StopConfig, StopRanks};
 pub use time::HumanTime;
 pub use values::{BindMount, Count, Gpus, HumanDuration, Scalar, ShardRanges, Signal, Size};
@@ -291,8 +291,7 @@ impl Config {
 
     /// Whether the job is a Megatron script, which trainctl can run up to `pretrain()` to read its config.
     pub fn is_megatron_script(&self) -> bool {
-        self.job.script.is_some()
-            && matches!(self.job.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm)
+        self.job.script.is_some() && self.job.is_megatron()
     }
 
     /// The folder that must exist for the job to save, which is usually `checkpoints.dir`.

@@ -1,15 +1,11 @@
 //! Which configs allow a job to be steered: to save on request, scale its learning rate and skip steps.
 
 use super::problems::Problems;
-use super::{Config, FrameworkName, JobConfig, OnSpike};
-
-pub fn is_megatron(job: &JobConfig) -> bool {
-    matches!(job.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm)
-}
+use super::{Config, JobConfig, OnSpike};
 
 /// Why a job with this config can never be steered, if that is so.
 pub fn why_unsteerable(job: &JobConfig) -> Option<&'static str> {
-    if !is_megatron(job) {
+    if !job.is_megatron() {
         Some("trainctl can act inside the training loop only of Megatron-Bridge and Megatron-LM; see job.framework")
     } else if !job.probe {
         Some("trainctl acts inside the training loop through the probe, which is off; set job.probe = true")

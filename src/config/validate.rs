@@ -84,9 +84,9 @@ fn check_prelaunch(config: &Config, problems: &mut Problems) {
     if let Some(data) = &config.data {
         data.check(problems);
         if config.continues_data() {
-            let is_megatron = matches!(config.job.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm);
+            problems.require(config.checkpoints.dir.is_some(), "data.on_change = \"continue\" needs checkpoints.dir");
             problems.require(
-                is_megatron && config.job.probe,
+                config.job.is_megatron() && config.job.probe,
                 "data.on_change = \"continue\" needs Megatron-Bridge or Megatron-LM as job.framework, and job.probe",
             );
         }

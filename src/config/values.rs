@@ -166,6 +166,7 @@ impl fmt::Display for ShardRanges {
 pub struct Signal(i32);
 
 impl Signal {
+    pub const HUP: Self = Self(1);
     pub const INT: Self = Self(2);
     pub const TERM: Self = Self(15);
     const NAMES: [(i32, &str); 6] = [(2, "INT"), (15, "TERM"), (10, "USR1"), (12, "USR2"), (1, "HUP"), (3, "QUIT")];

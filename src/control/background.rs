@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use super::client;
+use crate::config::Config;
 use crate::shim::protocol::ATTEMPT_VARIABLE;
 use crate::store::{HookFiles, QueuedStart, Store};
 
@@ -34,7 +35,24 @@ pub fn start_waiting(store: &Store) -> Result<()> {
 
 /// Starts those processes again for the runs that are queued after this one, since a reboot ends them.
 pub fn revive_followers(store: &Store) -> Result<()> {
-    QueuedStart::followers_of(store)?.iter().try_for_each(start_waiting)
+    // One follower's failure must not keep the others from being tried.
+    let results: Vec<_> =
+        QueuedStart::followers_of(store)?.into_iter().map(|follower| start_waiting(&follower?)).collect();
+    results.into_iter().collect()
+}
+
+/// Starts whatever works for a run that has ended, since a reboot may have interrupted it.
+pub fn revive_all(store: &Store, config: Option<&Config>, warn: impl Fn(&str)) -> Result<()> {
+    if config.is_some_and(|config| !config.hooks().is_empty()) {
+        wake_hooks(store)?;
+    }
+    if config.is_some_and(Config::is_shared) {
+        share(store)?;
+    }
+    if let Err(error) = revive_followers(store) {
+        warn(&format!("a run that is queued after this one may not start: {error:#}"));
+    }
+    Ok(())
 }
 
 /// Starts the process that answers the run's `readers` and `operators`.

@@ -8,6 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -33,13 +34,17 @@ pub fn request(command: Command) -> Request {
 }
 
 /// The path of the installed binary. After an upgrade, that is a newer binary than the one that is running.
+///
+/// The first answer is kept, because pip moves the running binary's file away before it deletes it.
 pub fn executable() -> Result<PathBuf> {
+    static INSTALLED: OnceLock<PathBuf> = OnceLock::new();
+    if let Some(path) = INSTALLED.get() {
+        return Ok(path.clone());
+    }
     let path = std::env::current_exe().context("cannot find trainctl's own binary")?;
     // The kernel adds this suffix once the running binary's file has been replaced.
-    match path.to_str().and_then(|path| path.strip_suffix(" (deleted)")) {
-        Some(replaced) => Ok(PathBuf::from(replaced)),
-        None => Ok(path),
-    }
+    let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
+    Ok(INSTALLED.get_or_init(|| replaced.unwrap_or(path)).clone())
 }
 
 /// Sends the request and waits for the reply, calling `show_progress` a few times a second.
@@ -67,14 +72,12 @@ pub fn send_request(store: &Store, request: &Request, mut show_progress: impl Fn
 }
 
 fn parse_reply(store: &Store, answer: &[u8]) -> Result<Reply> {
-    let why = match serde_json::from_slice(answer) {
-        Ok(Answer::Reply(reply)) => return Ok(reply),
-        Ok(Answer::NotUnderstood(why)) => why,
-        Err(error) => error.to_string(),
-    };
+    if let Ok(Answer::Reply(reply)) = serde_json::from_slice(answer) {
+        return Ok(reply);
+    }
     let pid = store.supervisor_pid().map_or_else(|| "PID".to_owned(), |pid| pid.to_string());
     bail!(
-        "the supervisor is another version of trainctl ({why}); \
+        "the supervisor is another version of trainctl, which does not know this request; \
          `kill -HUP {pid}` replaces it and leaves the job alone"
     )
 }

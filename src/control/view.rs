@@ -191,6 +191,20 @@ impl RunView {
         parallel::with_timeout(FOLDER_TIMEOUT, move || path.metadata()?.modified())?.ok()
     }
 
+    /// Whether the run is waiting for another. A request whose launch has failed stays on record, and does not count.
+    pub fn is_queued(&self) -> bool {
+        self.queued.as_ref().is_some_and(|queued| queued.error.is_none())
+    }
+
+    /// The earliest step that the job may still have to train.
+    pub fn next_step(&self) -> u64 {
+        let live = self.run.live_attempt();
+        let trained = if live.is_some() { self.step() } else { self.run.checkpoint_step() };
+        // A job that logs seldom is past its last logged step, at least as far as the change that it has just applied.
+        let last_change = live.and_then(|attempt| attempt.last_change_at);
+        trained.unwrap_or(0).saturating_add(1).max(last_change.unwrap_or(0))
+    }
+
     /// The last step that is known to be trained.
     pub fn step(&self) -> Option<u64> {
         let attempt = self.run.attempt.as_ref()?;

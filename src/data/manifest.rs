@@ -8,9 +8,10 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{digest, user_paths};
+use super::user_paths;
 use crate::config::{Blend, DatasetContent};
 use crate::sys::{files, format};
+use crate::text::digest;
 
 const FORMAT: u32 = 1;
 /// The value of `written_by`, which marks a file as trainctl's own.

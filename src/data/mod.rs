@@ -43,17 +43,3 @@ mod walk;
 pub use manifest::{Category, Manifest, Prefix, Split};
 pub use staging::StagingDir;
 pub use tokenizer::Tokenizer;
-
-/// Hashes the JSON form of `value` to 16 hex digits.
-///
-/// Digests name files and are stored, so the JSON form of a hashed value must not change.
-pub fn digest(value: &impl serde::Serialize) -> String {
-    let mut hasher = blake3::Hasher::new();
-    // Serializing fails only for a path that is not UTF-8, and such a path is refused when it is first found.
-    let _ = serde_json::to_writer(&mut hasher, value);
-    short_hex(&hasher)
-}
-
-fn short_hex(hasher: &blake3::Hasher) -> String {
-    hasher.finalize().to_hex()[..16].to_owned()
-}

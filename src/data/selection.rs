@@ -17,7 +17,7 @@ const EVALUATION_WORDS: [&str; 8] = ["validation", "valid", "val", "dev", "test"
 /// `.txt` file usually only describes the data.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
-    Surely,
+    ParquetOrJsonLines,
     /// Beside Parquet or JSON Lines, this is usually a copy.
     Arrow,
     Json,
@@ -54,8 +54,8 @@ fn kind_of(file: &Path) -> Option<Kind> {
         Some((_, "arrow" | "feather")) => Some(Kind::Arrow),
         Some((_, "csv" | "tsv")) => Some(Kind::Csv),
         Some((_, "txt")) => Some(Kind::Text),
-        Some((_, "parquet" | "jsonl" | "ndjson")) => Some(Kind::Surely),
-        _ if is_compressed => Some(Kind::Surely),
+        Some((_, "parquet" | "jsonl" | "ndjson")) => Some(Kind::ParquetOrJsonLines),
+        _ if is_compressed => Some(Kind::ParquetOrJsonLines),
         Some((_, "json")) => Some(Kind::Json),
         _ => None,
     }
@@ -63,7 +63,7 @@ fn kind_of(file: &Path) -> Option<Kind> {
 
 fn kind_in_first_release(file: &Path) -> Option<Kind> {
     if FIRST_RELEASE_ENDINGS.iter().any(|ending| has_suffix(file, ending)) && !has_suffix(file, ".tar.gz") {
-        return Some(Kind::Surely);
+        return Some(Kind::ParquetOrJsonLines);
     }
     has_suffix(file, ".json").then_some(Kind::Json)
 }
@@ -71,16 +71,16 @@ fn kind_in_first_release(file: &Path) -> Option<Kind> {
 /// Returns the files whose paths below `root` mark them as test or validation data. If that is all of them, they are
 /// what the user asked for, and none is returned.
 pub fn evaluation_splits(files: &[PathBuf], root: &Path) -> Vec<PathBuf> {
-    let is_evaluation_splits = |file: &&PathBuf| {
+    let is_for_evaluation = |file: &&PathBuf| {
         let names = file.strip_prefix(root).unwrap_or(file).iter();
-        names.rev().find_map(|name| names_evaluation_splits_split(&name.to_string_lossy().to_lowercase())) == Some(true)
+        names.rev().find_map(|name| is_named_for_evaluation(&name.to_string_lossy().to_lowercase())) == Some(true)
     };
-    let evaluation_splits: Vec<PathBuf> = files.iter().filter(is_evaluation_splits).cloned().collect();
+    let evaluation_splits: Vec<PathBuf> = files.iter().filter(is_for_evaluation).cloned().collect();
     if evaluation_splits.len() == files.len() { Vec::new() } else { evaluation_splits }
 }
 
 /// Whether a file or folder is named as an evaluation split or as the training split. It is `None` if it is neither.
-fn names_evaluation_splits_split(name: &str) -> Option<bool> {
+fn is_named_for_evaluation(name: &str) -> Option<bool> {
     let name = match name.split_once('=') {
         Some(("split", split)) => split,
         // Other Hive partitions say nothing about the split.

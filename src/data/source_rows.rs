@@ -3,15 +3,16 @@
 //! The file is little-endian. It begins with a magic string (8 bytes) and the format number (4). Each document then has
 //! 12 bytes: the position of its file among the group's inputs (4), and its row in that file, counted from 1 (8).
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::user_paths;
+use crate::data::staging::part_file;
 use crate::sys::reading::ReadError;
 
 const MAGIC: &[u8; 8] = b"SRCROWS\0";
@@ -24,9 +25,7 @@ pub struct Writer(BufWriter<NamedTempFile>);
 
 impl Writer {
     pub fn new(folder: &Path) -> io::Result<Self> {
-        let mut builder = tempfile::Builder::new();
-        let file = builder.prefix(".trainctl-part-").permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        let mut file = BufWriter::with_capacity(1 << 16, file);
+        let mut file = BufWriter::with_capacity(1 << 16, part_file(folder)?);
         file.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
         Ok(Self(file))
     }

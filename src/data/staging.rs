@@ -7,13 +7,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
+
+use tempfile::NamedTempFile;
 
 use super::user_paths;
 use crate::progress_sink::ProgressSink;
@@ -233,7 +235,7 @@ impl Owner {
         Ok(Self {
             host: sys::host_name().replace(|letter| !is_plain(letter), "-"),
             process: ProcessId::of(std::process::id()).ok_or(ErrorKind::NotFound)?,
-            scope: super::digest(&(boot, namespace, user::uid())),
+            scope: crate::text::digest(&(boot, namespace, user::uid())),
             is_local: mounts::is_local(&user_paths::real_path(folder)),
         })
     }
@@ -248,6 +250,14 @@ impl Owner {
         let process = ProcessId { pid: pid.parse().ok()?, start: start.parse().ok()? };
         Some(Self { host: host.to_owned(), process, scope: scope.to_owned(), is_local: disk == "local" })
     }
+}
+
+/// Creates a temporary file in `folder`, which gets its final name once it is complete. The umask decides its mode.
+pub(super) fn part_file(folder: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(".trainctl-part-")
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(folder)
 }
 
 #[cfg(test)]

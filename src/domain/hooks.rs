@@ -3,6 +3,7 @@
 //! There is no stored queue. A checkpoint is waiting for a hook if the hook applies to its step and has no final record
 //! for it. So a prune in any process knows what to keep, even before the hook's runner has seen the checkpoint.
 
+use crate::text;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -146,12 +147,15 @@ pub fn result(records: &HookRecords, name: &str) -> Option<f64> {
 /// Results as text for one line, as in `accuracy 0.71, loss 2.3`.
 pub fn describe_results(results: &Results) -> String {
     const MAX_SHOWN: usize = 6;
-    let mut shown: Vec<String> =
-        results.iter().take(MAX_SHOWN).map(|(name, value)| format!("{name} {value}")).collect();
-    if results.len() > MAX_SHOWN {
-        shown.push(format!("and {} more", results.len() - MAX_SHOWN));
-    }
-    shown.join(", ").replace('\n', " ")
+    // Six significant digits are plenty for a person, and JSON output has all of them.
+    let shown = |(name, value): (&String, &serde_json::Number)| {
+        let fraction = value.as_f64().filter(|number| number.fract() != 0.0);
+        match fraction.and_then(|number| format!("{number:.5e}").parse().ok()).and_then(serde_json::Number::from_f64) {
+            Some(rounded) => format!("{name} {rounded}"),
+            None => format!("{name} {value}"),
+        }
+    };
+    text::list_at_most(results.iter().map(shown), MAX_SHOWN).replace('\n', " ")
 }
 
 #[cfg(test)]

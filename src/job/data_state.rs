@@ -8,8 +8,6 @@ use crate::checkpoint::CheckpointFolder;
 use crate::checkpoint::lineage::Lineage;
 use crate::checkpoint::manager::CheckpointManager;
 use crate::checkpoint::provenance::{self, Provenance};
-use crate::config::FrameworkName;
-use crate::domain::framework;
 use crate::domain::run::{Record, ResumePoint};
 use crate::runtime::Variables;
 use crate::shim::data_state::{CONTINUE_VARIABLE, Handover, ParentPosition};
@@ -25,9 +23,7 @@ impl Job {
         record: &dyn Fn(Record),
     ) -> Result<Variables> {
         let config = &self.snapshot.config;
-        if !config.job.probe
-            || !matches!(config.job.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm)
-        {
+        if !config.job.probe || !config.job.is_megatron() {
             return Ok(Variables::new());
         }
         let written = self
@@ -57,7 +53,7 @@ impl Job {
         if let Some(step) = step {
             writer = provenance::writer_of_step(&folder, step)?;
         } else if let Some(dir) = config.parent_weights() {
-            let weights = CheckpointFolder::new(framework::for_job(&config.job)?, dir.clone(), dir.join(".trainctl"));
+            let weights = CheckpointFolder::of_parent_weights(&config.job, &dir)?;
             handover.parent = parent_position(&weights)?;
             ensure!(
                 handover.parent.is_some() || !config.continues_data(),

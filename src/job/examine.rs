@@ -25,7 +25,7 @@ impl Job {
     pub fn dump_stacks(&self) -> HangReport {
         let stacks = stacks::dump_from_threads(&self.all_folders(), &self.cursor.ranks).unwrap_or_default();
         let mut findings = Vec::from_iter(stacks::odd_one_out(&stacks));
-        if let Some((rank, frames)) = stacks::of_odd_one(&stacks) {
+        if let Some((rank, frames)) = stacks::most_suspicious(&stacks) {
             let node =
                 self.cursor.ranks.iter().find(|known| known.rank == rank).and_then(|rank| self.nodes.get(rank.node));
             findings.push(format!(

@@ -2,20 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Job;
 use crate::domain::framework;
 use crate::shim::log;
+use crate::shim::log::ZEROS_GRACE;
 use crate::shim::log_file::LogFile;
 use crate::sys::reading::{self, ReadError};
 use crate::sys::{disk, mounts};
 
 /// How much of a log's end [`Job::skim_logs`] reads at first.
 const SKIM_BYTES: u64 = 32 * 1024;
-/// How long zeros in a log count as a failed read. A network mount can return zeros for a while, but the crash of one
-/// of its clients can also leave them in the file for good.
-const ZEROS_GRACE: Duration = Duration::from_secs(30);
 const LINES_PER_PROGRESS_CALL: u64 = 1024;
 
 impl Job {

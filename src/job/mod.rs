@@ -29,6 +29,7 @@ mod observe;
 mod post_mortem;
 mod presence;
 mod provenance;
+mod slow_ranks;
 mod spares;
 mod steering;
 mod timeline;

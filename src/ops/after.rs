@@ -9,14 +9,14 @@ use anyhow::{Result, bail};
 
 use super::project::{Project, Selection};
 use super::start::{self, Outcome};
-use super::{ForegroundSupervisor, Frontend, LaterSignals, alerts, config_file, runs};
+use super::{ForegroundSupervisor, Frontend, LaterSignals, alerts, config_file, runs, wait};
 use crate::config::{Gpus, Signal};
 use crate::control::{RunView, background};
 use crate::domain::run::{Phase, Reply};
 use crate::error::ExitError;
 use crate::prelaunch::checks;
 use crate::store::preparing::Preparing;
-use crate::store::{QueuedStart, Store};
+use crate::store::{HookFiles, HookProgress, QueuedStart, Store};
 use crate::sys::{raw, reading};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -43,7 +43,7 @@ pub fn queue(
 ) -> Result<Option<Queued>> {
     let mut project = Project::find(selection)?;
     let view = RunView::of(&project.store())?;
-    if project.scratch || view.phase().is_active() || (view.preparing.is_some() && view.queued.is_none()) {
+    if project.scratch || view.phase().is_active() || (view.preparing.is_some() && !view.is_queued()) {
         bail!(ExitError::WrongState(
             "only a real run that is not active can be queued; see `trainctl status`".to_owned()
         ));
@@ -61,11 +61,12 @@ pub fn queue(
     refuse_a_circle(&project.real, &before, &after)?;
     end_other_waiter(&project.real)?;
     let before_view = RunView::of(&before)?;
-    if has_finished(&before_view) {
+    let has_finished = before_view.phase() == Phase::Finished;
+    if has_finished && hooks_with_gpus(&before_view).is_empty() {
         QueuedStart::remove(&project.real)?;
         return Ok(None);
     }
-    if !before_view.phase().is_active() && before_view.preparing.is_none() {
+    if !has_finished && !before_view.phase().is_active() && before_view.preparing.is_none() {
         frontend.warn(&format!("{after} is not running, so this run waits until you start it and it finishes"));
     }
     before.open_for_writing()?;
@@ -107,7 +108,7 @@ fn refuse_a_circle(own: &Store, before: &Store, name: &str) -> Result<()> {
 pub fn end_other_waiter(store: &Store) -> Result<()> {
     wait_until("the process that waits for the other run does not exit; check the mounts", || {
         let view = RunView::of(store)?;
-        let Some(other) = view.preparing.filter(|_| view.queued.is_some()) else { return Ok(true) };
+        let (true, Some(other)) = (view.is_queued(), view.preparing) else { return Ok(true) };
         let _ = raw::send_signal(other.process(), Signal::TERM.number());
         Ok(false)
     })
@@ -124,17 +125,28 @@ fn wait_until(failure: &'static str, is_done: impl Fn() -> Result<bool>) -> Resu
     Ok(())
 }
 
-/// Whether a run has trained to its end, and none of its hooks is still using a GPU.
-fn has_finished(view: &RunView) -> bool {
+fn hooks_with_gpus(view: &RunView) -> Vec<&str> {
     let hooks = view.snapshot.iter().flat_map(|snapshot| &snapshot.config.on_checkpoint);
-    let mut with_gpus = hooks.filter(|hook| hook.gpus != Gpus::None);
-    let is_busy = view.hooks.as_ref().is_some_and(|progress| {
-        let has_work = |name: &str| {
-            progress.hooks.iter().any(|hook| hook.name == name && (hook.running.is_some() || !hook.waiting.is_empty()))
-        };
-        progress.runner_pid().is_some() && with_gpus.any(|hook| has_work(&hook.name))
-    });
-    view.phase() == Phase::Finished && !is_busy
+    hooks.filter(|hook| hook.gpus != Gpus::None).map(|hook| hook.name.as_str()).collect()
+}
+
+/// Whether a run has trained to its end. If it has, this first waits until none of its hooks needs a GPU any more.
+fn has_freed_its_gpus(store: &Store, is_cancelled: &dyn Fn() -> bool, frontend: &dyn Frontend) -> Result<bool> {
+    let view = RunView::of(store)?;
+    let with_gpus = hooks_with_gpus(&view);
+    if view.phase() != Phase::Finished || with_gpus.is_empty() {
+        return Ok(view.phase() == Phase::Finished);
+    }
+    // The hooks may not have seen the last checkpoint yet, so only a later report of theirs counts.
+    let files = HookFiles::of(store);
+    let outdated = files.progress();
+    let has_work = |hook: &HookProgress| hook.running.is_some() || !hook.waiting.is_empty();
+    let are_done = || {
+        let progress = files.progress().filter(|progress| Some(progress) != outdated.as_ref());
+        progress.is_some_and(|all| !all.hooks.iter().any(|hook| with_gpus.contains(&&*hook.name) && has_work(hook)))
+    };
+    wait::wait_for_hooks(store, RunView::of(store)?, || is_cancelled() || are_done(), frontend)?;
+    Ok(!is_cancelled() && RunView::of(store)?.phase() == Phase::Finished)
 }
 
 /// Waits for the other run, and then starts the queued run in `store`. It returns at once if nothing is queued, or if
@@ -156,8 +168,9 @@ pub fn wait_and_start(
     claim.set_activity(&format!("waiting for {} to finish", queued.after));
     let before = Store::new(queued.after_runtime_dir.clone());
     // A run that cannot be read has not been seen to finish.
-    while !RunView::of(&before).is_ok_and(|view| has_finished(&view)) {
-        if sink.is_cancelled() || matches!(QueuedStart::waiting_in(store), Ok(None)) {
+    let is_cancelled = || sink.is_cancelled() || matches!(QueuedStart::waiting_in(store), Ok(None));
+    while !has_freed_its_gpus(&before, &is_cancelled, frontend).unwrap_or(false) {
+        if is_cancelled() {
             return Ok(Outcome::StoppedBeforeLaunch);
         }
         std::thread::sleep(POLL_INTERVAL);

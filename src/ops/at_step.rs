@@ -12,7 +12,6 @@ use serde::Serialize;
 
 use super::Frontend;
 use super::project::{Project, Selection};
-use crate::config::FrameworkName;
 use crate::control::RunView;
 use crate::data::Tokenizer;
 use crate::data::samples::{DocumentPart, Order, Origins, SampleOrder, SampleRecord, Tracer};
@@ -65,7 +64,7 @@ struct Span {
 }
 
 /// The steps of all launched attempts, from which follows whose result the run kept.
-struct Lineage {
+struct AttemptSpans {
     spans: Vec<Span>,
     /// The step to which the resume point has been moved since the latest launch.
     rolled_back_to: Option<u64>,
@@ -97,7 +96,7 @@ pub fn documents(selection: &Selection, options: &Options, frontend: &dyn Fronte
     if launches.is_empty() {
         bail!(ExitError::WrongState("the run has read no data yet; `trainctl start` launches it".to_owned()));
     }
-    let steps = find_steps(&store, &launches, &Lineage::of(&launches, &history, &view), options)?;
+    let steps = find_steps(&store, &launches, &AttemptSpans::of(&launches, &history, &view), options)?;
 
     let mut documents = Vec::new();
     let mut notes = Vec::new();
@@ -125,7 +124,7 @@ pub fn documents(selection: &Selection, options: &Options, frontend: &dyn Fronte
 fn find_steps<'a>(
     store: &Store,
     launches: &'a [Launch<'a>],
-    lineage: &Lineage,
+    lineage: &AttemptSpans,
     options: &Options,
 ) -> Result<Vec<Step<'a>>> {
     let mut steps = Vec::new();
@@ -157,8 +156,13 @@ fn find_steps<'a>(
     Ok(steps)
 }
 
-/// Like [`Lineage::attempt_for`], for an attempt that the user named.
-fn named_attempt(launches: &[Launch<'_>], lineage: &Lineage, attempt: u32, step: u64) -> Result<(usize, Standing)> {
+/// Like [`AttemptSpans::attempt_for`], for an attempt that the user named.
+fn named_attempt(
+    launches: &[Launch<'_>],
+    lineage: &AttemptSpans,
+    attempt: u32,
+    step: u64,
+) -> Result<(usize, Standing)> {
     let Some(position) = launches.iter().position(|launch| launch.attempt.number == attempt) else {
         bail!(ExitError::Usage(format!("the run has launched no attempt {attempt}; `trainctl events` lists them")));
     };
@@ -176,7 +180,7 @@ fn named_attempt(launches: &[Launch<'_>], lineage: &Lineage, attempt: u32, step:
     Ok((position, standing))
 }
 
-impl Lineage {
+impl AttemptSpans {
     fn of(launches: &[Launch<'_>], history: &RunHistory, view: &RunView) -> Self {
         let mut saves = Vec::new();
         let mut current = 0;
@@ -267,7 +271,7 @@ impl<'a> Launch<'a> {
 
     fn why_no_record(&self, snapshot: &Snapshot) -> &'static str {
         let job = &snapshot.config.job;
-        if !matches!(job.framework, FrameworkName::MegatronBridge | FrameworkName::MegatronLm) {
+        if !job.is_megatron() {
             "only the data order of Megatron-Bridge and Megatron-LM is known, and job.framework is neither"
         } else if self.attempt.attached {
             "an attached job has no probe to record its data; steps after a `trainctl restart` can be traced"
@@ -350,14 +354,14 @@ mod tests {
     use super::*;
 
     /// Each attempt is the step that it resumed from, the last that it logged, and the steps that it saved.
-    fn lineage(attempts: &[(u64, u64, &[u64])], rolled_back_to: Option<u64>) -> Lineage {
+    fn lineage(attempts: &[(u64, u64, &[u64])], rolled_back_to: Option<u64>) -> AttemptSpans {
         let span = |&(resumed_from, reached, saved): &(u64, u64, &[u64])| Span {
             resumed_from,
             reached,
             saved: saved.to_vec(),
             has_data: reached > resumed_from,
         };
-        Lineage { spans: attempts.iter().map(span).collect(), rolled_back_to }
+        AttemptSpans { spans: attempts.iter().map(span).collect(), rolled_back_to }
     }
 
     #[test]

@@ -6,9 +6,10 @@
 use anyhow::{Context, Result};
 
 use super::PreparationSink;
+use super::check_copies::check_copies;
+use super::parent;
 use super::project::{Project, Selection};
 use super::trial::{self, Purpose};
-use super::{copies, parent};
 use crate::config::{CommandLine, Config};
 use crate::control::RunView;
 use crate::data::prepare::Urgency;
@@ -103,7 +104,7 @@ pub(super) fn make_ready(
     };
     let mut known =
         Findings { problems, warnings: optimizer::dropped_state_warning(&snapshot.config).into_iter().collect() };
-    copies::check_before_launch(snapshot, purpose, view.run.checkpoint_step(), &mut known)?;
+    check_copies(snapshot, purpose, view.run.checkpoint_step(), &mut known)?;
     let check = || {
         let mut findings = known.clone();
         prelaunch.check(snapshot, ignore_other_jobs, &mut findings);

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::baseline::Baseline;
 use super::before_launch::PlannedLaunch;
-use super::copies;
+use super::check_copies::check_copies;
 use super::project::Selection;
 use crate::control::RunView;
 use crate::error::ExitError;
@@ -65,7 +65,7 @@ pub fn check(selection: &Selection, options: &Options, sink: &dyn ProgressSink) 
     let known_step = RunView::of(&store)?.run.checkpoint_step();
     let purpose =
         if prelaunch.running_config.is_some() { super::trial::Purpose::Restart } else { super::trial::Purpose::Start };
-    copies::check_before_launch(snapshot, purpose, known_step, &mut findings)?;
+    check_copies(snapshot, purpose, known_step, &mut findings)?;
     let mut recipe = None;
     if options.recipe && checks::can_run_task(snapshot) {
         recipe = prelaunch.check_recipe(snapshot, &mut findings);

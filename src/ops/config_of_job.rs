@@ -268,7 +268,9 @@ impl Draft<'_> {
 
         let network = host.network_mode.map(|mode| if mode == "default" { "bridge".to_owned() } else { mode });
         let ipc = host.ipc_mode.filter(|mode| mode != "host");
-        if let Some(bytes) = host.shm_size.filter(|_| ipc.is_some()) {
+        if ipc.is_some()
+            && let Some(bytes) = host.shm_size
+        {
             self.set("docker", "shm_size", bytes);
         }
         let texts = [
@@ -342,6 +344,6 @@ impl Draft<'_> {
         for note in &self.to_check {
             text += &format!("# CHECK: {}\n", text::printable(note).replace('\n', " "));
         }
-        Ok(format!("{text}name = {}\n{}", Value::from(known.name.as_str()), toml::to_string_pretty(&self.keys)?))
+        Ok(format!("{text}name = {}\n\n{}", Value::from(known.name.as_str()), toml::to_string_pretty(&self.keys)?))
     }
 }

@@ -3,28 +3,26 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::checkpoints::{Access, RunCheckpoints};
 use super::project::Selection;
 use super::rollback;
-use super::trial::Purpose;
 use crate::checkpoint::checksums::{self, HashMode, HashOutcome};
 use crate::checkpoint::copy::{self, FoundCopy, Source};
 use crate::checkpoint::lineage::Lineage;
 use crate::checkpoint::manager::CheckpointManager;
 use crate::checkpoint::transfer::{self, Damaged, Storage, TransferOptions};
 use crate::checkpoint::{CatalogEntry, CheckpointFolder, HashOptions, backlog, fetch, pins};
-use crate::config::{Config, Place};
+use crate::config::Place;
 use crate::domain::health::Health;
 use crate::domain::hooks::{HookRecord, HookState};
 use crate::error::ExitError;
-use crate::prelaunch::checks::Findings;
 use crate::progress_sink::ProgressSink;
-use crate::store::{Snapshot, owner};
-use crate::sys::{parallel, reading};
+use crate::store::owner;
+use crate::sys::reading;
 use crate::text;
 
 /// What `checkpoints copy` or `checkpoints fetch` did. `--json` prints it.
@@ -68,7 +66,7 @@ pub fn copy(selection: &Selection, step: u64, to: &Place, options: TransferOptio
     })
 }
 
-fn why_unfit(place: &Place, folder: &CheckpointFolder) -> Option<String> {
+pub(super) fn why_unfit(place: &Place, folder: &CheckpointFolder) -> Option<String> {
     let Place::Folder(path) = place else { return None };
     let is_inside =
         [&folder.dir, &folder.state_dir].iter().any(|own| crate::sys::paths::resolve(path).starts_with(own));
@@ -247,70 +245,4 @@ fn check(storage: &dyn Storage, found: FoundCopy, options: TransferOptions<'_>) 
     options.sink.check_cancelled()?;
     let bytes = found.manifest.as_ref().ok().map(|manifest| manifest.bytes());
     Ok(CheckedCopy { step: found.step(), path: storage.describe(&found.folder), bytes, health, problem })
-}
-
-/// Checks before a launch that each `[[copy]]` can be reached, and that none has a checkpoint that the run has lost.
-///
-/// A run that has a checkpoint of its own only gets warnings, so that an outage of S3 does not keep it from training.
-/// `known_step` is the newest checkpoint in the journal. If that is still there, later copies were rolled back.
-pub(super) fn check_before_launch(
-    snapshot: &Snapshot,
-    purpose: Purpose,
-    known_step: Option<u64>,
-    findings: &mut Findings,
-) -> Result<()> {
-    let Config { copy, name, .. } = &snapshot.config;
-    if copy.is_empty() {
-        return Ok(());
-    }
-    // A job that is running may not have saved yet, and has lost nothing.
-    let may_lack_checkpoints = purpose != Purpose::Start;
-    let manager = CheckpointManager::new(snapshot)?;
-    let catalog = manager.catalog().context("cannot compare the checkpoints with their copies")?;
-    let newest = catalog.entries.iter().rfind(|entry| entry.flaw.is_none()).map(|entry| entry.dir.step);
-    let listings = parallel::map(copy, copy.len(), || (), |(), hook| copy::list(&*transfer::open(&hook.to)?));
-    for (hook, listing) in copy.iter().zip(listings) {
-        let place = &hook.to;
-        findings.problems.extend(why_unfit(place, &manager.folder));
-        let report =
-            if newest.is_none() && !may_lack_checkpoints { &mut findings.problems } else { &mut findings.warnings };
-        let manifests: Vec<_> = match listing {
-            Ok(copies) => {
-                let unusable = copies.iter().find_map(|copy| copy.manifest.as_ref().err());
-                report.extend(unusable.map(|error| format!("{error:#}; mend that copy, or move it away")));
-                copies.into_iter().filter_map(|copy| copy.manifest.ok()).filter(|copy| copy.complete).collect()
-            }
-            Err(error) => {
-                report.push(format!("the [[copy]] to {place} cannot be reached: {error:#}"));
-                continue;
-            }
-        };
-        let (own, of_others): (Vec<_>, Vec<_>) = manifests.into_iter().partition(|copy| copy.run == *name);
-        // A higher step that was saved earlier is one that a rollback has left behind.
-        if let Some(step) = own.iter().max_by_key(|copy| copy.saved_at()).map(|copy| copy.step)
-            && Some(step) > newest
-            && (newest.is_none() || known_step != newest)
-            && !may_lack_checkpoints
-        {
-            let here = newest.map_or_else(|| "no checkpoint".to_owned(), |newest| format!("only step {newest}"));
-            let instead = if newest.is_none() { ", and `trainctl start --fresh` trains from step 0" } else { "" };
-            report.push(format!(
-                "{} has {here}, but {place} has a copy of step {step}. `trainctl checkpoints fetch {step}` brings it \
-                 back{instead}",
-                manager.folder.dir.display()
-            ));
-        }
-        if purpose == Purpose::Fresh && !own.is_empty() && matches!(place, Place::S3 { .. }) {
-            findings.problems.push(format!(
-                "{place} has copies of this run, which training from step 0 would overwrite; change the [[copy]]'s `to`"
-            ));
-        }
-        if let Some(other) = of_others.last() {
-            findings.warnings.push(format!(
-                "{place} has copies of the run {}, which this run will not replace; put {{{{name}}}} in `to`",
-                other.run
-            ));
-        }
-    }
-    Ok(())
 }

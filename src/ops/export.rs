@@ -21,7 +21,8 @@ use crate::prelaunch::checks::{self, Findings};
 use crate::progress_sink::ProgressSink;
 use crate::runtime::Task;
 use crate::store::{Snapshot, Store};
-use crate::sys::{self, files, reading};
+use crate::sys::{self, files, lock, paths, reading};
+use crate::text;
 
 const SCRIPT: &str = include_str!("export.py");
 /// The file in each export that says where it came from.
@@ -53,11 +54,13 @@ pub fn export(selection: &Selection, options: &Options, sink: &dyn ProgressSink)
         ));
     }
     let folder = &checkpoints.manager.folder;
-    let entry = checkpoints.good_checkpoint(options.step)?;
+    checkpoints.good_checkpoint(options.step)?;
     let _hold = Hold::take(folder, options.step, "an export")?;
+    // It may have been pruned before the hold was taken.
+    let entry = checkpoints.good_checkpoint(options.step)?;
+    let hashing = HashOptions { is_cancelled: &|| sink.is_cancelled(), ..HashOptions::FULL_SPEED };
     if entry.has_checksums
-        && let HashOutcome::Damaged(why) =
-            checksums::hash_checkpoint(folder, &entry.dir, HashMode::Compare, HashOptions::FULL_SPEED)?
+        && let HashOutcome::Damaged(why) = checksums::hash_checkpoint(folder, &entry.dir, HashMode::Compare, hashing)?
     {
         bail!("the checkpoint of step {} cannot be used: {why}", options.step);
     }
@@ -98,11 +101,18 @@ pub fn run(
     sink: &dyn ProgressSink,
 ) -> Result<()> {
     let Request { checkpoint, to, .. } = request;
+    // Two exports to one folder would delete each other's unfinished files.
+    let _lock = lock::wait_for(&store.file(&format!("export-{}.lock", text::digest(to))), false, |holder| {
+        sink.progress(&format!("waiting for {holder}, which is exporting to {}", to.display()));
+        !sink.is_cancelled()
+    })?;
+    sink.check_cancelled()?;
     let config = &mut snapshot.config;
     let origin = json!({ "format": 1, "run": config.name, "step": checkpoint.step });
     let is_in_the_way = reading::listing(to).known()?.is_some_and(|entries| !entries.is_empty());
     let earlier = reading::bytes(&to.join(MARKER)).known()?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    let is_inside_checkpoints = config.checkpoints.dir.as_ref().is_some_and(|dir| to.starts_with(dir));
+    let is_inside_checkpoints =
+        config.checkpoints.dir.as_ref().is_some_and(|dir| paths::resolve(to).starts_with(paths::resolve(dir)));
     let (Some(name), false) = (to.file_name(), is_inside_checkpoints) else {
         bail!(ExitError::Usage("export to a folder of its own, outside the checkpoint folder".to_owned()));
     };

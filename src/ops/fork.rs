@@ -147,7 +147,8 @@ fn keys_of_fork(
         if let Some(path) = written.get(table).and_then(|table| table.get(key)?.as_str())
             && !is_overridden
         {
-            let parents_dir = written["checkpoints"].get("dir").and_then(Value::as_str).unwrap_or_default();
+            let parents_dir =
+                written.get("checkpoints").and_then(|table| table.get("dir")?.as_str()).unwrap_or_default();
             let own = match Path::new(path).strip_prefix(parents_dir) {
                 Ok(inside) if key == "state_dir" => {
                     Path::new(&with_suffix(parents_dir, &options.name)).join(inside).display().to_string()

@@ -84,8 +84,8 @@ pub fn install(selection: &Selection, options: &Options, frontend: &dyn Frontend
         };
         templates.iter().map(file).collect()
     };
-    let drop_in_file =
-        |folder: &str, text| SystemFile { path: format!("{folder}/trainctl@{instance}.service.d/10-run.conf"), text };
+    let drop_ins = |folder: &str| format!("{folder}/trainctl@{instance}.service.d");
+    let drop_in_file = |folder: &str, text| SystemFile { path: format!("{}/10-run.conf", drop_ins(folder)), text };
     if options.user {
         ensure!(owner_uid == user::uid(), "the run belongs to {}; run this as that user", user::name_of(owner_uid));
         let folder = user_unit_dir().context("HOME is not set, so your systemd's folder is unknown; set it")?;
@@ -94,6 +94,7 @@ pub fn install(selection: &Selection, options: &Options, frontend: &dyn Frontend
         to_write.push(drop_in_file(folder, format!("[Service]\n{}", docker_host_line(&snapshot))));
         write_files(&options.root, &to_write, frontend)?;
         warn_of_user_service_limits(frontend);
+        warn_of_missing_variables(&snapshot.config, &drop_ins(folder), frontend);
     } else {
         let templates: &[Template] = if options.cron { &[SERVICE] } else { &[PRUNE_SERVICE, PRUNE_TIMER, SERVICE] };
         let mut to_write = template_files(UNIT_DIR, templates);
@@ -104,8 +105,8 @@ pub fn install(selection: &Selection, options: &Options, frontend: &dyn Frontend
         }
         write_files(&options.root, &to_write, frontend)?;
         warn_of_system_service_pitfalls(binary, frontend);
+        warn_of_missing_variables(&snapshot.config, &drop_ins(UNIT_DIR), frontend);
     }
-    warn_of_missing_variables(&snapshot.config, frontend);
 
     let mut units = vec![format!("trainctl@{instance}.service")];
     if !options.cron {
@@ -184,19 +185,28 @@ fn warn_of_system_service_pitfalls(binary: &str, frontend: &dyn Frontend) {
     }
 }
 
-fn warn_of_missing_variables(config: &Config, frontend: &dyn Frontend) {
-    let job_inherits_variables = config.docker.is_none() || !config.job.pass_env.is_empty();
-    if job_inherits_variables {
+/// `drop_ins` is the folder of the run's own additions to the service.
+fn warn_of_missing_variables(config: &Config, drop_ins: &str, frontend: &dyn Frontend) {
+    let mut needed = config.job.pass_env.clone();
+    let posts_alerts = config.alert.iter().any(|alert| alert.command.is_empty()) || config.heartbeat.is_some();
+    if posts_alerts || !config.download.is_empty() {
+        needed.push("any HTTPS_PROXY".to_owned());
+    }
+    if !config.download.is_empty() {
+        needed.push("any HF_ENDPOINT or HF_TOKEN".to_owned());
+    }
+    if config.docker.is_none() {
         frontend.warn(
             "the systemd service has none of your shell's variables. Give programs by their full paths, \
-             and variables in job.env or with `systemctl edit`",
+             and the job's variables in job.env",
         );
     }
-    if !config.alert.is_empty() || config.heartbeat.is_some() || !config.download.is_empty() {
-        frontend.warn(
-            "if alerts or downloads need HTTPS_PROXY, HF_ENDPOINT or HF_TOKEN, \
-             give them to the service: Environment= in another .conf file beside 10-run.conf",
-        );
+    if !needed.is_empty() {
+        frontend.warn(&format!(
+            "the service needs {}. Put them in a private file, and name that in /{drop_ins}/20-env.conf with the \
+             lines `[Service]` and `EnvironmentFile=PATH`",
+            needed.join(", ")
+        ));
     }
 }
 

@@ -25,6 +25,7 @@ pub mod before_launch;
 mod beside_the_job;
 mod blend_change;
 pub mod check;
+mod check_copies;
 pub mod checkpoints;
 pub mod config_file;
 pub mod config_of_job;

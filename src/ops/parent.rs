@@ -9,7 +9,6 @@ use crate::checkpoint::manager::CheckpointManager;
 use crate::checkpoint::transfer::TransferOptions;
 use crate::checkpoint::{CheckpointFolder, fetch, holds};
 use crate::config::{ParentConfig, ParentStep};
-use crate::domain::framework;
 use crate::progress_sink::ProgressSink;
 use crate::store::Snapshot;
 use crate::sys::{files, network_fs};
@@ -37,7 +36,7 @@ pub fn take_checkpoint(snapshot: &Snapshot, sink: &dyn ProgressSink) -> Result<O
     let manager = CheckpointManager::new(snapshot)?;
     let own = &manager.folder;
     let target = match &weights {
-        Some(dir) => CheckpointFolder::new(framework::for_job(&config.job)?, dir.clone(), dir.join(".trainctl")),
+        Some(dir) => CheckpointFolder::of_parent_weights(&config.job, dir)?,
         None => own.clone(),
     };
     // The record is written last, so it shows that an earlier copy was finished.

@@ -47,7 +47,7 @@ pub fn prepare(selection: &Selection, options: &PrepareOptions, sink: &dyn Progr
     if let Some(data) = &mut snapshot.config.data {
         data.workers = options.workers.or(data.workers);
     }
-    let prepared = prelaunch.prepare(snapshot, options.shard, Urgency::Unhurried)?;
+    let prepared = prelaunch.prepare(snapshot, options.shard, Urgency::NothingIsWaiting)?;
     if options.clean {
         sink.note(&format!("deleted {}", ByteSize(prelaunch.clean(&snapshot.config)?)));
     }
@@ -88,6 +88,6 @@ pub fn prewarm(selection: &Selection, options: &PrewarmOptions, sink: &dyn Progr
         launch.open_for_own_work()?;
     }
     let (prelaunch, snapshot) = launch.prelaunch(sink);
-    prelaunch.prepare(snapshot, None, Urgency::Unhurried)?;
+    prelaunch.prepare(snapshot, None, Urgency::NothingIsWaiting)?;
     chosen.iter().map(|prewarm| prelaunch.prewarm(snapshot, prewarm, options.rebuild)).collect()
 }

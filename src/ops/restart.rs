@@ -3,7 +3,7 @@
 //! The new config is loaded, checked and prepared, and its recipe is tried, while the job keeps training. Only then is
 //! the job stopped, so a mistake costs no GPU time.
 
-use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
@@ -12,16 +12,17 @@ use super::project::Selection;
 use super::stop::{self, ActiveRun, StopReply, StopRequest};
 use super::trial::Purpose;
 use super::{Frontend, LaterSignals, start};
-use crate::checkpoint::manager::CheckpointManager;
-use crate::checkpoint::provenance;
-use crate::config::{Config, placeholders};
+use crate::config::Signal;
 use crate::control::RunView;
-use crate::domain::run::{Receipt, Reply, StopKind};
+use crate::domain::run::{Receipt, Record, Reply, StopKind};
 use crate::error::ExitError;
-use crate::store::{Snapshot, Store};
+use crate::store::{Snapshot, Store, read_journal};
+use crate::sys::procfs::Process;
+use crate::sys::raw;
 
 /// The context of an error in checking or preparing the new config, which happens before the stop.
 const JOB_LEFT_RUNNING: &str = "the job was left running";
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The options of `trainctl restart`.
 pub struct Options {
@@ -45,7 +46,7 @@ pub struct Outcome {
 pub fn restart(selection: &Selection, options: &Options, frontend: &dyn Frontend) -> Result<Outcome> {
     let run = ActiveRun::find(selection, frontend)?;
     let mut snapshot = load_next_snapshot(&run, selection, options, frontend)?;
-    refuse_if_supervisor_may_be_older(&run.view, &snapshot.config)?;
+    require_supervisor_of_this_version(&run, frontend).context(JOB_LEFT_RUNNING)?;
     let ActiveRun { project, store, view: view_before } = run;
 
     let mut sink = frontend.begin_preparation()?;
@@ -68,17 +69,7 @@ pub fn restart(selection: &Selection, options: &Options, frontend: &dyn Frontend
 
     let request = StopRequest::new(StopKind::Restart { spec: spec.clone().into(), config }, options.stop);
     match stop::send(&store, &view, selection, &request, frontend) {
-        Ok(StopReply { receipt, launch }) => {
-            if let Some(Reply::Launched { attempt }) = launch
-                && !is_recorded(&snapshot, &format!("{attempt}-{}", spec.snapshot))
-            {
-                frontend.warn(
-                    "this attempt's code is not recorded, and may not be frozen. If the supervisor is from an older \
-                     trainctl, send it SIGHUP or run `systemctl reload`, and restart again",
-                );
-            }
-            Ok(Outcome { store, receipt, launch })
-        }
+        Ok(StopReply { receipt, launch }) => Ok(Outcome { store, receipt, launch }),
         Err(error) => {
             // After a refusal nothing will use the snapshot. After any other error, the restart may still happen.
             if error.is::<ExitError>() {
@@ -124,30 +115,37 @@ fn load_next_snapshot(
     Ok(snapshot)
 }
 
-/// Version 0.1.0 refuses a config that has later keys, and would find that out only after it had stopped the job.
-fn refuse_if_supervisor_may_be_older(view: &RunView, config: &Config) -> Result<()> {
-    let has_later_keys = !config.hooks().is_empty()
-        || config.parent.is_some()
-        || config.is_shared()
-        || config.checkpoints.save_every.is_some()
-        || [placeholders::NAME, placeholders::ATTEMPT].iter().any(|placeholder| config.job_mentions(placeholder));
-    let program =
-        |process: &str| std::fs::metadata(format!("/proc/{process}/exe")).ok().map(|file| (file.dev(), file.ino()));
-    if let Some(pid) = view.supervisor_pid.filter(|_| has_later_keys)
-        && program(&pid.to_string()).is_some_and(|theirs| Some(theirs) != program("self"))
-    {
-        bail!(ExitError::WrongState(format!(
-            "{JOB_LEFT_RUNNING}: its supervisor is another build of trainctl, which may not know this config's keys. \
-             `kill -HUP {pid}` replaces it with the installed one, and leaves the job alone"
-        )));
+/// A supervisor of another version may refuse this version's snapshot, and would do so only after it had stopped the
+/// job. If its binary has been upgraded, it is told to switch to that.
+fn require_supervisor_of_this_version(run: &ActiveRun, frontend: &dyn Frontend) -> Result<()> {
+    let Some(pid) = run.view.supervisor_pid else { return Ok(()) };
+    let other_version = || -> Result<Option<String>> {
+        let mut latest = None;
+        read_journal(&run.store, 0, |entry| {
+            if let Record::SupervisorStarted { version, .. } = entry.record {
+                latest = Some(version);
+            }
+        })?;
+        Ok(latest.filter(|version| version != env!("CARGO_PKG_VERSION")))
+    };
+    let Some(version) = other_version()? else { return Ok(()) };
+    if let Some(supervisor) = Process::read(pid).filter(Process::has_replaced_executable) {
+        frontend
+            .note(&format!("note: the supervisor is trainctl {version}, so the installed version takes over first"));
+        raw::send_signal(supervisor.id, Signal::HUP.number()).context("cannot signal the supervisor")?;
+        let began = Instant::now();
+        while began.elapsed() < UPGRADE_TIMEOUT {
+            if other_version()?.is_none() {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
     }
-    Ok(())
-}
-
-/// Whether the supervisor has recorded what the attempt runs. It is true if that cannot be checked.
-fn is_recorded(snapshot: &Snapshot, attempt_id: &str) -> bool {
-    let record = CheckpointManager::new(snapshot).and_then(|manager| provenance::load(&manager.folder, attempt_id));
-    !matches!(record, Ok(None))
+    bail!(ExitError::WrongState(format!(
+        "its supervisor is trainctl {version}, and this is {}. Run the supervisor's own binary, or replace that with \
+         this one and try again",
+        env!("CARGO_PKG_VERSION")
+    )))
 }
 
 /// Whether the run has ended, or an operator has stopped or restarted it. An automatic restart does not count.

@@ -109,7 +109,7 @@ fn check_skip(
 }
 
 /// Fails unless the checkpoint folder exists and no job is using it.
-pub(super) fn refuse_unless_idle(
+fn refuse_unless_idle(
     RunCheckpoints { manager, store, view, .. }: &RunCheckpoints,
     ignore_other_jobs: bool,
 ) -> Result<()> {

@@ -74,14 +74,8 @@ pub fn run(selection: &Selection, supervisor: &dyn ForegroundSupervisor, fronten
         view = RunView::of(&store)?;
     }
 
-    // A reboot may have interrupted what follows from a run that has ended.
-    if view.snapshot.as_ref().is_some_and(|snapshot| !snapshot.config.hooks().is_empty()) {
-        background::wake_hooks(&store)?;
-    }
-    if view.snapshot.as_ref().is_some_and(|snapshot| snapshot.config.is_shared()) {
-        background::share(&store)?;
-    }
-    background::revive_followers(&store)?;
+    let config = view.snapshot.as_ref().map(|snapshot| &snapshot.config);
+    background::revive_all(&store, config, |warning| frontend.warn(warning))?;
     if let Some(queued) = QueuedStart::waiting_in(&store)? {
         systemd::notify_ready();
         systemd::notify_status(&format!("waiting for {} to finish", queued.after));

@@ -94,7 +94,7 @@ fn wait_until_unshared(store: &Store) {
             last_active = Instant::now();
             continue;
         }
-        match Access::of(store) {
+        match AllowedGroups::of(store) {
             Ok(access) if access.readers.is_some() || access.operators.is_some() => {}
             Err(error) if reading::is_transient(&error) => {}
             _ => return,
@@ -103,13 +103,13 @@ fn wait_until_unshared(store: &Store) {
 }
 
 /// Who may use the run, and the config of its latest launch.
-struct Access {
+struct AllowedGroups {
     readers: Option<String>,
     operators: Option<String>,
     config: Config,
 }
 
-impl Access {
+impl AllowedGroups {
     /// The file counts even if it has a mistake elsewhere, so that access can be withdrawn without a restart.
     fn of(store: &Store) -> Result<Self> {
         let run = Cache::load(store)?.run;
@@ -135,7 +135,7 @@ struct Guest {
 
 fn admit(store: &Store, stream: &UnixStream) -> Result<Guest> {
     let peer = Peer::of(stream)?;
-    let access = Access::of(store)?;
+    let access = AllowedGroups::of(store)?;
     let is_in =
         |group: &Option<String>| group.as_deref().and_then(user::group_id).is_some_and(|id| peer.groups.contains(&id));
     let role = if is_in(&access.operators) {

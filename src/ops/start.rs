@@ -173,17 +173,13 @@ impl Start<'_> {
             && let Some(finished) = as_finished_launch(view, snapshot)
         {
             // The supervisor will reply that the run has finished, so nothing needs to be ready.
-            if !finished.config.hooks().is_empty() {
-                background::wake_hooks(&self.store)?;
-            }
-            if finished.config.is_shared() {
-                background::share(&self.store)?;
-            }
-            background::revive_followers(&self.store)?;
+            background::revive_all(&self.store, Some(&finished.config), |warning| sink.warn(warning))?;
             *snapshot = finished;
             return Ok(());
         }
-        if let Some(warning) = dropped_arguments_warning(view, snapshot).filter(|_| !self.project.scratch) {
+        if !self.project.scratch
+            && let Some(warning) = dropped_arguments_warning(view, snapshot)
+        {
             sink.warn(&warning);
         }
         let starts_over = self.options.fresh || (self.project.scratch && !can_resume_scratch_run(view)?);

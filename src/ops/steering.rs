@@ -52,9 +52,7 @@ pub fn change(selection: &Selection, change: Change, frontend: &dyn Frontend) ->
         require_steerable(&job_to_change(&project, &view, selection)?, change)?;
     }
     if let Change::Skip(steps) = change {
-        let is_running = view.run.live_attempt().is_some();
-        let trained = if is_running { view.step() } else { view.run.checkpoint_step() };
-        check_skip(steps, trained.unwrap_or(0), view.progress.target)?;
+        check_skip(steps, view.next_step() - 1, view.progress.target)?;
     }
     send_change(&store, &view, change, frontend)
 }

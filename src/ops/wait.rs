@@ -22,8 +22,7 @@ pub fn wait(project: &mut Project, timeout: Option<Duration>, frontend: &dyn Fro
     let (store, mut view) = project.current_run(frontend)?;
     let began = Instant::now();
     // A queued run has no process between a reboot and the next start of the run that it waits for.
-    let is_queued = |view: &RunView| view.queued.as_ref().is_some_and(|queued| queued.error.is_none());
-    while (view.phase().is_active() || view.phase() == Phase::Preparing || is_queued(&view))
+    while (view.phase().is_active() || view.phase() == Phase::Preparing || view.is_queued())
         && timeout.is_none_or(|timeout| began.elapsed() < timeout)
     {
         std::thread::sleep(if view.supervised { POLL_INTERVAL } else { UNSUPERVISED_POLL_INTERVAL });
@@ -44,7 +43,7 @@ pub fn wait(project: &mut Project, timeout: Option<Duration>, frontend: &dyn Fro
 }
 
 /// Waits until the hooks have finished with every checkpoint. It starts their runner, which a reboot may have ended.
-fn wait_for_hooks(
+pub(super) fn wait_for_hooks(
     store: &Store,
     mut view: RunView,
     is_late: impl Fn() -> bool,

@@ -64,7 +64,7 @@ enum Report {
 }
 
 impl Prelaunch<'_> {
-    /// Multiplies matrices for `duration` on every rank, and then tries the links. Each fault is added as a problem.
+    /// Tries the links, and then multiplies matrices for `duration` on every rank. Each fault is added as a problem.
     pub fn burn_in(&self, snapshot: &Snapshot, duration: Duration, findings: &mut Findings) -> Option<BurnIn> {
         let burn_in = self.measure(snapshot, duration).map_err(|error| findings.add_error(&error)).ok()?;
         burn_in.judge(findings);
@@ -119,7 +119,9 @@ impl BurnIn {
         let names = config.node_names().unwrap_or_else(|| vec![crate::sys::host_name()]);
         for device in &mut self.devices {
             // Only Slurm knows which nodes it chose.
-            if let Some(name) = names.get(device.node_rank).filter(|_| config.slurm.is_none()) {
+            if config.slurm.is_none()
+                && let Some(name) = names.get(device.node_rank)
+            {
                 device.node.clone_from(name);
             }
             let listed = device.gpu.map(|gpu| indexes.iter().flatten().nth(gpu as usize).copied().unwrap_or(gpu));
@@ -175,7 +177,7 @@ impl BurnIn {
                 .push(format!("{} changed the data that it carried; do not train on it", self.name_of(link)));
         }
         let (slow_inside, slow_between) = (slow_links(&inside, slow_link), slow_links(&between, slow_link));
-        let list = if self.is_wiring(&slow_inside) { &mut findings.warnings } else { &mut findings.problems };
+        let list = if self.are_slow_by_design(&slow_inside) { &mut findings.warnings } else { &mut findings.problems };
         list.extend(
             slow_inside.iter().map(|slow| self.describe(slow, "see `nvidia-smi topo -m` and `nvidia-smi nvlink -s`")),
         );
@@ -191,7 +193,7 @@ impl BurnIn {
 
     /// Whether these slow links inside the nodes are how the nodes are built, as with NVLink bridges between some GPUs.
     /// Then every node has several, with no GPU in common.
-    fn is_wiring(&self, slow: &[(&LinkResult, f64)]) -> bool {
+    fn are_slow_by_design(&self, slow: &[(&LinkResult, f64)]) -> bool {
         self.devices.chunk_by(|a, b| a.node_rank == b.node_rank).all(|node| {
             let is_on_node = |link: &&LinkResult| node.iter().any(|device| device.rank == link.ranks[0]);
             let links: Vec<&LinkResult> = slow.iter().map(|(link, _)| *link).filter(is_on_node).collect();

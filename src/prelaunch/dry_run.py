@@ -5,7 +5,7 @@ Usage: dry_run.py MODE WORLD_SIZE SCRIPT [ARGS]
 An import hook replaces `pretrain()` with a function that reads the config and exits, so no training ever starts. With
 the MODE `report`, that is all. With `index`, Megatron also builds the missing files of its index cache, and with
 `rebuild`, all of them. With `trial`, the config is validated, the checkpoint's optimizer settings are reported too, and
-the recipe is kept from changing the files of the job that is running.
+trial_guard.py keeps the recipe from changing the files of the job that is running.
 
 The recipe runs as a single rank with no GPU. If it fails only for that reason, the report is `cannot_run` and not an
 error. dry_run.rs reads the reports.
@@ -13,11 +13,9 @@ error. dry_run.rs reads the reports.
 
 from __future__ import annotations
 
-import builtins
 import errno
 import functools
 import importlib
-import io
 import json
 import os
 import re
@@ -27,7 +25,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -49,10 +46,6 @@ NEEDS_OTHER_RANKS = re.compile(r"world.size", re.IGNORECASE)
 
 # A failed validation that mentions one of these may be due to the GPUs that a dry run lacks.
 MENTIONS_HARDWARE = re.compile(r"cuda|gpu|device|nccl|nvlink|transformer.?engine", re.IGNORECASE)
-# How long a trial waits for a script to show that it is a Megatron recipe, and is not training by other means.
-SECONDS_TO_IMPORT_MEGATRON = 120
-# The audit events that change a file or a folder, which is their first argument.
-CHANGES = {"os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree", "shutil.move"}
 # What `exit_now` has to clean up.
 AT_EXIT: list[Callable[[], None]] = []
 
@@ -216,72 +209,6 @@ def validate_bridge(config: Any) -> None:
         fail(
             f"its global batch size is not a multiple of {per_round}, the micro-batch size times the data-parallel size"
         )
-
-
-def guard_files() -> None:
-    """Keeps a trial from changing the working folder and the checkpoints, which the running job is using.
-
-    What a recipe opens for writing there goes to a temporary folder instead, as does a write to an existing file
-    anywhere else. Any other change there ends the trial. So does a write anywhere by a script that is not a Megatron
-    recipe, because it would go on to train.
-    """
-    folders = [os.getcwd(), os.environ["TRAINCTL_CHECKPOINTS_DIR"]]
-    guarded = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders if folder)
-    temporary = os.path.realpath(tempfile.mkdtemp(prefix="trainctl-trial-"))
-    AT_EXIT.append(lambda: shutil.rmtree(temporary, ignore_errors=True))
-    tempfile.tempdir = temporary
-    real_open = builtins.open
-    redirected: dict[str, str] = {}
-
-    def guarded_path(file: Any, is_overwrite: bool = False) -> str | None:
-        if not isinstance(file, (str, bytes, os.PathLike)) or os.fsdecode(file).startswith(("/dev/", "/proc/")):
-            return None
-        path = os.path.realpath(os.fsdecode(file))
-        # Caches and installed packages may be in the working folder too, and are made to be shared.
-        if path.startswith(temporary) or re.search(r"/(__pycache__|\.cache|site-packages)(/|$)", path):
-            return None
-        is_guarded = (path + os.sep).startswith(guarded) or path in redirected or not is_recipe()
-        return path if is_guarded or (is_overwrite and os.path.isfile(path)) else None
-
-    def redirecting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        is_write = bool(set(mode) & set("wax+"))
-        path = guarded_path(file, is_write) if is_write or redirected else None
-        if path and is_write and is_recipe():
-            redirected.setdefault(path, os.path.join(temporary, str(len(redirected))))
-        return real_open(redirected.get(path or "", file), mode, *args, **kwargs)
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
-            changed = arguments[:1]
-        elif event in CHANGES and (event.startswith("shutil") or arguments[-1] in (None, -1) or event == "os.truncate"):
-            changed = arguments[:2]
-        else:
-            return
-        for path in filter(None, map(guarded_path, changed)):
-            end_trial(f"it would change {path} before it calls pretrain()")
-
-    def give_up_unless_recipe() -> None:
-        if not is_recipe():
-            end_trial("it does not import Megatron")
-
-    if os.path.isfile(SCRIPT):
-        script_imports_megatron()  # the script is read now, since it may change the working folder
-    vars(builtins)["open"] = vars(io)["open"] = functools.partial(redirecting_open)
-    sys.addaudithook(audit)
-    timer = threading.Timer(SECONDS_TO_IMPORT_MEGATRON, give_up_unless_recipe)
-    timer.daemon = True
-    timer.start()
-
-
-def is_recipe() -> bool:
-    """Whether the script has imported Megatron, or says that it will."""
-    return "megatron" in sys.modules or script_imports_megatron()
-
-
-@functools.lru_cache(maxsize=None)
-def script_imports_megatron() -> bool:
-    with open(SCRIPT, "rb") as script:
-        return bool(re.search(rb"(?m)^\s*(from|import) megatron\b", script.read()))
 
 
 def report_settings(
@@ -528,8 +455,11 @@ def main() -> None:
         PATCHES[name](sys.modules[name])
     sys.argv = sys.argv[3:]
     sys.path[0] = os.path.dirname(os.path.realpath(SCRIPT))
+    guard = ModuleType("trial_guard")
     if MODE == "trial":
-        guard_files()
+        exec(compile(os.environ.pop("TRAINCTL_TRIAL_GUARD"), "trial_guard.py", "exec"), vars(guard))
+        temporary = guard.guard_files(end_trial)
+        AT_EXIT.append(lambda: shutil.rmtree(temporary, ignore_errors=True))
     try:
         runpy.run_path(SCRIPT, run_name="__main__")
     except SystemExit as system_exit:
@@ -539,7 +469,7 @@ def main() -> None:
             exit_now(system_exit.code if isinstance(system_exit.code, int) else 1)
     except Exception as error:
         exit_on_exception(error)
-    if MODE == "trial" and not is_recipe():
+    if MODE == "trial" and not guard.is_recipe():
         end_trial("it does not import Megatron")
     fail("the script ended without calling pretrain()")
 

@@ -202,6 +202,7 @@ impl Prelaunch<'_> {
             let text = |path: Option<&Path>| path.map(|path| path.display().to_string()).unwrap_or_default();
             env.push(("TRAINCTL_CHECKPOINT", text(checkpoint)));
             env.push(("TRAINCTL_CHECKPOINTS_DIR", text(config.checkpoints.dir.as_deref())));
+            env.push(("TRAINCTL_TRIAL_GUARD", include_str!("trial_guard.py").to_owned()));
             snapshot = outside_the_queue(snapshot)?;
         }
         let task = Task { env, ..Task::new(task_name, [&argv, &job.args[..]].concat(), timeout) };

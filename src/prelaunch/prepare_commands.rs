@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{Prelaunch, records};
 use crate::config::{Config, PrepareCommand, placeholders};
 use crate::data::sources::{self, FileStamp};
-use crate::data::{self, user_paths};
+use crate::data::user_paths;
 use crate::runtime::{Task, docker};
 use crate::store::Snapshot;
+use crate::text;
 
 /// The record of a command's last successful run.
 #[derive(Serialize, Deserialize)]
@@ -138,7 +139,7 @@ fn fingerprint(config: &Config, command: &PrepareCommand) -> Result<String> {
     let stamps =
         files.iter().map(|file| Ok((file.to_string_lossy(), FileStamp::of(file)?))).collect::<Result<Vec<_>>>()?;
     let image = config.docker.as_ref().map(|docker| &docker.image);
-    Ok(data::digest(&(words, image, &command.outputs, stamps)))
+    Ok(text::digest(&(words, image, &command.outputs, stamps)))
 }
 
 /// Lists each output of a command that has just run, and the files in it. Fails if an output is missing.

@@ -15,7 +15,7 @@ use super::{Prelaunch, records};
 use crate::config::{Backend, BindMount, CommandLine, Config, Host, PrewarmConfig, PrewarmKind, Scalar};
 use crate::data::page_cache::{self, WarmResult};
 use crate::data::sources::{self, FileStamp};
-use crate::data::{self, indexed, user_paths};
+use crate::data::{indexed, user_paths};
 use crate::runtime::{Task, docker};
 use crate::store::Snapshot;
 use crate::sys::parallel;
@@ -232,7 +232,7 @@ fn index_fingerprint(config: &Config) -> Result<String> {
     let CommandLine { argv, env } = CommandLine::of(config).map_err(anyhow::Error::msg)?;
     let script = config.job.script.as_ref().and_then(|script| FileStamp::of(&config.workdir.join(script)).ok());
     let image = config.docker.as_ref().map(|docker| &docker.image);
-    Ok(data::digest(&(argv, env, script, image, &config.blend)))
+    Ok(text::digest(&(argv, env, script, image, &config.blend)))
 }
 
 /// Returns the host's path for a cache that a task has filled. Fails, with `fix`, if it was only in the task's

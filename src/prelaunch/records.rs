@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::data::{self, user_paths};
+use crate::data::user_paths;
 use crate::store::Store;
 use crate::sys::{files, reading};
+use crate::text;
 
 const RECORDS_DIR: &str = "done";
 
@@ -39,5 +40,5 @@ pub fn delete(store: &Store, name: &str) -> Result<()> {
 }
 
 fn path_of(store: &Store, name: &str) -> PathBuf {
-    store.file(RECORDS_DIR).join(format!("{}.json", data::digest(&name)))
+    store.file(RECORDS_DIR).join(format!("{}.json", text::digest(&name)))
 }

@@ -60,12 +60,7 @@ pub fn read(history: &RunHistory) -> Result<Vec<DeviceReport>, ReadError> {
         let mut names = BTreeMap::new();
         DeviceSamples::of(&history.store, &attempt.id()).read(|at, node, sample| {
             let name: &String = names.entry(node).or_insert_with(|| history.store.node_name(attempt, node));
-            if !hosts.contains_key(name) {
-                hosts.insert(name.clone(), BTreeMap::new());
-            }
-            if let Some(devices) = hosts.get_mut(name) {
-                devices.entry(sample.index).or_default().add(at, &sample);
-            }
+            hosts.entry(name.clone()).or_default().entry(sample.index).or_default().add(at, &sample);
         })?;
     }
     let count: usize = hosts.values().map(BTreeMap::len).sum();

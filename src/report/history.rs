@@ -199,7 +199,9 @@ impl AttemptHistory {
     pub(super) fn times(&self) -> Curve {
         let (mut curve, mut reached) = (Curve::default(), None);
         for mark in &self.marks {
-            if let Some(step) = mark.step.filter(|_| mark.step > reached) {
+            if mark.step > reached
+                && let Some(step) = mark.step
+            {
                 curve.add(step, mark.at.as_millisecond() as f64 / 1000.0);
                 reached = mark.step;
             }

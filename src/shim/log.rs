@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::Duration;
 
 use super::log_file::LogFile;
 
@@ -64,6 +65,10 @@ pub fn read_lines_with_ends(
     }
     Ok(offset)
 }
+
+/// How long zeros in a log count as a failed read. A network mount can return zeros for a while, but the crash of one
+/// of its clients can also leave them in the file for good.
+pub const ZEROS_GRACE: Duration = Duration::from_secs(30);
 
 /// Whether the log ends before `offset` or has only zeros there, as when a network file system has lost data. It is
 /// false if the log cannot be read.

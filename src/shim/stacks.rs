@@ -142,12 +142,12 @@ impl<'a> Groups<'a> {
 }
 
 /// The most suspicious rank, and the innermost frames of its stack.
-pub fn of_odd_one(stacks: &[Stack]) -> Option<(u32, String)> {
+pub fn most_suspicious(stacks: &[Stack]) -> Option<(u32, String)> {
     const MAX_FRAMES: usize = 5;
     let groups = Groups::new(stacks);
     let odd = stacks.iter().min_by_key(|stack| groups.sort_key(stack))?;
     let frames = odd.frames().into_iter().take(MAX_FRAMES).collect::<Vec<_>>().join(", called from ");
-    Some((odd.rank, if frames.is_empty() { "none could be had".to_owned() } else { frames }))
+    Some((odd.rank, if frames.is_empty() { "no stack was dumped".to_owned() } else { frames }))
 }
 
 /// Names the ranks that are most likely to be holding up the others, in one sentence. Returns `None` with no stacks.

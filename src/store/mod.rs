@@ -45,7 +45,7 @@ pub use host::{HostRun, RunSummary};
 pub use journal::{Journal, read_attempts, read_journal};
 pub use known_runs::KnownRun;
 pub use queued::QueuedStart;
-pub use secrets::SecretHash;
+pub use secrets::{SecretHash, secret_variables};
 pub use snapshot::{AttachedContainer, AttachedJob, CapturedCode, Snapshot};
 pub use supervisor_lock::SupervisorLock;
 

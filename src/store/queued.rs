@@ -4,7 +4,7 @@
 //! so that whatever takes that run up again after a reboot can take the waiting up too.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -81,16 +81,15 @@ impl QueuedStart {
         Ok(())
     }
 
-    /// The stores of the runs that are waiting for the run in `store`.
-    pub fn followers_of(store: &Store) -> Result<Vec<Store>> {
-        let mut followers = Vec::new();
-        for pointer in reading::listing(&store.file(FOLLOWERS)).known()?.unwrap_or_default() {
-            let Some(runtime_dir) = reading::text(&pointer.path()).known()? else { continue };
+    /// The stores of the runs that are waiting for the run in `store`, with an error for each that cannot be read.
+    pub fn followers_of(store: &Store) -> Result<Vec<Result<Store>>> {
+        let follower_at = |pointer: &Path| -> Result<Option<Store>> {
+            let Some(runtime_dir) = reading::text(pointer).known()? else { return Ok(None) };
             let follower = Store::new(runtime_dir.into());
-            if Self::waiting_in(&follower)?.is_some_and(|queued| queued.after_runtime_dir == store.runtime_dir()) {
-                followers.push(follower);
-            }
-        }
-        Ok(followers)
+            let queued = Self::waiting_in(&follower)?;
+            Ok(queued.is_some_and(|queued| queued.after_runtime_dir == store.runtime_dir()).then_some(follower))
+        };
+        let pointers = reading::listing(&store.file(FOLLOWERS)).known()?.unwrap_or_default();
+        Ok(pointers.iter().filter_map(|pointer| follower_at(&pointer.path()).transpose()).collect())
     }
 }

@@ -19,15 +19,20 @@ pub struct SecretHash {
     hash: String,
 }
 
+/// The values of the secret variables that a job with this config gets if this process launches it.
+pub fn secret_variables(config: &Config) -> Vec<String> {
+    let own = config.job.env.iter().map(|(name, value)| (name.clone(), value.0.clone()));
+    let variables = user::variables().into_iter().chain(own);
+    let is_secret =
+        |(name, value): &(String, String)| config.job.pass_env.contains(name) || text::looks_secret(name, value);
+    variables.filter(is_secret).map(|(_, value)| value).collect()
+}
+
 impl SecretHash {
     /// The secrets that a job with this config gets if this process launches it.
     pub fn all_of(config: &Config) -> Vec<Self> {
         let job = &config.job;
-        let own = job.env.iter().map(|(name, value)| (name.clone(), value.0.clone()));
-        let variables = user::variables().into_iter().chain(own);
-        let is_secret =
-            |(name, value): &(String, String)| job.pass_env.contains(name) || text::looks_secret(name, value);
-        let mut secrets: Vec<String> = variables.filter(is_secret).map(|(_, value)| value).collect();
+        let mut secrets = secret_variables(config);
 
         let arguments: Vec<String> = job.command.iter().flatten().chain(&job.args).map(|word| word.0.clone()).collect();
         for (word, shown) in arguments.iter().zip(Config::arguments_without_secrets(&arguments)) {

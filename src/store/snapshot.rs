@@ -61,10 +61,6 @@ pub struct Snapshot {
     /// For a run that is shared, the secrets that it was launched with.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     secrets: Vec<SecretHash>,
-    /// The stored copies of `job.freeze_code` and `job.code`. A supervisor of 0.1.0 refuses a config with those keys,
-    /// and a `restart` would find that out only after it had stopped the job.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    code_keys: Option<(bool, Vec<PathBuf>)>,
 }
 
 /// Where the run's store has the code of one `start` or `restart`. The `code` module reads and writes it.
@@ -153,7 +149,6 @@ impl Snapshot {
             blend: None,
             image_ids: BTreeMap::new(),
             code: None,
-            code_keys: None,
             secrets: Vec::new(),
             config,
         }
@@ -170,9 +165,6 @@ impl Snapshot {
         let mut snapshot: Self = serde_json::from_slice(&bytes).map_err(damaged).context(unreadable)?;
         snapshot.config.blend = snapshot.blend.take();
         snapshot.config.real_checkpoints.clone_from(&snapshot.protected);
-        if let Some(keys) = snapshot.code_keys.take() {
-            (snapshot.config.job.freeze_code, snapshot.config.job.code) = keys;
-        }
         Ok(snapshot)
     }
 
@@ -204,10 +196,9 @@ impl Snapshot {
         if self.config.is_shared() {
             stored.secrets = SecretHash::all_of(&self.config);
         }
-        let job = &mut stored.config.job;
-        let code_keys = (std::mem::take(&mut job.freeze_code), std::mem::take(&mut job.code));
-        stored.code_keys = Some(code_keys).filter(|keys| *keys != Default::default());
         let bytes = serde_json::to_vec_pretty(&stored).context("a path is not valid UTF-8; rename it")?;
+        // The project folder is often a git repository, and `git add -A` must not pick up a snapshot's secrets.
+        let _ = files::replace(&store.file(".gitignore"), b"*\n", files::PRIVATE);
         files::create_private_dir(&store.file("snapshots"))
             .and_then(|()| files::create_durably(&path, &bytes, files::PRIVATE))
             .with_context(|| format!("cannot write {}", path.display()))?;
@@ -236,7 +227,7 @@ impl Snapshot {
             stop: self.config.stop.clone(),
             stop_when_full: self.config.checkpoints.stop_when_full,
             save_every: self.config.checkpoints.save_every,
-            is_megatron: config::is_megatron(&self.config.job),
+            is_megatron: self.config.job.is_megatron(),
             fresh: false,
             prepared_since: None,
             inherited: None,

@@ -3,12 +3,12 @@
 //! Each call builds a rayon pool of its own. The global pool would outlive the call, and the process may fork later.
 
 use std::panic::Location;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rayon::iter::{ParallelBridge, ParallelIterator};
-use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
+use rayon::{ThreadBuilder, ThreadPoolBuilder};
 
 /// Applies `work` to each item on up to `threads` threads, and returns the results in the order of the items.
 ///
@@ -21,20 +21,29 @@ pub fn map<T: Sync, S, R: Send>(
     prepare: impl Fn() -> S + Sync,
     work: impl Fn(&mut S, &T) -> R + Sync,
 ) -> Vec<R> {
-    if items.is_empty() {
-        return Vec::new();
+    let next = AtomicUsize::new(0);
+    let results = Mutex::new(Vec::with_capacity(items.len()));
+    on_each_thread(threads.max(1).min(items.len()), &|| {
+        let mut state = None;
+        let take_next = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < items.len());
+        while let Some(index) = take_next() {
+            let result = work(state.get_or_insert_with(&prepare), &items[index]);
+            results.lock().unwrap_or_else(PoisonError::into_inner).push((index, result));
+        }
+    });
+    let mut in_order: Vec<Option<R>> = items.iter().map(|_| None).collect();
+    for (index, result) in results.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        in_order[index] = Some(result);
     }
-    let numbered_work = |state: &mut S, (index, item)| (index, work(state, item));
-    let on_the_pool = |pool: &ThreadPool| {
-        pool.install(|| items.iter().enumerate().par_bridge().map_init(&prepare, numbered_work).collect())
-    };
-    let pool = ThreadPoolBuilder::new().num_threads(threads.clamp(1, items.len()));
-    let Ok(mut results): Result<Vec<(usize, R)>, _> = pool.build_scoped(ThreadBuilder::run, on_the_pool) else {
-        let mut state = prepare();
-        return items.iter().map(|item| work(&mut state, item)).collect();
-    };
-    results.sort_unstable_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
+    in_order.into_iter().flatten().collect()
+}
+
+/// Runs `work` once on each thread of a new pool. It is not generic, so that rayon's code is compiled only once.
+fn on_each_thread(threads: usize, work: &(dyn Fn() + Sync)) {
+    let pool = ThreadPoolBuilder::new().num_threads(threads);
+    if threads > 0 && pool.build_scoped(ThreadBuilder::run, |pool| pool.broadcast(|_| work())).is_err() {
+        work();
+    }
 }
 
 /// Runs `work` on a new thread, and waits until that thread has ended and dropped its thread-local values.

@@ -236,3 +236,13 @@ fn init_after_attach_writes_a_config_that_resumes_the_job(runtime: Runtime) {
         ["0 two words".to_owned(), format!("{} two words", project.lines("saved")[0])]
     );
 }
+
+#[test]
+fn a_job_that_has_yet_to_create_its_checkpoint_folder_gets_no_warning_about_the_disk() {
+    let project = Project::scripted(Process, &[]);
+    let _job = launch(&project, "ckpt");
+    let _ = std::fs::remove_dir(project.dir.join("ckpt"));
+    project.ok("attach");
+    let status = project.until("the disk's figures", |status| !status["disk"].is_null());
+    assert!(!project.exists("ckpt") && !status["warnings"].to_string().contains("free space"), "{status}");
+}

@@ -122,18 +122,18 @@ fn in_the_foreground_a_signal_is_a_graceful_stop() {
 fn sighup_runs_the_installed_binary_and_leaves_the_job_alone() {
     let project = Project::scripted(Process, &[]);
     let installed = project.dir.join("../trainctl");
-    let install = |program: &str| {
+    let install = |program: std::path::PathBuf| {
         fs::copy(program, project.dir.join("new")).unwrap();
         fs::rename(project.dir.join("new"), &installed).unwrap();
     };
-    install(env!("CARGO_BIN_EXE_trainctl"));
+    install(trainctl());
     let foreground = project.spawn("start --foreground");
     let ranks = rank_pids(&project.until_step(3));
 
-    install("/bin/false");
+    install("/bin/false".into());
     send(foreground.pid(), Signal::SIGHUP);
     foreground.until_it_says("this supervisor stays");
-    install(env!("CARGO_BIN_EXE_trainctl"));
+    install(trainctl());
     project.ok("status").says(&format!("kill -HUP {}", foreground.pid()));
     send(foreground.pid(), Signal::SIGHUP);
     foreground.until_it_says("adopted attempt 1");

@@ -74,9 +74,11 @@ fn a_lost_run_comes_back_from_a_folder() {
 #[test]
 fn a_lost_run_comes_back_from_minio_and_the_login_is_never_stored() {
     let mut project = Project::scripted(Process, &["--save-interval=20", "--steps=40", "--shard-size=9000000"]);
-    let _minio = Minio::of(&mut project);
+    let mut minio = Minio::of(&mut project);
     a_lost_run_is_told_of_its_copy_and_resumes_from_it(&project, "s3://bucket/副本+1/{{name}}");
     project.run("start --fresh").exits(1).says("would overwrite");
+    minio.kill();
+    project.run("start --fresh").exits(1).says("cannot be reached");
     project.until_at_rest();
     let mut grep = project.shell("grep");
     grep.args(["-r", Minio::PASSWORD, "."]);

@@ -85,3 +85,21 @@ fn a_restart_that_is_dropped_leaves_its_variables_out_of_the_next_attempt() {
     project.until_attempt(2);
     assert_eq!(project.lines("seen"), ["the launcher's"; 2]);
 }
+
+#[test]
+fn git_does_not_pick_up_a_snapshot() {
+    let project = Project::scripted(Process, &["--steps=1"]);
+    project.set("job.env.HF_TOKEN = 'hunter2'").ok("start --foreground");
+    let mut git = project.shell("sh");
+    git.args(["-ec", "git init -q; git add -A; git ls-files"]);
+    let added = Running::spawn(git).finish().exits(0).says("trainer.py");
+    assert!(!added.stdout.contains(".runtime/trainctl/"), "{added:?}");
+}
+
+#[test]
+fn a_passed_variable_with_an_ordinary_name_is_hidden_in_the_provenance() {
+    let mut project = Project::scripted(Process, &["--steps=1", "--tag=hunter2-a"]);
+    project.env.push(("INHERITED".to_owned(), "hunter2-a".to_owned()));
+    project.set("job.pass_env = ['INHERITED']").ok("start --foreground");
+    project.ok("checkpoints show 1").says("--tag=<hidden>");
+}

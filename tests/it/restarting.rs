@@ -61,6 +61,7 @@ fn a_broken_change_leaves_the_job_running(runtime: Runtime) {
     for (broken, error) in [
         ("import no_such_module", "no_such_module"),
         ("def (", "SyntaxError"),
+        ("open(os.environ.get('UNSET'))", "TypeError"),
         ("config.checkpoint.load = None", "loads from no folder"),
         ("config.dataset.blend = [['data/c'], None]", "data/c is missing"),
     ] {
@@ -87,6 +88,10 @@ fn a_trial_changes_none_of_the_jobs_files() {
     project.start_training();
     let pid = project.read("pid");
     project.run("restart -- optimizer.lr=1").exits(2).says("lr has changed");
+
+    edit(&project, "# more", "open('data/a.idx', 'r+b')");
+    project.run("restart -- optimizer.lr=1").exits(2).says("not fully tried, since it would change");
+    edit(&project, "open('data/a.idx', 'r+b')", "# more");
 
     edit(&project, "# more", "import shutil; shutil.rmtree('data')");
     project.run("restart -- optimizer.lr=1").exits(2).says("not fully tried, since it would change");

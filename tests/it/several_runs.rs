@@ -181,6 +181,44 @@ fn a_queued_run_that_cannot_be_launched_says_so() {
 }
 
 #[test]
+fn a_queued_run_waits_until_the_last_hook_has_freed_its_gpu() {
+    let project = Project::scripted(Process, &[]);
+    let evaluate = "touch began; until [ -e go ]; do sleep 0.05; done; cp launches seen";
+    project.configure(toml! { on_checkpoint = [{ name = "eval", command = ["sh", "-c", evaluate], gpus = [0] }] });
+    project.write("second.toml", format!("on_checkpoint = []\n{SECOND}"));
+    project.start_training();
+    project.ok("start -c second.toml --after scripted -- --steps=5");
+    project.write("finish", "");
+    eventually("the hook", || project.exists("began").then_some(()));
+    // Queueing it again gives it a second chance to begin too early.
+    project.ok("start -c second.toml --after scripted -- --steps=5").says("Queued second");
+    project.write("go", "");
+    project.ok("wait -c second.toml");
+    assert_eq!((project.lines("seen"), project.launches()), (vec!["0".to_owned()], vec![0, 0]));
+}
+
+#[test]
+fn a_damaged_request_of_a_queued_run_does_not_fail_the_run_before_it() {
+    let project = with_a_queued_run();
+    project.write("finish", "");
+    project.ok("wait -c second.toml");
+    project.until_at_rest();
+    let second = project.glob(".runtime/**/journal.jsonl").into_iter().max_by_key(|path| path.iter().count()).unwrap();
+    std::fs::write(second.with_file_name("after.json"), "{").unwrap();
+    project.ok("start -c trainctl.toml").says("queued after this one may not start");
+}
+
+#[test]
+fn a_fork_s_parent_is_found_through_extends_from_another_folder() {
+    let project = Project::scripted(Process, &["--save-interval=10", "--steps=10"]);
+    project.set("workdir = '.'").ok("start --foreground");
+    project.ok("fork --from last --name a");
+    project.write("stages/b.toml", "extends = '../a.toml'\nname = 'b'\ncheckpoints.dir = 'ckpt-b'");
+    project.ok("start --foreground -c stages/b.toml -- --steps=12");
+    assert_eq!(project.launches(), [0, 10]);
+}
+
+#[test]
 fn preparing_one_run_s_data_leaves_every_file_of_another_run() {
     let project = Project::scripted(Process, &["--tag={{data.blend_file}}"]);
     project.write_byte_tokenizer();

@@ -14,10 +14,10 @@ on_each_runtime!(
     slow_a_released_job_is_adopted_stopped_and_resumed,
     slow_a_released_supervisor_is_neither_doubled_nor_locked_out,
     slow_upgrading_a_live_supervisor_leaves_one,
+    slow_a_restart_upgrades_a_released_supervisor_before_it_stops_the_job,
 );
 
 const RELEASED_COMMIT: &str = "05783e8";
-const THIS_BINARY: &str = env!("CARGO_BIN_EXE_trainctl");
 
 static RELEASED: LazyLock<PathBuf> = LazyLock::new(|| {
     std::env::var_os("TRAINCTL_RELEASED").map(PathBuf::from).unwrap_or_else(|| {
@@ -45,7 +45,7 @@ fn begun_by_the_release(runtime: Runtime) -> (Project, serde_json::Value) {
     project.restart_at_once().start_training();
     project.save_now();
     let before = project.status();
-    install(&project, THIS_BINARY);
+    install(&project, trainctl());
     (project, before)
 }
 
@@ -91,4 +91,21 @@ fn slow_upgrading_a_live_supervisor_leaves_one(runtime: Runtime) {
     project.until_attempt(2);
     project.stop_with_every_step();
     assert_eq!((project.launches(), project.events("supervisor_started").len()), (vec![0, saved], 2));
+}
+
+fn slow_a_restart_upgrades_a_released_supervisor_before_it_stops_the_job(runtime: Runtime) {
+    let project = Project::scripted(runtime, &["--step-time=0.1"]);
+    install(&project, &*RELEASED);
+    let before = project.start_training();
+    // The release refuses a snapshot that has this key.
+    project.set("job.freeze_code = true");
+    let mut from_elsewhere = project.shell(trainctl());
+    from_elsewhere.arg("restart");
+    Running::spawn(from_elsewhere).finish().exits(3).says("left running").says("trainctl 0.1.0");
+    project.assert_the_same_job_trains(&before);
+
+    install(&project, trainctl());
+    project.ok("restart").says("takes over first");
+    project.until_attempt(2);
+    project.stop_with_every_step();
 }

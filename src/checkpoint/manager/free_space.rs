@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use anyhow::{Context, Result};
 
 use super::CheckpointManager;
+use crate::data::user_paths;
 use crate::domain::space::Space;
 use crate::sys::reading::{self, ReadError};
 use crate::sys::{disk, mounts, network_fs};
@@ -24,16 +25,13 @@ pub(super) struct FreeSpace {
 impl CheckpointManager {
     /// The free space as the file system reports it, or `None` if it does not report any.
     pub(super) fn reported_free_space(&self) -> Result<Option<Space>> {
-        let exists = network_fs::exists(&self.folder.dir)?;
-        let dir = match self.config.checkpoint_dir_to_create() {
-            Some(home) if !exists => home,
-            _ => &self.folder.dir,
-        };
+        // torchtitan and an attached job create the folder only at their first save.
+        let dir = user_paths::nearest_existing(&self.folder.dir)?;
         let free = disk::free_space(dir)
             .map_err(|error| network_fs::classify_write_error(dir, error))
             .with_context(|| format!("cannot read the free space of {}", dir.display()))?;
         // If the mount is missing, the figure is that of the disk underneath it.
-        mounts::require_mounted(dir)?;
+        mounts::require_mounted(&self.folder.dir)?;
         Ok(free.map(|(bytes, inodes)| Space { bytes, inodes: inodes.unwrap_or(u64::MAX) }))
     }
 

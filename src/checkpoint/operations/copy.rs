@@ -19,11 +19,11 @@ use crate::checkpoint::records::lineage::Lineage;
 use crate::checkpoint::records::{self, hooks};
 use crate::checkpoint::transfer::{self, Damaged, FileToMove, Folder, Storage, TransferOptions};
 use crate::config::Place;
-use crate::data;
 use crate::domain::health::CatalogEntry;
 use crate::domain::hooks::HookState;
 use crate::progress_sink::ProgressSink;
 use crate::sys::{lock, network_fs, parallel};
+use crate::text;
 
 /// How many manifests are read at once.
 const LISTING_THREADS: usize = 16;
@@ -108,12 +108,10 @@ impl TransferState {
     /// Waits for any other process that is moving the same checkpoint to `target`.
     pub fn open(folder: &CheckpointFolder, source: &Source, target: &str, sink: &dyn ProgressSink) -> Result<Self> {
         let subfolder = folder.state_dir.join("transfers");
-        if !network_fs::exists(&subfolder)? {
-            records::create_subfolder(folder, &subfolder)?;
-        }
+        records::ensure_subfolder(folder, &subfolder)?;
         let hashes: Vec<_> = source.manifest.files.iter().map(|file| (&file.name, &file.blake3)).collect();
-        let stem = subfolder.join(data::digest(&(target, hashes)));
-        let lock_path = subfolder.join(format!("{}.lock", data::digest(&target)));
+        let stem = subfolder.join(text::digest(&(target, hashes)));
+        let lock_path = subfolder.join(format!("{}.lock", text::digest(&target)));
         loop {
             let locked = lock::acquire_in_shared_folder(&lock_path, Duration::from_millis(200));
             if let Some(lock) = locked.with_context(|| folder.unwritable_message())? {

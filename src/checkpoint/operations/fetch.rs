@@ -19,7 +19,7 @@ use crate::checkpoint::records::copy_manifest::CopyManifest;
 use crate::checkpoint::records::{self, hooks};
 use crate::checkpoint::transfer::{self, Folder, TransferOptions};
 use crate::domain::health::{CatalogEntry, CheckpointDir};
-use crate::store::state_dir;
+use crate::store::{owner, state_dir};
 use crate::sys::{disk, files, network_fs};
 
 /// Fetches the checkpoint, together with its checksums, its provenance and its results. A checkpoint of the same name
@@ -44,7 +44,10 @@ pub fn fetch(folder: &CheckpointFolder, source: &Source, options: TransferOption
     let staging = Folder(state.stem.clone());
     require_space(folder, manifest.bytes().saturating_sub(files::size_of(&staging.0)))?;
     let files = source.files(|file| staged_name(&manifest.path_in_run(file)));
-    transfer::move_files(&files, &*source.storage, &staging, &state.log_path(), options)?;
+    transfer::move_files(&files, &*source.storage, &staging, &state.log_path(), options).inspect_err(|_| {
+        let kept = staging.0.display();
+        options.sink.note(&format!("note: what has arrived is kept in {kept}; try again, or delete that folder"));
+    })?;
 
     // The record has the times that the files really got, by which it is recognised as theirs.
     let mut record = ChecksumRecord { save_id: manifest.save_id.clone(), files: manifest.files.clone(), damage: None };
@@ -97,6 +100,8 @@ fn set_aside_what_is_in_the_way(folder: &CheckpointFolder, lock: &Lock, checkpoi
     if !network_fs::exists(&checkpoint.path)? {
         return Ok(());
     }
+    // The transfer may have taken hours, and a job that was launched meanwhile may have saved this step again.
+    ensure!(!owner::is_claimed(&folder.state_dir), "a job is using the checkpoint folder; stop it, and fetch again");
     let catalog = Catalog::read_confirmed(folder, &JobActivity::default())?;
     let in_the_way: Vec<&CatalogEntry> =
         catalog.entries.iter().filter(|entry| entry.dir.path == checkpoint.path && entry.is_recognised()).collect();

@@ -62,11 +62,11 @@ impl Drop for Hold {
 /// Holds `step` until [`release_for_fork`] is called with the same name.
 pub fn hold_for_fork(folder: &CheckpointFolder, step: u64, fork: &str) -> Result<()> {
     let record = HoldRecord { purpose: format!("the fork {fork}"), process: None };
-    super::store(folder, &folder.lock()?, &path(folder, step, &crate::data::digest(&fork)), &record)
+    super::store(folder, &folder.lock()?, &path(folder, step, &crate::text::digest(&fork)), &record)
 }
 
 pub fn release_for_fork(folder: &CheckpointFolder, step: u64, fork: &str) -> Result<()> {
-    Ok(network_fs::remove_file(&path(folder, step, &crate::data::digest(&fork)))?)
+    Ok(network_fs::remove_file(&path(folder, step, &crate::text::digest(&fork)))?)
 }
 
 /// The steps that are held, given the keys of all pin files.

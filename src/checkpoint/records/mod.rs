@@ -12,8 +12,8 @@
 //! | `losses.json` | `loss_history` | What the job's logs have said about each step |
 //!
 //! `KEY` is the checkpoint's `CheckpointDir::key`. The owner record is in the state folder too, and belongs to `store`.
-//! So is `provenance/`, which has a module of its own. `copy_manifest` is the one record that is kept elsewhere: in
-//! each copy of a checkpoint.
+//! `provenance/` is there as well, and has a module of its own. `copy_manifest` is the one record that is kept
+//! elsewhere: in each copy of a checkpoint.
 
 pub mod checksums;
 pub mod copy_manifest;
@@ -55,9 +55,7 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 /// Writes a record atomically and durably, and creates its folder if necessary.
 pub fn store<T: Serialize>(folder: &CheckpointFolder, _: &Lock, path: &Path, content: &T) -> Result<()> {
     let parent = path.parent().unwrap_or(path);
-    if !network_fs::exists(parent)? {
-        create_subfolder(folder, parent)?;
-    }
+    ensure_subfolder(folder, parent)?;
     files::replace_durably(path, &to_bytes(content)?, files::READABLE)
         .map_err(|error| network_fs::classify_write_error(parent, error))
         .with_context(|| folder.unwritable_message())
@@ -75,6 +73,11 @@ pub fn create_subfolder(folder: &CheckpointFolder, path: &Path) -> Result<()> {
     // In both of those cases, a plain `mkdir` gives the right error.
     let created = if is_allowed { state_dir::create_with_parents_owner(path) } else { fs::create_dir(path) };
     created.with_context(|| folder.unwritable_message())
+}
+
+/// Like [`create_subfolder`], but accepts whatever is already at `path`.
+pub fn ensure_subfolder(folder: &CheckpointFolder, path: &Path) -> Result<()> {
+    if network_fs::exists(path)? { Ok(()) } else { create_subfolder(folder, path) }
 }
 
 /// The keys for which `dir` has a file `KEY.json`.

@@ -108,8 +108,8 @@ struct Transfer<'a> {
     /// The bytes that have been moved, and those that needed no moving.
     moved: AtomicU64,
     skipped: AtomicU64,
-    /// The time at which the bandwidth will have paid for all the parts that have been begun.
-    paid_at: Mutex<Instant>,
+    /// The time before which the bandwidth limit allows no further part.
+    next_part_at: Mutex<Instant>,
     has_failed: AtomicBool,
 }
 
@@ -124,7 +124,7 @@ impl<'a> Transfer<'a> {
         let files = files.iter().zip(progress).map(|(file, progress)| Moving::new(file, progress)).collect();
         let began = Instant::now();
         let (moved, skipped, has_failed) = Default::default();
-        Self { files, source, target, options, began, moved, skipped, paid_at: Mutex::new(began), has_failed }
+        Self { files, source, target, options, began, moved, skipped, next_part_at: Mutex::new(began), has_failed }
     }
 
     fn run(&self) -> Result<()> {
@@ -262,9 +262,10 @@ impl<'a> Transfer<'a> {
     fn wait_for_bandwidth(&self, bytes: usize) -> Result<()> {
         let Some(Bandwidth(per_second)) = self.options.bandwidth else { return Ok(()) };
         let until = {
-            let mut paid_at = self.paid_at.lock().unwrap_or_else(PoisonError::into_inner);
-            *paid_at = Instant::now().max(*paid_at) + Duration::from_secs_f64(bytes as f64 / per_second as f64);
-            *paid_at
+            let mut next_part_at = self.next_part_at.lock().unwrap_or_else(PoisonError::into_inner);
+            *next_part_at =
+                Instant::now().max(*next_part_at) + Duration::from_secs_f64(bytes as f64 / per_second as f64);
+            *next_part_at
         };
         while let Some(remaining) = until.checked_duration_since(Instant::now()) {
             self.options.sink.check_cancelled()?;

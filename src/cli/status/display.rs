@@ -166,12 +166,17 @@ impl Status {
         }
     }
 
-    /// The last incident, unless a failure or an outage already has a row.
+    /// The last incident, unless a failure, an outage or a warning already has a row for it.
     fn incident_text(&self) -> Option<String> {
         if self.failure.is_some() || self.outage.is_some() {
             return None;
         }
+        // A stall or a spike that is still going on has a warning, which begins with the same sentence.
         let incident = self.last_incident.as_ref()?;
+        let first_sentence = incident.text.split(". ").next().unwrap_or_default();
+        if self.warnings.iter().any(|warning| warning.starts_with(first_sentence)) {
+            return None;
+        }
         Some(format!("{}: {}", ago(incident.at), incident.text))
     }
 }

@@ -58,7 +58,7 @@ impl CompletedDownloads {
 
 /// Identifies what a download asks for, regardless of its output folder.
 fn download_key(download: &DownloadConfig) -> String {
-    super::digest(&DownloadConfig { output: PathBuf::new(), ..download.clone() })
+    crate::text::digest(&DownloadConfig { output: PathBuf::new(), ..download.clone() })
 }
 
 /// Whether this download was completed and all its files still have their sizes. It contacts no server.

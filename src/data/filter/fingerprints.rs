@@ -4,15 +4,15 @@
 //!
 //! A file of fingerprints has 16 little-endian bytes for each document, and no header. Its name includes its format.
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use twox_hash::XxHash3_128;
 
 use crate::data::indexed::{Dataset, Dtype};
+use crate::data::staging::part_file;
 use crate::data::user_paths;
 use crate::progress_sink::ProgressSink;
 use crate::sys::disk;
@@ -35,8 +35,7 @@ impl Fingerprints {
     /// Returns the fingerprints at `path`, and computes them first if they are not there.
     pub fn of(dataset: &Dataset, path: &Path, staging: &Path, sink: &dyn ProgressSink) -> Result<Self> {
         if user_paths::size(path)? != Some(16 * dataset.documents) {
-            let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(staging)?;
-            let mut file = BufWriter::with_capacity(1 << 16, file);
+            let mut file = BufWriter::with_capacity(1 << 16, part_file(staging)?);
             let mut wide = Vec::new();
             dataset.scan(
                 READ_AHEAD,

@@ -10,10 +10,11 @@ use super::fingerprints::{CANCEL_INTERVAL, READ_AHEAD};
 use super::select::Fate;
 use crate::data::indexed::{self, Dataset, Documents, Writer};
 use crate::data::manifest::{Prefix, Split};
-use crate::data::shards::{Shard, ShardOrigin, ShardStore, SubsetShard};
-use crate::data::{digest, source_rows, user_paths};
+use crate::data::shards::{InputFile, Shard, ShardOrigin, ShardStore, SubsetShard};
+use crate::data::user_paths;
 use crate::progress_sink::ProgressSink;
 use crate::sys::disk;
+use crate::text::digest;
 
 /// One dataset, and what becomes of its documents.
 pub struct Part<'a> {
@@ -89,7 +90,8 @@ impl<'a> Subsets<'a> {
         }
         let mut shard =
             SubsetShard { written, split: Split::Train, category: part.dataset.category.clone(), origin: None };
-        if let Some((origin, rows)) = self.rows_of(&dataset)? {
+        let is_unchanged = |input: &InputFile| input.is_unchanged(self.store.workdir);
+        if let Some((origin, rows)) = ShardOrigin::rows_of(&self.origins, &dataset, is_unchanged)? {
             let kept_rows = rows.copy(self.staging, |index| part.has(index, Fate::Kept))?;
             shard.origin = Some((origin.inputs.to_vec(), kept_rows));
         }
@@ -137,19 +139,5 @@ impl<'a> Subsets<'a> {
             },
         )?;
         writer.append(&batch).with_context(cannot_write)
-    }
-
-    /// Returns the source rows of a shard that has any.
-    fn rows_of(&self, dataset: &Dataset) -> Result<Option<(&ShardOrigin, source_rows::Reader)>> {
-        let mut origins: Vec<&ShardOrigin> =
-            self.origins.iter().filter(|origin| origin.prefix == dataset.prefix).collect();
-        // A shard has several records if its files were moved or edited, and then gave the same tokens again.
-        origins.sort_by_cached_key(|origin| !origin.inputs.iter().all(|input| input.is_unchanged(self.store.workdir)));
-        for origin in origins {
-            if let Some(rows) = source_rows::Reader::open(&origin.rows_file, dataset.documents)? {
-                return Ok(Some((origin, rows)));
-            }
-        }
-        Ok(None)
     }
 }

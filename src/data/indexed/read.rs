@@ -124,7 +124,7 @@ impl Dataset {
             pages::read_without_evicting(&self.idx, &mut buffer, offset)?;
             hasher.update(&buffer);
         }
-        Ok(crate::data::short_hex(&hasher))
+        Ok(crate::text::short_hex(&hasher))
     }
 
     /// The position of the sequences' byte offsets in the `.idx`.

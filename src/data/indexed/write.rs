@@ -1,13 +1,14 @@
 //! Writes an indexed dataset of any size in constant memory. The files have temporary names until they are complete.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use tempfile::{NamedTempFile, TempPath};
 
 use super::{Dtype, HEADER_BYTES, MAGIC, RawDocument, VERSION};
+use crate::data::staging::part_file;
 use crate::sys::{disk, files, reading};
 
 /// A batch of documents, already in the byte form that [`Writer`] appends.
@@ -92,14 +93,8 @@ pub struct StagedDataset {
 impl Writer {
     /// Starts a dataset in temporary files in `folder`. `with_digest` requests [`StagedDataset::digest`].
     pub fn new(folder: &Path, dtype: Dtype, with_digest: bool) -> io::Result<Self> {
-        let staged = || {
-            tempfile::Builder::new()
-                .prefix(".trainctl-part-")
-                .permissions(Permissions::from_mode(0o666))
-                .tempfile_in(folder)
-        };
-        let bin = staged()?;
-        let mut idx = staged()?;
+        let bin = part_file(folder)?;
+        let mut idx = part_file(folder)?;
         let mut bounds = BufWriter::new(tempfile::tempfile_in(folder)?);
         idx.seek(io::SeekFrom::Start(HEADER_BYTES))?;
         bounds.write_all(&0_u64.to_le_bytes())?;
@@ -147,7 +142,7 @@ impl Writer {
             file.rewind()?;
             let mut hasher = blake3::Hasher::new();
             hasher.update_reader(file)?.update(bin_hasher.finalize().as_bytes());
-            digest = Some(crate::data::short_hex(&hasher));
+            digest = Some(crate::text::short_hex(&hasher));
         }
         bin.as_file().sync_all().and(idx.as_file().sync_all())?;
         let sizes = [bytes, HEADER_BYTES + 12 * sequences + 8 * (documents + 1)];

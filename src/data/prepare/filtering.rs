@@ -17,7 +17,7 @@ const MAX_TOKENS_BEFORE_LAUNCH: u64 = 2_000_000_000;
 /// Whether GPUs may be standing idle until the data is ready.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
-    Unhurried,
+    NothingIsWaiting,
     LaunchIsWaiting,
 }
 

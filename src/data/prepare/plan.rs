@@ -10,9 +10,10 @@ use crate::config::{Config, DataConfig};
 use crate::data::manifest::{self, Prefix, PreviousManifest, Split};
 use crate::data::shards::{InputFile, ShardStore};
 use crate::data::sources::{self, FileStamp, SourceFiles};
-use crate::data::{Tokenizer, digest, indexed, user_paths};
+use crate::data::{Tokenizer, indexed, user_paths};
 use crate::sys::reading::ReadError;
 use crate::text;
+use crate::text::digest;
 
 /// Increase this when the same text would get different ids, so that existing shards are tokenized again.
 const ENCODING_VERSION: u32 = 1;

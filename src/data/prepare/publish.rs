@@ -12,10 +12,11 @@ use anyhow::{Context, Result, bail};
 use super::DataPlan;
 use super::tokenize::LockMode;
 use crate::data::manifest::{INDEX_CACHE, Manifest};
-use crate::data::{digest, filter, shards, user_paths};
+use crate::data::{filter, shards, user_paths};
 use crate::progress_sink::ProgressSink;
 use crate::sys::reading::ReadError;
 use crate::sys::{files, holders};
+use crate::text::digest;
 
 impl DataPlan<'_> {
     /// Writes the manifest and the blend, and the usage file of the config that `config_name` identifies.

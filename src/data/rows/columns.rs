@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use percent_encoding::percent_decode_str;
 
 use super::Cell;
+use crate::text;
 
 /// The names under which datasets usually hold conversations.
 const CHAT_COLUMNS: [&str; 4] = ["messages", "conversations", "conversation", "dialog"];
@@ -63,11 +64,8 @@ pub fn looks_like_chat(names: &[String]) -> bool {
 pub fn list_names(names: &[String]) -> String {
     let mut names = names.to_vec();
     names.dedup();
-    let mut listed: Vec<String> = names.iter().take(MAX_LISTED_NAMES).map(|name| format!("{name:.60}")).collect();
-    if names.len() > MAX_LISTED_NAMES {
-        listed.push(format!("and {} more", names.len() - MAX_LISTED_NAMES));
-    }
-    if listed.is_empty() { "none".to_owned() } else { listed.join(", ") }
+    let shortened = names.iter().map(|name| format!("{name:.60}"));
+    if names.is_empty() { "none".to_owned() } else { text::list_at_most(shortened, MAX_LISTED_NAMES) }
 }
 
 fn partition_of(file: &Path, column: &str) -> Option<Cell<'static>> {

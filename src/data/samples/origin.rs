@@ -55,22 +55,15 @@ impl<'a> Origins<'a> {
 
     pub(super) fn of(&self, dataset: &Dataset) -> Result<Origin<'_>> {
         let all = self.shards_beside(&dataset.prefix)?;
-        let records: Vec<&ShardOrigin> = all.iter().filter(|shard| shard.prefix == dataset.prefix).collect();
-        let Some(first) = records.first() else {
+        let Some(first) = all.iter().find(|shard| shard.prefix == dataset.prefix) else {
             return Ok(Origin { origins: self, category: self.imported_category(&dataset.prefix), rows: None });
         };
-        // A shard has several records if a file was moved or edited, and then gave the same tokens again. The record
-        // whose files are unchanged has the rows that hold today.
-        let mut origin = Origin { origins: self, category: first.category.clone(), rows: None };
-        for record in &records {
-            let Some(rows) = source_rows::Reader::open(&record.rows_file, dataset.documents)? else { continue };
-            origin.category.clone_from(&record.category);
-            origin.rows = Some((rows, record.inputs.clone()));
-            if records.len() == 1 || record.inputs.iter().all(|input| self.is_unchanged(input)) {
-                break;
+        Ok(match ShardOrigin::rows_of(&all, dataset, |input| self.is_unchanged(input))? {
+            Some((record, rows)) => {
+                Origin { origins: self, category: record.category.clone(), rows: Some((rows, record.inputs.clone())) }
             }
-        }
-        Ok(origin)
+            None => Origin { origins: self, category: first.category.clone(), rows: None },
+        })
     }
 
     /// Returns the records of all shards in the output folder that holds `prefix`, if it is in one.

@@ -12,6 +12,7 @@ use serde::Deserialize;
 use super::blend::BlendIndex;
 use crate::domain::data_state::{self, Batches};
 use crate::shim::NodeFolder;
+use crate::shim::protocol;
 use crate::sys::format;
 
 const FILE: &str = "datasets.jsonl";
@@ -67,9 +68,7 @@ impl SampleRecord {
         for folder in folders {
             let Some(text) = folder.read(FILE)? else { continue };
             let path = folder.file(FILE);
-            // A last line without its line ending is still being written.
-            let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-            return lines.map(|line| Self::parse(line, &path)).collect();
+            return protocol::whole_lines(&text).map(|line| Self::parse(line, &path)).collect();
         }
         Ok(Vec::new())
     }

@@ -14,9 +14,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::convert::{Conversion, Oddities};
+use super::indexed::{self, Dataset};
 use super::manifest::Split;
 use super::sources::FileStamp;
-use super::{indexed, user_paths};
+use super::{source_rows, user_paths};
 use crate::sys::format;
 pub use publish::SubsetShard;
 
@@ -84,6 +85,27 @@ pub struct ShardOrigin {
     pub inputs: Arc<[InputFile]>,
     /// The file that gives each document's input and row. A shard from trainctl 0.1.0 has none at this path.
     pub rows_file: PathBuf,
+}
+
+impl ShardOrigin {
+    /// Finds the record that has the source rows of `dataset`, and opens them.
+    ///
+    /// A shard has several records if a file was moved or edited, and then gave the same tokens again. The record whose
+    /// files are unchanged has the rows that hold today.
+    pub fn rows_of<'a>(
+        origins: &'a [Self],
+        dataset: &Dataset,
+        is_unchanged: impl Fn(&InputFile) -> bool,
+    ) -> Result<Option<(&'a Self, source_rows::Reader)>> {
+        let mut records: Vec<&Self> = origins.iter().filter(|origin| origin.prefix == dataset.prefix).collect();
+        records.sort_by_cached_key(|record| !record.inputs.iter().all(&is_unchanged));
+        for record in records {
+            if let Some(rows) = source_rows::Reader::open(&record.rows_file, dataset.documents)? {
+                return Ok(Some((record, rows)));
+            }
+        }
+        Ok(None)
+    }
 }
 
 /// Input files that are tokenized together.

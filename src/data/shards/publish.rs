@@ -7,11 +7,11 @@ use tempfile::TempPath;
 
 use super::{FORMAT, GroupRecord, InputFile, SHARDS, Shard, ShardStore, read_record};
 use crate::data::convert::Converted;
-use crate::data::digest;
 use crate::data::indexed::StagedDataset;
 use crate::data::manifest::Split;
 use crate::data::sources::FileStamp;
 use crate::sys::{disk, files};
+use crate::text::digest;
 
 /// A shard that `filter` has copied from other datasets, and that is ready to be moved into place.
 pub struct SubsetShard {

@@ -96,7 +96,7 @@ impl Tokenizer {
         for name in CONFIG_FILES {
             hasher.update(&user_paths::read_text_file(&file.with_file_name(name))?.unwrap_or_default());
         }
-        Ok(super::short_hex(&hasher))
+        Ok(crate::text::short_hex(&hasher))
     }
 
     /// Loads the tokenizer at `path`, which is its JSON file or that file's folder.

@@ -160,12 +160,16 @@ pub fn read_numbers(
     let (step_before, loss_before, validation_before) =
         (progress.last_step_line, progress.loss_line, progress.validation);
     read_line(framework, line, progress);
-    let mut logged_step = progress.last_step_line.filter(|_| progress.last_step_line != step_before);
-    if let Some((step, finite_loss)) = progress.loss_line.filter(|_| progress.loss_line != loss_before) {
+    let mut logged_step = if progress.last_step_line == step_before { None } else { progress.last_step_line };
+    if progress.loss_line != loss_before
+        && let Some((step, finite_loss)) = progress.loss_line
+    {
         each(step, LOSS, finite_loss.and(progress.loss).unwrap_or(f64::NAN));
         logged_step = Some(step);
     }
-    if let Some((step, loss)) = progress.validation.filter(|_| progress.validation != validation_before) {
+    if progress.validation != validation_before
+        && let Some((step, loss)) = progress.validation
+    {
         each(step, VALIDATION_LOSS, loss);
     }
     let Some(step) = logged_step else { return };

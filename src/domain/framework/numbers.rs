@@ -37,7 +37,7 @@ pub(super) fn in_text(text: &str, each: OnNumber<'_>) {
     });
     for (index, field) in text.split('|').flat_map(|field| field.split(", ")).enumerate() {
         // The first field may begin with anything, such as the logger's name.
-        let parts = field.trim().rsplit_once([' ', ':', '=']).filter(|_| index > 0);
+        let parts = if index == 0 { None } else { field.trim().rsplit_once([' ', ':', '=']) };
         if let Some((name, value)) = parts.map(|(name, value)| (name.trim_end_matches([' ', ':', '=']), value))
             && is_a_name(name)
             && let Some(number) = number_with_unit(value)

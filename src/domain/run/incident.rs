@@ -104,6 +104,7 @@ impl Incident {
             Record::CodeChanged { .. } => incident.remedy = Some(CODE_CHANGED_REMEDY.to_owned()),
             Record::LossWentBad { fault, values } if attempt.spec.is_megatron => {
                 incident.remedy = fault.suspect_steps(*values).map(how_to_see_the_data);
+                incident.evidence.extend(recent_rate_change(run, step));
             }
             Record::Ended { end, .. } => incident.add_result(end, attempt, run.checkpoint_step()),
             _ => {}
@@ -117,6 +118,9 @@ impl Incident {
         self.step = result.step;
         self.steps_lost = Some(result.step.unwrap_or(0).saturating_sub(resumes_at.unwrap_or(0)));
 
+        if attempt.stop.iter().flat_map(|stop| &stop.requests).any(|request| request.kind == StopKind::HostShutdown) {
+            self.evidence.push("the host is shutting down, and the run resumes after the boot".to_owned());
+        }
         if let Some(failure) = &result.failure {
             if let Some(node) = &failure.node {
                 self.node.clone_from(node);
@@ -138,6 +142,14 @@ impl Incident {
     pub fn is_routine(&self) -> bool {
         matches!(self.event, IncidentKind::Finished | IncidentKind::Stopped)
     }
+}
+
+/// Describes a change of the learning rate shortly before `step`, which is a likelier cause of a bad loss than the data.
+fn recent_rate_change(run: &Run, step: Option<u64>) -> Option<String> {
+    const RECENT_STEPS: u64 = 100;
+    let change = run.steering.applied.rates.last()?;
+    (step?.checked_sub(change.step)? <= RECENT_STEPS)
+        .then(|| format!("the learning rate became {} times the recipe's at step {}", change.scale, change.step))
 }
 
 fn how_to_see_the_data(steps: StepRange) -> String {

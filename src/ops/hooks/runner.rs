@@ -147,7 +147,9 @@ impl Runner<'_> {
             return Ok(None);
         }
         let manager = CheckpointManager::new(&snapshot)?.with_job_activity(self.store, &run, Some(&snapshot));
-        if let Some(step) = run.checkpoint_step().filter(|_| run.has_finished(&attempt.spec)) {
+        if run.has_finished(&attempt.spec)
+            && let Some(step) = run.checkpoint_step()
+        {
             backlog::finish_at(&manager.folder, step)?;
         }
         Ok(Some(OpenRun { store: self.store.clone(), snapshot, manager, attempt }))

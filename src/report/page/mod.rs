@@ -14,7 +14,6 @@ mod series;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
 use ring::digest;
 
 use crate::store::SecretHash;
@@ -22,6 +21,8 @@ use crate::text;
 
 /// The chart library, which `build.rs` takes from its crate.
 pub const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.js"));
+/// The content security policy, apart from which scripts may run.
+const BASE_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'";
 /// The page's own scripts, joined so that they share one scope.
 const SCRIPT: &str = concat!(
     "\"use strict\";\n",
@@ -49,7 +50,7 @@ impl Cleaner {
 /// The dashboard's page, which loads the chart library from `library_path` and its data from the same server.
 pub fn for_dashboard(library_path: &str) -> String {
     let sources = format!("script-src 'self' {}; connect-src 'self'", hash_source(SCRIPT));
-    frame(&sources, &html! { script src=(library_path) defer {} })
+    frame(&sources, &format!(r#"<script src="{library_path}" defer></script>"#))
 }
 
 /// A page that needs nothing else. `runs` has the JSON of a [`run::RunPage`] for each run.
@@ -57,10 +58,7 @@ pub fn as_one_file(runs: &[String]) -> String {
     // Without a `<`, nothing in the JSON can end its element.
     let data = format!("[{}]", runs.join(",")).replace('<', "\\u003c");
     let sources = format!("script-src {} {}", hash_source(PLOTLY), hash_source(SCRIPT));
-    let scripts = html! {
-        script #report type="application/json" { (PreEscaped(data)) }
-        script { (PreEscaped(PLOTLY)) }
-    };
+    let scripts = format!(r#"<script id="report" type="application/json">{data}</script><script>{PLOTLY}</script>"#);
     frame(&sources, &scripts)
 }
 
@@ -69,26 +67,25 @@ fn hash_source(script: &str) -> String {
     format!("'sha256-{}'", BASE64_STANDARD.encode(digest::digest(&digest::SHA256, script.as_bytes())))
 }
 
-fn frame(allowed_sources: &str, other_scripts: &Markup) -> String {
-    let policy =
-        format!("default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; {allowed_sources}");
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content=(policy);
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                link rel="icon" href="data:,";
-                title { "trainctl" }
-                style { (PreEscaped(include_str!("web/style.css"))) }
-            }
-            body {
-                noscript { p { "This page needs JavaScript. `trainctl report --json` has the same figures." } }
-                (other_scripts)
-                script { (PreEscaped(SCRIPT)) }
-            }
-        }
-    };
-    page.into_string()
+/// Neither argument is escaped, so neither may hold text from a job or a user.
+fn frame(allowed_sources: &str, other_scripts: &str) -> String {
+    let style = include_str!("web/style.css");
+    format!(
+        r#"<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{BASE_POLICY}; {allowed_sources}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>trainctl</title>
+<style>{style}</style>
+</head>
+<body>
+<noscript><p>This page needs JavaScript. `trainctl report --json` has the same figures.</p></noscript>
+{other_scripts}<script>{SCRIPT}</script>
+</body>
+</html>
+"#
+    )
 }

@@ -88,10 +88,12 @@ fn node_folder(execution: &Path, node: usize) -> NodeFolder {
 }
 
 /// The node folders of an earlier execution.
-fn node_folders(execution: &Path) -> Vec<NodeFolder> {
-    let subfolders = (0..).map(|node| node_folder(execution, node)).take_while(|folder| folder.path().is_dir());
-    let subfolders: Vec<NodeFolder> = subfolders.collect();
-    if subfolders.is_empty() { vec![NodeFolder::new(execution.to_owned())] } else { subfolders }
+fn node_folders(execution: &Path) -> Result<Vec<NodeFolder>> {
+    let mut subfolders = Vec::new();
+    while reading::symlink_metadata(node_folder(execution, subfolders.len()).path()).exists()? {
+        subfolders.push(node_folder(execution, subfolders.len()));
+    }
+    Ok(if subfolders.is_empty() { vec![NodeFolder::new(execution.to_owned())] } else { subfolders })
 }
 
 /// Deletes the folders of a task's earlier executions. One whose trainctl process was killed may still be writing the
@@ -99,7 +101,7 @@ fn node_folders(execution: &Path) -> Vec<NodeFolder> {
 pub fn remove_earlier_executions(snapshot: &Arc<Snapshot>, task_dir: &Path) -> Result<()> {
     for earlier in executions(task_dir)? {
         if !reading::symlink_metadata(&earlier.join(CLOSED_FILE)).exists()? {
-            Execution::at(snapshot, task_dir, earlier.clone(), node_folders(&earlier)).kill_and_clean_up()?;
+            Execution::at(snapshot, task_dir, earlier.clone(), node_folders(&earlier)?).kill_and_clean_up()?;
         }
         let _ = fs::remove_dir_all(earlier);
     }
@@ -127,7 +129,8 @@ pub fn end_abandoned_tasks(store: &Store) -> Vec<NodeFolder> {
         if !is_abandoned(&task_dir) {
             continue;
         }
-        for folder in executions(&task_dir).unwrap_or_default().iter().flat_map(|execution| node_folders(execution)) {
+        let executions = executions(&task_dir).unwrap_or_default();
+        for folder in executions.iter().flat_map(|execution| node_folders(execution).unwrap_or_default()) {
             let is_unfinished = folder.report().is_ok_and(|report| report.exit.is_none());
             // Revoking it keeps a task that is still in a scheduler's queue from ever starting.
             if !is_unfinished || folder.revoke().is_err() {

@@ -8,6 +8,7 @@ mod execution;
 
 use std::collections::VecDeque;
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,12 +20,13 @@ use super::accelerator;
 use super::interface::{Liveness, Runtime};
 use super::placement::TASK_PREFIX;
 use crate::config::{Accelerator, CommandLine, Config, Gpus, HumanDuration, Scalar};
-use crate::data::{self, StagingDir};
+use crate::data::StagingDir;
 use crate::domain::run::Exit;
 use crate::progress_sink::ProgressSink;
 use crate::shim::{NodeFolder, log, protocol};
 use crate::store::{Snapshot, Store};
 use crate::sys::procfs::Process;
+use crate::sys::reading::ReadError;
 use crate::sys::{files, holders, lock, mounts};
 use crate::text;
 pub use execution::end_abandoned_tasks;
@@ -146,7 +148,7 @@ impl Task {
             Some(host) => format!("{} on {}", self.key, host.name),
             None => self.key.clone(),
         };
-        store.file(TASKS_DIR).join(data::digest(&key))
+        store.file(TASKS_DIR).join(text::digest(&key))
     }
 
     /// Returns a snapshot for a job that runs this task instead of the training script.
@@ -229,13 +231,19 @@ impl Task {
     fn has_succeeded(&self, runtime: &mut dyn Runtime, log: &mut TaskLog, sink: &dyn ProgressSink) -> Result<bool> {
         let liveness = runtime.liveness();
         let has_ended = matches!(liveness, Liveness::Exited(_) | Liveness::Absent);
-        log.read_new_lines(has_ended, |report| {
+        let read = log.read_new_lines(has_ended, |report| {
             if let Some(lock) = report["waits_for"].as_str() {
                 let holder = holders::lock_holder(&runtime.host_path(Path::new(lock)).unwrap_or_default());
                 sink.note(&format!("{}: waiting for {holder}, which holds {lock}", self.name));
             }
         });
         sink.check_cancelled()?;
+        // The last lines have the task's reports, so its result is unknown until they have been read.
+        if matches!(liveness, Liveness::Exited(Exit { code: Some(0), .. }))
+            && read.is_err_and(|error| ReadError::new(&log.path, &error).is_transient)
+        {
+            return Ok(false);
+        }
         if has_ended && let Some(error) = log.reports.iter().find_map(|report| report["error"].as_str()) {
             bail!("{}: {error}", self.name);
         }
@@ -280,8 +288,8 @@ impl TaskLog {
     }
 
     /// Reads on from the last call. Once the task has ended, that includes a last line with no newline.
-    fn read_new_lines(&mut self, has_ended: bool, on_report: impl Fn(&Value)) {
-        let read = log::read_lines(&self.path, self.offset, has_ended, |line| {
+    fn read_new_lines(&mut self, has_ended: bool, on_report: impl Fn(&Value)) -> io::Result<()> {
+        self.offset = log::read_lines(&self.path, self.offset, has_ended, |line| {
             if let Some(report) = parse_report(line) {
                 on_report(&report);
                 self.reports.push(report);
@@ -291,10 +299,8 @@ impl TaskLog {
                 }
                 self.tail.push_back(format!("{line:.300}"));
             }
-        });
-        if let Ok(offset) = read {
-            self.offset = offset;
-        }
+        })?;
+        Ok(())
     }
 }
 

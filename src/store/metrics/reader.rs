@@ -10,13 +10,12 @@ use super::OnRows;
 use super::segment::Segment;
 use crate::domain::framework::{self, Framework, Progress};
 use crate::shim::log;
+use crate::shim::log::ZEROS_GRACE;
 use crate::sys::reading::{self, ReadError};
 use crate::sys::{mounts, user};
 
 /// The segment that is not full yet is stored at most this often.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a log on a network mount must have had zeros in it for them to count as its real content.
-const ZEROS_GRACE: Duration = Duration::from_secs(30);
 
 /// A log, and the place where its segments are kept.
 #[derive(Clone)]

@@ -98,3 +98,11 @@ fn the_state_of_a_job_that_continues_outlasts_its_host() {
     project.ok(&format!("fork --from {} --name stage --weights-only", project.status()["checkpoint_step"]));
     project.run("start -c stage.toml").exits(1).says("what the parent had read is not on record");
 }
+
+#[test]
+fn going_on_with_unread_data_needs_a_checkpoint_folder() {
+    let project = Project::empty(crate::harness::Runtime::Process, "run");
+    let data = "[data]\nprefixes = ['a']\non_change = 'continue'";
+    project.write("trainctl.toml", format!("name = 'n'\n[job]\nscript = 'a.py'\n{data}"));
+    project.run("check").exits(2).says("\"continue\" needs checkpoints.dir");
+}

@@ -5,11 +5,10 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use super::*;
 
 impl Project {
-    /// Returns the path of the trainctl binary: the project's own copy if there is one, or else the one that cargo
-    /// built.
+    /// Returns the path of the trainctl binary: the project's own copy if there is one, or else [`trainctl`].
     pub fn binary(&self) -> PathBuf {
         let copy = self.root.path().join("trainctl");
-        if copy.exists() { copy } else { env!("CARGO_BIN_EXE_trainctl").into() }
+        if copy.exists() { copy } else { trainctl() }
     }
 
     /// Builds a command that runs `program` in the project's folder, with the project's user and environment.

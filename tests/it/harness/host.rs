@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -26,6 +27,11 @@ pub fn image() -> String {
 /// Returns the folder of the Python environment that has Megatron.
 pub fn python_env() -> String {
     from_the_test_script("TRAINCTL_TEST_ENV")
+}
+
+/// Returns the binary under test: the one that cargo built, unless `TRAINCTL_TEST_BINARY` names another.
+pub fn trainctl() -> PathBuf {
+    std::env::var_os("TRAINCTL_TEST_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_trainctl").into()).into()
 }
 
 /// Polls `check` until it returns a value, and returns that value. Panics after `PATIENCE`, with `what` in the message.

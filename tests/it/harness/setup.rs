@@ -94,7 +94,7 @@ impl Project {
         if nix::unistd::geteuid().is_root() {
             // ssh and Slurm need a user with a name, and 65534 is `nobody`.
             let (uid, gid) = (if self.cluster.is_some() { 65_534 } else { 54_321 }, docker_group());
-            fs::copy(env!("CARGO_BIN_EXE_trainctl"), self.root.path().join("trainctl")).unwrap();
+            fs::copy(trainctl(), self.root.path().join("trainctl")).unwrap();
             assert!(
                 Command::new("chown").args(["-R", &format!("{uid}:{gid}")]).arg(&self.dir).status().unwrap().success()
             );

@@ -190,3 +190,13 @@ fn a_file_that_the_kernel_says_nothing_about_is_not_reported_as_measured() {
     let report = project.ok("prewarm --json").says("cannot be measured").json()[0].clone();
     assert_eq!([&report["resident_bytes"], &report["unmeasured_bytes"]], [1 << 20, 1 << 20]);
 }
+
+#[test]
+fn a_folder_of_code_that_cannot_be_read_is_not_left_unfrozen() {
+    let project = Project::scripted_on(Process, OnMount::Everything, Habits::Plain, &["--steps=1"]);
+    project.write("library/layers.py", "");
+    project.set("job = { freeze_code = true, code = ['trainer.py', 'library'] }");
+    project.mount().set(&["getattr EIO */library"]);
+    project.run("start").exits(1).says("library");
+    assert!(!project.exists("launches"));
+}

@@ -191,3 +191,12 @@ fn slow_a_kill_that_the_journal_could_not_take_still_holds_for_the_next_supervis
     assert!(project.read(JOURNAL).contains("stop_requested"));
     assert_eq!((project.status()["state"].as_str(), project.launches().len()), (Some("stopped"), 1));
 }
+
+#[test]
+fn a_log_that_cannot_be_opened_is_not_shown_as_empty() {
+    let project = Project::scripted_on(Process, OnMount::Everything, Habits::Plain, &["--steps=1"]);
+    project.ok("start --foreground");
+    project.until_at_rest();
+    project.mount().set(&["open EIO */job.log"]);
+    project.run("logs").exits(1).says("job.log");
+}

@@ -79,10 +79,6 @@ fn frozen_code_outlives_edits_and_keeps_its_paths(runtime: Runtime) {
     assert_eq!(commits, [first_commit, second_commit]);
     assert!(project.events("code_changed").is_empty());
     assert_eq!(copies(&project), 1);
-    // A supervisor of 0.1.0 would refuse the key.
-    for snapshot in project.glob(".runtime/trainctl/snapshots/*.json") {
-        assert!(!fs::read_to_string(snapshot).unwrap().contains("freeze_code"));
-    }
 }
 
 fn a_launch_script_is_frozen_or_its_edit_is_reported(runtime: Runtime) {

@@ -35,7 +35,10 @@ fn slow_a_hook_in_docker_exports_a_model_that_was_split_over_two_ranks() {
 fn slow_the_command_exports_on_old_bridges_and_refuses_what_does_not_fit() {
     for project in [old_bridge(bridge(Process, "run")), bridge_0_2::project(Process)].map(llama) {
         project.ok("start --foreground");
-        project.ok("export 10 --to model").says("no tokenizer");
+        for export in [project.spawn("export 10 --to model"), project.spawn("export 10 --to model")] {
+            export.finish().exits(0).says("no tokenizer");
+        }
+        project.run("export 10 --to model/../ckpt/model").exits(2).says("outside the checkpoint folder");
         assert_loss_of_step_11(&project, "model");
         project.run("export 12 --to model").exits(1).says("not empty");
 

@@ -31,3 +31,14 @@ fn no_more_is_skipped_unasked_than_the_cap_allows() {
     assert_eq!(status["skips"], json!([{ "first": 44, "last": 48 }]));
     project.ok("status").says("trainctl data at-step 84-85");
 }
+
+#[test]
+fn a_spike_s_alert_names_a_recent_change_of_the_rate_and_status_shows_it_once() {
+    let project = steerable(Process, &["--poison", "45"]);
+    let alerts = Alerts::of(&project);
+    project.ok("lr --scale 4");
+    project.ok("start");
+    let alert = alerts.until("loss_spike", 1);
+    assert!(alert["text"].as_str().unwrap().contains("became 4 times the recipe's at step 1"), "{alert}");
+    assert_eq!(project.ok("status").stdout.matches("the loss spiked").count(), 1);
+}

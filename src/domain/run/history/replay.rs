@@ -124,10 +124,13 @@ impl Run {
         {
             self.steering.applied.clone_from(inherited);
         }
+        let starts_over = launch.spec.fresh || (number == 1 && self.attempt.is_some());
+        if starts_over {
+            self.steering.forget_watchdog_skips();
+        }
         let mut steering_at_launch = self.steering.spec();
-        if launch.spec.fresh || (number == 1 && self.attempt.is_some()) {
+        if starts_over {
             steering_at_launch.applied = AppliedChanges::default();
-            self.steering.skipped_unasked = 0;
         }
         let begins_a_branch = number == 1 || launch.spec.fresh || self.rolled_back || resume_context.avoid.is_some();
         let branch =

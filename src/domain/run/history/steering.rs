@@ -10,6 +10,8 @@ use crate::domain::steering::{AppliedChanges, Change, PendingChange, SteeringSpe
 
 /// How many answers are kept for callers that reconnect and ask again.
 const MAX_ANSWERS: usize = 64;
+/// How the id of a skip begins if the watchdog asked for it.
+const WATCHDOG_REQUEST: &str = "spike-";
 
 /// The run's changes. Unlike an attempt's state, they last through restarts, stops and new configs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,7 +20,7 @@ pub struct SteeringState {
     pub applied: AppliedChanges,
     pub pending: Vec<PendingChange>,
     /// How many steps the watchdog has had skipped, which `watchdog.max_skipped_steps` limits.
-    pub skipped_unasked: u64,
+    pub skipped_by_watchdog: u64,
     /// For each group of set-aside checkpoints, the changes that they were trained with. An undo brings them back.
     set_aside: Vec<(u64, AppliedChanges)>,
     /// What became of the latest requests, by their ids.
@@ -55,6 +57,12 @@ impl SteeringState {
         self.answers.iter().find(|(id, _)| id == request).map(|(_, answer)| answer)
     }
 
+    /// Forgets what the watchdog has asked for, since a run that starts over has had no spike.
+    pub(super) fn forget_watchdog_skips(&mut self) {
+        self.pending.retain(|pending| !pending.request.starts_with(WATCHDOG_REQUEST));
+        self.skipped_by_watchdog = 0;
+    }
+
     /// Remembers the changes that the checkpoints in this set-aside group were trained with.
     pub(super) fn remember_for(&mut self, group: u64) {
         // The number of a group that was deleted can be used again.
@@ -85,9 +93,9 @@ impl SteeringState {
             // The skip is part of the record of the restart, so that no crash can separate the two.
             Record::Ended { attempt, end } => {
                 if let Some(steps) = end.restart.as_ref().and_then(|restart| restart.skip) {
-                    let request = format!("spike-{attempt}");
+                    let request = format!("{WATCHDOG_REQUEST}{attempt}");
                     self.pending.push(PendingChange { request, change: Change::Skip(steps) });
-                    self.skipped_unasked = self.skipped_unasked.saturating_add(steps.count());
+                    self.skipped_by_watchdog = self.skipped_by_watchdog.saturating_add(steps.count());
                 }
             }
             _ => {}

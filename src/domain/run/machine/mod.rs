@@ -56,8 +56,9 @@ use outage::Mounts;
 use polled::Polled;
 use requests::Callers;
 use saves::AwaitedSave;
-use steering::{DeviceWatch, SteeringCallers, SteeringTracker};
+use steering::{SteeringCallers, SteeringTracker};
 use stop::StopTracker;
+use watchdog::DeviceWatch;
 use watchdog::Watchdog;
 pub use watchdog::activity;
 
@@ -223,6 +224,7 @@ pub fn step(state: &mut State, now: Now, event: Event) -> Vec<Action> {
     transition.kill_remaining_nodes();
     transition.stop_before_deadline();
     transition.steer();
+    transition.poll_devices();
 
     // Move the run along, and ask for the next reports.
     transition.advance_stop();

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::domain::run::PendingLaunch;
+use crate::domain::steering::{Change, PendingChange, StepRange};
 
 /// A run that an operator has just started, with these keys under `[restart]`.
 fn started(restart: Value) -> Run {
@@ -45,4 +46,17 @@ fn only_restarts_without_a_new_checkpoint_count_toward_the_limit() {
     let restart_numbers = (1..).zip(saves).map(|(number, saves)| Some(crash(&mut run, number, saves).restart?.number));
     assert_eq!(Vec::from_iter(restart_numbers), [Some(1), Some(2), Some(1), Some(2), None]);
     assert!(run.pending_launch.is_none());
+}
+
+#[test]
+fn a_run_that_starts_over_drops_the_watchdog_s_skip_and_keeps_the_operator_s() {
+    let mut run = started(json!({}));
+    run.pending_launch.as_mut().unwrap().spec.fresh = true;
+    for request in ["spike-3", "0123abcd"] {
+        let change = Change::Skip(StepRange { first: 5, last: 6 });
+        run.steering.pending.push(PendingChange { request: request.to_owned(), change });
+    }
+    record(&mut run, json!({ "event": "launching", "attempt": 1 }));
+    let pending = &run.attempt.as_ref().unwrap().steering_at_launch.pending;
+    assert_eq!(Vec::from_iter(pending.iter().map(|pending| pending.request.as_str())), ["0123abcd"]);
 }

@@ -11,11 +11,13 @@
 //! - After an operator's stop, nothing is launched until an operator asks.
 //! - An outage costs no restart, and the node that is blamed is the one that failed.
 //!
-//! This file plays the supervisor, its workers and the operators. `world` plays the shim, the runtime and the
-//! checkpoint folder, `job` the trainer, and `probe` its steering hook.
+//! This file plays the supervisor and its workers. `operators` plays the users, `world` the shim, the runtime and the
+//! checkpoint folder, `job` the trainer, and `probe` its steering hook. `guarantees` checks the records and replies.
 //! Set `SIMULATION_SEEDS` to try more than 1,000 seeds.
 
+mod guarantees;
 mod job;
+mod operators;
 mod probe;
 mod world;
 
@@ -25,17 +27,15 @@ use std::time::Duration;
 use fastrand::Rng;
 use jiff::Timestamp;
 
-use crate::config::{self, HumanDuration};
+use crate::config;
 use crate::domain::run::{
-    Action, Attempt, AttemptResult, Command, Event, JobOperation, JournalEntry, MaintenanceRequest, MaintenanceTask,
-    Now, Record, Reply, Request, Run, RunSpec, ScanRequest, State, StopKind, StopRequest, UNSTEERABLE, step,
+    Action, Attempt, Command, Event, JobOperation, JournalEntry, MaintenanceRequest, MaintenanceTask, Now, Run,
+    ScanRequest, State, StopKind, step,
 };
-use crate::domain::steering::{Change, StepRange};
+use operators::Caller;
 use world::World;
 
 const TICK: Duration = Duration::from_millis(100);
-/// The simulated wall clock jumps about over a million seconds, and exceeds this interval now and then.
-const SAVE_EVERY: Duration = Duration::from_secs(900_000);
 const TICKS_WITH_FAULTS: u32 = 400;
 
 /// A supervisor process. All of this is lost in a crash.
@@ -50,14 +50,6 @@ struct Supervisor {
     maintenance_worker: VecDeque<MaintenanceTask>,
     /// The results of work that has been carried out, and that the machine has not been given yet.
     inbox: VecDeque<Event>,
-}
-
-/// A command that is waiting for its reply, and asks again when the supervisor dies.
-struct Caller {
-    request: Request,
-    connected: bool,
-    /// The attempt that was open when the request was first recorded, and the step that it had really reached.
-    trained_before_request: Option<(String, u64)>,
 }
 
 struct Simulation {
@@ -104,75 +96,6 @@ impl Simulation {
             run.apply(entry);
         }
         run
-    }
-
-    fn random_spec(&mut self) -> RunSpec {
-        let timeout = self.random.bool().then(|| HumanDuration(TICK * self.random.u32(5..60)));
-        let stop = config::StopConfig { timeout, ..config::StopConfig::default() };
-        RunSpec {
-            prepared_since: None,
-            inherited: None,
-            name: "run".into(),
-            snapshot: format!("{:x}", self.random.u64(..)),
-            command_id: "line".into(),
-            nodes: self.world.node_names(),
-            stop,
-            stop_when_full: true,
-            save_every: (self.random.u8(..4) == 0).then_some(config::SaveEvery::Every(HumanDuration(SAVE_EVERY))),
-            is_megatron: true,
-            fresh: false,
-            protected: None,
-            restart: config::RestartConfig { backoff: HumanDuration(TICK * 5), ..config::RestartConfig::default() },
-            // These limits are longer than any pause of a healthy simulated job.
-            watchdog: config::WatchdogConfig {
-                stall_timeout: config::StallTimeout::After(HumanDuration(TICK * 30)),
-                floor: HumanDuration(TICK * 50),
-                ..config::WatchdogConfig::default()
-            },
-            deadline: None,
-            has_alerts: true,
-            heartbeat: None,
-        }
-    }
-
-    /// Starts a command, which connects at the next opportunity.
-    fn call(&mut self, command: Command) {
-        let request = Request {
-            id: format!("{:x}", self.random.u64(..)),
-            by: "operator".into(),
-            command,
-            variables: Default::default(),
-        };
-        self.callers.push(Caller { request, connected: false, trained_before_request: None });
-    }
-
-    fn call_at_random(&mut self) {
-        let spec = self.random_spec();
-        let config = serde_json::Value::Null;
-        let policy = self.random.bool().then(|| spec.stop.clone());
-        let stop = |kind| Command::Stop { kind, policy, assume_armed: false };
-        let command = match self.random.u8(..12) {
-            0..5 => Command::Start { spec, config },
-            5 => Command::Adopt,
-            6..9 => stop(StopKind::Graceful),
-            9..11 => stop(StopKind::Restart { spec: spec.into(), config }),
-            _ => stop(StopKind::Kill),
-        };
-        self.call(command);
-    }
-
-    fn steer_at_random(&mut self) {
-        let first = self.world.furthest_step() + self.random.u64(1..10);
-        let change = match self.random.u8(..8) {
-            0..3 => return self.call(Command::Save { timeout: Some(HumanDuration(TICK * 40)) }),
-            3..5 => Change::Lr { scale: self.random.choice([0.25, 0.5, 1.0]).unwrap() },
-            5..7 => Change::Skip(StepRange { first, last: first + self.random.u64(..6) }),
-            _ => Change::ClearSkips,
-        };
-        // The command refuses a change for a job whose config rules steering out.
-        if self.world.has_the_hook() || self.random.u8(..5) == 0 {
-            self.call(Command::Change { change });
-        }
     }
 
     fn tick(&mut self) {
@@ -300,103 +223,6 @@ impl Simulation {
                 assert!(!self.world.has_a_live_job(), "the supervisor left a job behind");
                 self.crash();
             }
-        }
-    }
-
-    /// Checks a record against the world and the journal so far, and then appends it.
-    fn record(&mut self, entry: JournalEntry) {
-        match &entry.record {
-            Record::StopRequested(StopRequest { kind: StopKind::DiskFull { .. }, .. }) => {
-                assert!(self.world.is_out_of_room(), "stopped for a disk that has room");
-                self.count("disk full");
-            }
-            Record::StopRequested(request) if !request.too_late => self.remember_trained_step(&request.request),
-            Record::SaveRequested { request, by } => {
-                self.count(format!("save for {by}"));
-                self.remember_trained_step(request);
-            }
-            Record::ChangeApplied { .. } => self.count("change applied"),
-            Record::ChangeRefused { .. } => self.count("change refused"),
-            Record::Launching { .. } => self.check_that_a_launch_is_wanted(),
-            Record::Ending { why, .. } => self.count(format!("{why:?}")),
-            Record::EndingNodes { .. } => self.count("ending nodes"),
-            Record::OutageBegan(_) => assert!(self.replay_journal().outage.is_none(), "one outage was recorded twice"),
-            Record::OutageEnded { .. } => {
-                assert!(self.replay_journal().outage.is_some(), "an outage ended that never began");
-            }
-            Record::CheckpointSaved { step, .. } => {
-                let known = self.replay_journal().checkpoint;
-                assert!(known.is_none_or(|known| known.step <= *step), "a checkpoint was forgotten");
-            }
-            Record::Ended { end, .. } => self.check_result(end),
-            Record::KillDecided(decision) => self.count(format!("{:?}", decision.fault)),
-            Record::StopTimedOut { withdrawn, .. } => self.count(format!("timed out, withdrawn: {withdrawn}")),
-            _ => {}
-        }
-        // The entry goes through JSON, as in the real journal.
-        self.journal.push(serde_json::from_str(&serde_json::to_string(&entry).unwrap()).unwrap());
-    }
-
-    /// Notes how far the job has really trained, which is what the receipt for this stop request will have to cover.
-    fn remember_trained_step(&mut self, request: &str) {
-        if let Some(attempt) = self.replay_journal().open_attempt()
-            && let Some(caller) = self.callers.iter_mut().find(|caller| caller.request.id == request)
-        {
-            caller.trained_before_request.get_or_insert((attempt.id(), self.world.trained(&attempt.id())));
-        }
-    }
-
-    fn check_result(&mut self, result: &AttemptResult) {
-        let run = self.replay_journal();
-        let (Some(attempt), Some(failure)) = (run.open_attempt(), &result.failure) else { return };
-        if failure.message.starts_with(UNSTEERABLE) {
-            assert!(!self.world.has_the_hook(), "a job that can be steered was failed");
-            self.count("could not apply its changes");
-        }
-        if let Some(blamed) = &failure.node {
-            assert_eq!(Some(blamed), self.world.node_that_failed(&attempt.id()).as_ref(), "the wrong node is blamed");
-            self.count("blamed");
-        }
-        if attempt.outage_mount.is_some() && attempt.stop.is_none() && attempt.was_launched() {
-            let restarts = result.restart.as_ref().map(|restart| restart.number);
-            assert_eq!(restarts, Some(run.restart_state.restarts_without_progress), "an outage cost a restart");
-            self.count("waited out");
-        }
-    }
-
-    /// Checks that an operator's stop always wins: unless it was withdrawn, only a later request may launch the job.
-    fn check_that_a_launch_is_wanted(&self) {
-        let mut withdrawn = Vec::new();
-        for entry in self.journal.iter().rev() {
-            match &entry.record {
-                Record::StopTimedOut { request, withdrawn: true, .. } => withdrawn.push(request),
-                Record::StopRequested(StopRequest { request, .. }) if withdrawn.contains(&request) => {}
-                Record::StartRequested { .. }
-                | Record::StopRequested(StopRequest { kind: StopKind::Restart { .. }, .. }) => return,
-                Record::StopRequested(StopRequest { kind: StopKind::Interrupted, .. }) => {}
-                Record::StopRequested(_) | Record::LaunchCancelled { .. } => break,
-                _ => {}
-            }
-        }
-        panic!("launched against an operator's stop");
-    }
-
-    /// Hands a reply to its caller, and checks that a successful receipt tells the truth.
-    fn check_reply(&mut self, request: &str, reply: &Reply) {
-        let Some(index) = self.callers.iter().position(|caller| caller.request.id == request) else { return };
-        let caller = self.callers.remove(index);
-        let (Reply::Stopped { receipt, .. } | Reply::Saved { receipt }) = reply else { return };
-        let is_a_save = matches!(reply, Reply::Saved { .. });
-        self.count(format!("{}{:?}", if is_a_save { "save: " } else { "" }, receipt.outcome));
-        if receipt.is_success()
-            && let Some((attempt, trained)) = caller.trained_before_request
-        {
-            assert!(
-                receipt.step.unwrap_or(0) >= trained || trained == 0,
-                "step {trained} was trained before the request, yet: {receipt:?}"
-            );
-            assert!(receipt.step.is_none_or(|step| self.world.has_saved(step)), "no such checkpoint: {receipt:?}");
-            assert!(is_a_save || !self.world.is_live(&attempt), "a receipt for a job that still runs");
         }
     }
 

@@ -3,11 +3,10 @@
 //! A request is recorded first, and then handed to the probe until the probe reports that all ranks have accepted it.
 //! Those reports stay in the job's files, so a new supervisor carries on with no special code.
 //!
-//! `callers` takes the requests of commands and answers them, `saves` judges requested saves and asks for them by the
-//! clock, and `devices` asks for one when a GPU reports new errors.
+//! `callers` takes the requests of commands and answers them. `saves` judges requested saves, and asks for them by the
+//! clock.
 
 mod callers;
-mod devices;
 mod saves;
 
 use std::time::Duration;
@@ -19,7 +18,6 @@ use crate::domain::run::{Attempt, JobOperation, Record, StopKind};
 use crate::domain::steering::{PendingChange, SteeringSpec};
 
 pub(super) use callers::SteeringCallers;
-pub(super) use devices::DeviceWatch;
 
 /// On one host, a job that trains without a report from the probe is believed to have none after this long.
 const LOCAL_SETTLE_TIME: Duration = Duration::from_secs(2);
@@ -69,9 +67,10 @@ impl Transition<'_> {
     /// Records the changes that the job has applied. This also runs on the job's last report, so none is missed.
     pub(super) fn record_applied_changes(&mut self) {
         let run = &self.state.run;
-        let Some(job) = self.state.job().filter(|_| run.live_attempt().is_some_and(Attempt::was_launched)) else {
+        if !run.live_attempt().is_some_and(Attempt::was_launched) {
             return;
-        };
+        }
+        let Some(job) = self.state.job() else { return };
         let mut records = Vec::new();
         for PendingChange { request, change } in &run.steering.pending {
             if let Some(step) = job.steering.accepted.get(request) {
@@ -98,7 +97,6 @@ impl Transition<'_> {
             Steerability::Unknown => self.send_steering_spec(),
             Steerability::No(why) => self.give_up_steering(&why),
         }
-        self.poll_devices();
     }
 
     /// Tells the probe whenever the spec has changed, and again for as long as a request has not been accepted.

@@ -48,7 +48,7 @@ impl State {
 
 impl Transition<'_> {
     /// Requests a save in the name of `by`, unless one is already on its way or cannot be made.
-    pub(super) fn request_own_save(&mut self, by: &str) {
+    pub fn request_own_save(&mut self, by: &str) {
         let state = &*self.state;
         let (Some(attempt), Some(job)) = (state.run.live_attempt(), state.job()) else { return };
         let is_saving = !attempt.pending_saves.is_empty() || job.progress.saving.is_some();

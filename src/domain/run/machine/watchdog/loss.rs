@@ -76,7 +76,7 @@ impl Transition<'_> {
         let watched = log_interval.saturating_mul(u64::from(LOGGED_STEPS_BEFORE_A_ROLLBACK - 1));
 
         let cap = attempt.spec.watchdog.max_skipped_steps();
-        let allowed = cap.saturating_sub(self.state.run.steering.skipped_unasked);
+        let allowed = cap.saturating_sub(self.state.run.steering.skipped_by_watchdog);
         if allowed <= bad.since.saturating_sub(first) {
             return Err(format!(
                 "that would exceed watchdog.max_skipped_steps ({cap}); raise it, or use `trainctl rollback --skip`"

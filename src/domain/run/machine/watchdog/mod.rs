@@ -5,8 +5,9 @@
 //!
 //! This file holds the watchdog's state and clock. `progress` notices progress and times each activity, `limits` turns
 //! those times into time limits, and `hang` acts when a limit is exceeded. `stall` sends an alert well before that.
-//! `slowdown` and `loss` watch the step time and the loss.
+//! `slowdown` and `loss` watch the step time and the loss, and `devices` asks for a save when a GPU reports new errors.
 
+mod devices;
 mod hang;
 mod limits;
 mod loss;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use super::{State, Transition, is_time_to_send, track_since};
 use crate::domain::run::{Attempt, CheckpointReport, HangReport, JobReport, KillDecision, Presence, Record};
+pub use devices::DeviceWatch;
 pub use limits::activity;
 use progress::ProgressTracker;
 

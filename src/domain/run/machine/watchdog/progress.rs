@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Stage;
 use super::limits;
 use super::slowdown::{Finding, SlowdownDetector};
-use super::stall::Rhythm;
+use super::stall::StepIntervals;
 use crate::domain::run::machine::{State, Transition};
 use crate::domain::run::{
     Activity, Attempt, CheckpointReport, JobReport, Presence, Record, RestartState, Run, StepCounter, StopState,
@@ -37,7 +37,7 @@ pub(super) struct ProgressTracker {
     previous_youngest_rank: Option<u64>,
     step_intervals: u32,
     longest_step_interval: Duration,
-    pub rhythm: Rhythm,
+    pub intervals: StepIntervals,
     slowdown: SlowdownDetector,
 }
 
@@ -122,7 +122,7 @@ impl ProgressTracker {
     /// Takes the time of a completed activity. Returns the seconds to record for it, if they exceed those on record.
     fn measure(&mut self, activity: Activity, mut took: Duration, history: &RestartState) -> Option<f64> {
         if activity == Activity::Step {
-            self.rhythm.add_step_interval(took);
+            self.intervals.add_step_interval(took);
             self.step_intervals = self.step_intervals.saturating_add(1);
             self.longest_step_interval = self.longest_step_interval.max(took);
             if self.step_intervals < MIN_STEP_INTERVALS {
@@ -164,9 +164,9 @@ impl Transition<'_> {
         let has_skipped = job.progress.last_skipped.is_some() && job.progress.last_skipped >= previous.step;
         let is_typical = !attempt.is_stalled_past_limit() && !has_skipped;
         if attempt.stalled.is_some() && !is_first_poll {
-            tracker.rhythm.add_stall(now - watchdog.idle_since);
+            tracker.intervals.add_stall(now - watchdog.idle_since);
         }
-        let took = tracker.reached_at.filter(|_| is_typical).map(|reached_at| now - reached_at);
+        let took = if is_typical { tracker.reached_at.map(|reached_at| now - reached_at) } else { None };
         tracker.reached_at = if is_first_poll { None } else { Some(now) };
         let completed = tracker.advance(position, tracker.current_activity(job, observed.checkpoints.latest()));
 

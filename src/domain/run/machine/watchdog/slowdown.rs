@@ -110,18 +110,24 @@ impl SlowdownDetector {
         self.normal_count += 1;
         let [first, then_every] = WINDOWS_PER_RECORD;
         let is_due = self.normal_count == first || self.normal_count.is_multiple_of(then_every);
-        self.own_speed().filter(|_| is_due).map(Finding::Usual)
+        if is_due { self.own_speed().map(Finding::Usual) } else { None }
     }
 
     fn own_speed(&self) -> Option<Speed> {
-        let seconds = median(self.normal.iter().copied()).filter(|_| self.normal.len() >= MIN_NORMAL_WINDOWS)?;
+        if self.normal.len() < MIN_NORMAL_WINDOWS {
+            return None;
+        }
+        let seconds = median(self.normal.iter().copied())?;
         let spread = median(self.normal.iter().map(|other| (other / seconds - 1.0).abs()))?;
         Some(Speed { seconds, spread })
     }
 
     fn compare(&mut self, earlier: Option<Speed>) -> Option<Finding> {
-        let own = self.own_speed().filter(|_| earlier.is_none() || self.normal.len() >= RECENT_WINDOWS);
-        let usual = own.or(earlier).filter(|_| self.recent.len() == RECENT_WINDOWS)?;
+        if self.recent.len() != RECENT_WINDOWS {
+            return None;
+        }
+        let own = if earlier.is_none() || self.normal.len() >= RECENT_WINDOWS { self.own_speed() } else { None };
+        let usual = own.or(earlier)?;
         let recent_seconds: f64 = self.recent.iter().map(|(_, length)| length.as_secs_f64()).sum();
         let rise = (SPREADS * usual.spread).max(TIMING_ERROR_SECONDS / recent_seconds).clamp(MIN_RISE, MAX_RISE);
 

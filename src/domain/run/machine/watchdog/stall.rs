@@ -17,17 +17,17 @@ const MAX_GRACE: Duration = Duration::from_secs(60);
 const MIN_INTERVALS: usize = 10;
 const RECENT_INTERVALS: usize = 64;
 /// After this many stalls that ended by themselves, pauses of that length count as a habit of the job.
-const STALLS_IN_A_HABIT: usize = 3;
+const STALLS_UNTIL_NORMAL: usize = 3;
 
 /// When the job's next step is due, judging by this attempt so far.
 #[derive(Debug, Default)]
-pub(super) struct Rhythm {
+pub(super) struct StepIntervals {
     step_intervals: VecDeque<Duration>,
     /// The length of each reported stall that ended by itself.
     stalls: Vec<Duration>,
 }
 
-impl Rhythm {
+impl StepIntervals {
     pub fn add_step_interval(&mut self, interval: Duration) {
         self.step_intervals.push_back(interval);
         if self.step_intervals.len() > RECENT_INTERVALS {
@@ -51,10 +51,10 @@ impl Rhythm {
     }
 
     /// A little more than the length that enough of the stalls have had.
-    fn habitual_pause(&self) -> Duration {
+    fn recurring_pause(&self) -> Duration {
         let mut stalls = self.stalls.clone();
         stalls.sort();
-        stalls.iter().nth_back(STALLS_IN_A_HABIT - 1).map_or(Duration::ZERO, |length| length.mul_f64(1.25))
+        stalls.iter().nth_back(STALLS_UNTIL_NORMAL - 1).map_or(Duration::ZERO, |length| length.mul_f64(1.25))
     }
 }
 
@@ -73,13 +73,15 @@ impl Transition<'_> {
                 if settings.stall_timeout == StallTimeout::Off || attempt.stalled.is_some() || attempt.stop.is_some() {
                     return;
                 }
-                let rhythm = &watchdog.progress.rhythm;
-                let Some(usual) = limits.usual_pause(job, activity, rhythm.usual_step_interval(&limits)) else {
+                let intervals = &watchdog.progress.intervals;
+                let Some(usual) = limits.usual_pause(job, activity, intervals.usual_step_interval(&limits)) else {
                     return;
                 };
                 let grace = (settings.floor.0 / 10).clamp(MIN_GRACE, MAX_GRACE);
                 // Past the time limit, the job is examined in full anyway.
-                if ((usual + grace).max(rhythm.habitual_pause())..limits.for_job(job, activity)).contains(&idle_time) {
+                if ((usual + grace).max(intervals.recurring_pause())..limits.for_job(job, activity))
+                    .contains(&idle_time)
+                {
                     watchdog.stage = Stage::DumpingStacks;
                     observed.in_progress = Some(SlowOperation::Examine);
                     self.on_job(JobOperation::DumpStacks);

@@ -22,7 +22,7 @@ pub struct DeviceWatch {
 }
 
 impl Transition<'_> {
-    pub(super) fn poll_devices(&mut self) {
+    pub fn poll_devices(&mut self) {
         let Some(attempt) = self.state.run.live_attempt() else { return };
         let watch = &mut self.state.devices;
         let is_due = !watch.is_polling && self.now.uptime >= watch.next_poll;
