@@ -243,10 +243,19 @@ impl Campaign {
     }
 }
 
-#[expect(clippy::print_stderr, reason = "the script shows what was injected")]
+/// Puts several runs through their faults at the same time, since each of them mostly waits.
 fn campaign(runtime: Runtime, seed: u64) {
     let number = |name, default| std::env::var(name).map_or(default, |number: String| number.parse().unwrap());
-    let (rounds, seed) = (number("CAMPAIGN_ROUNDS", 1), number("CAMPAIGN_SEED", 0) + seed);
+    let (rounds, first_seed) = (number("CAMPAIGN_ROUNDS", 1), number("CAMPAIGN_SEED", 0) * 1000 + seed);
+    std::thread::scope(|scope| {
+        for run in 0..number("CAMPAIGN_RUNS", 1) {
+            scope.spawn(move || one_run(runtime, rounds, first_seed + 2 * run));
+        }
+    });
+}
+
+#[expect(clippy::print_stderr, reason = "the script shows what was injected")]
+fn one_run(runtime: Runtime, rounds: u64, seed: u64) {
     let project = unattended(runtime, &["--save-time=0.05", "--steerable"]);
     let _disk = SmallDisk::mount(project.dir.join("disk"), "size=8m");
     std::os::unix::fs::symlink("disk/ckpt", project.dir.join("ckpt")).unwrap();
