@@ -82,6 +82,8 @@ fn rustc_command() -> Command {
     rustc
         .args(["src/shim/program/main.rs", "--edition=2024", "--crate-name=trainctl_shim", "--cap-lints=allow"])
         .args(["-Ctarget-feature=+crt-static", "-Copt-level=s", "-Clto", "-Cpanic=abort", "-Cstrip=symbols"])
+        // A static program that is position-independent crashes at once if it is linked against an old glibc.
+        .arg("-Crelocation-model=static")
         .arg("--target")
         .arg(cargo_variable("TARGET"))
         .arg("-o")

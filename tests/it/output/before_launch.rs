@@ -18,13 +18,14 @@ fn init() {
 }
 
 #[test]
-fn the_readme_s_init_writes_a_config_that_launches_its_script_in_its_image() {
+fn the_readme_shows_what_init_writes() {
     let readme = include_str!("../../../README.md");
     let command = readme.lines().find_map(|line| line.strip_prefix("trainctl init ")).unwrap();
+    let shown = readme.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
     let project = Project::anonymous();
-    project.write("pretrain.py", "");
-    project.ok(&format!("init {command}"));
-    project.ok("start --dry-run").says("nvcr.io/nvidia/nemo:25.11").says("pretrain.py checkpoint.save=");
+    // The README runs it in a folder of this name.
+    project.ok(&format!("init {command} --name my-project"));
+    assert_eq!(project.read("trainctl.toml"), shown);
 }
 
 #[test]

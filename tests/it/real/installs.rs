@@ -10,15 +10,24 @@ const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 /// The archive, the wheel and the Debian package that `scripts/release` builds.
 static RELEASE: LazyLock<[String; 3]> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("packages");
-    let output = Command::new(format!("{SOURCE}/scripts/release")).arg(folder).output().unwrap();
+    let output = as_from_a_shell(Command::new(format!("{SOURCE}/scripts/release"))).arg(folder).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let paths: Vec<String> = String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect();
     paths.try_into().unwrap()
 });
 
+/// Removes the variables that `cargo test` sets. They would rebuild crates, and choose PCRE2 for `cargo install`.
+fn as_from_a_shell(mut command: Command) -> Command {
+    let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR", "PCRE2_"];
+    for (name, _) in std::env::vars().filter(|(name, _)| prefixes.iter().any(|prefix| name.starts_with(prefix))) {
+        command.env_remove(name);
+    }
+    command
+}
+
 #[track_caller]
 fn sh(project: &Project, script: &str) -> String {
-    let mut command = project.shell("bash");
+    let mut command = as_from_a_shell(project.shell("bash"));
     command
         .args(["-euc", script])
         .env("SOURCE", SOURCE)
