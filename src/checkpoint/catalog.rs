@@ -30,6 +30,8 @@ use crate::sys::{network_fs, parallel};
 /// How many checkpoints are examined at once. A few threads hide the latency of a network file system. More would hold
 /// too many `.metadata` files in memory.
 const THREADS: usize = 4;
+/// How often a folder is read at most, if its newest checkpoint keeps disappearing during the read.
+const MAX_READS: u32 = 3;
 /// How long the trainer is given to finish rewriting a tracker file that was found empty.
 const TRACKER_REWRITE_TIME: Duration = Duration::from_millis(100);
 
@@ -55,6 +57,10 @@ pub struct Catalog {
 impl Catalog {
     /// Examines every checkpoint. It hashes nothing and writes nothing.
     pub fn read(folder: &CheckpointFolder, activity: &JobActivity) -> Result<Self> {
+        Self::read_within(MAX_READS, folder, activity)
+    }
+
+    fn read_within(reads_left: u32, folder: &CheckpointFolder, activity: &JobActivity) -> Result<Self> {
         // A save writes the tracker files last. Reading them first ensures that what they point at is in the listing.
         let trackers = read_trackers(folder, CheckpointKind::Persistent);
         let non_persistent_trackers = read_trackers(folder, CheckpointKind::NonPersistent);
@@ -67,6 +73,11 @@ impl Catalog {
         let open = OpenPaths::below(&folder.dir);
         let examined =
             parallel::map(&listing.checkpoints, THREADS, || (), |(), checkpoint| read_entry(folder, checkpoint));
+        // If this read was held up, newer saves may have replaced all that it listed. It must not report none.
+        let newest = examined.iter().map(|(entry, _)| entry).max_by_key(|entry| entry.dir.step);
+        if reads_left > 1 && newest.is_some_and(was_removed_meanwhile) {
+            return Self::read_within(reads_left - 1, folder, activity);
+        }
         let (mut entries, settings): (Vec<CatalogEntry>, Vec<DeclaredSettings>) =
             examined.into_iter().filter(|(entry, _)| !was_removed_meanwhile(entry)).unzip();
         let loss_history = LossHistory::read(folder, activity)?;

@@ -200,3 +200,20 @@ fn a_log_that_cannot_be_opened_is_not_shown_as_empty() {
     project.mount().set(&["open EIO */job.log"]);
     project.run("logs").exits(1).says("job.log");
 }
+
+#[test]
+fn a_read_that_is_held_up_until_its_checkpoints_are_replaced_finds_the_new_ones() {
+    let project =
+        Project::scripted_on(Process, OnMount::Everything, Habits::Plain, &["--save-interval=10", "--steps=20"]);
+    project.ok("start --foreground");
+    project.until_at_rest();
+    let rename = |from, to| std::fs::rename(project.on_disk(from), project.on_disk(to)).unwrap();
+    rename("ckpt/iter_0000010", "coming");
+    project.mount().set(&["opendir hang */iter_0000020"]);
+    let list = project.spawn("checkpoints list --json");
+    eventually("the hang", || (project.mount().fired() > 0).then_some(()));
+    rename("ckpt/iter_0000020", "gone");
+    rename("coming", "ckpt/iter_0000010");
+    project.mount().heal();
+    list.finish().says("iter_0000010");
+}
