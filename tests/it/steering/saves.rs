@@ -147,7 +147,8 @@ fn a_job_that_cannot_be_steered_is_refused_with_the_reason_and_left_alone() {
         project.ok(format!("start {overrides}").trim());
         eventually("a step", || (project.lines("trained").len() > 3).then_some(()));
         if overrides.is_empty() {
-            project.until_step(1);
+            // Until the supervisor has seen a step, it records a change for later and refuses nothing.
+            project.until_event("training_began", 1);
         }
         for command in ["lr --scale 0.5", "skip 900000-900001", "save"] {
             project.run(command).exits(3).says(reason);
