@@ -155,6 +155,25 @@ fn a_manifest_cannot_make_a_fetch_write_outside_the_checkpoint() {
     }
 }
 
+#[test]
+fn a_fetch_leaves_the_step_that_a_job_has_saved_again_meanwhile() {
+    let project = finished(&["--steps=20", "--save-interval=10", "--shard-size=4000000"]);
+    project.ok("checkpoints copy 20 --to copies");
+    project.ok("rollback --to 10");
+    let before = project.files_in("ckpt.trainctl/transfers");
+    let fetch = project.spawn("checkpoints fetch 20 --from copies --bandwidth 1MB");
+    eventually("the transfer", || (project.files_in("ckpt.trainctl/transfers").len() > before.len() + 1).then_some(()));
+    send(fetch.pid(), Signal::SIGSTOP);
+
+    project.hold("exit");
+    project.ok("start");
+    project.until_held("exit");
+    let saved_again = contents(&project, "ckpt/iter_0000020");
+    send(fetch.pid(), Signal::SIGCONT);
+    fetch.finish().exits(1).says("a job is using the checkpoint folder");
+    assert!(contents(&project, "ckpt/iter_0000020") == saved_again);
+}
+
 /// Begins a slow copy, and kills it once two parts have been logged as written.
 fn interrupt_a_copy(project: &Project, to: &str) {
     let copy = project.spawn(&format!("checkpoints copy 1 --to {to} --bandwidth 8MB"));

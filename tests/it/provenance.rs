@@ -201,7 +201,7 @@ fn without_a_working_git_the_commit_is_unknown_and_the_run_goes_on() {
 
     commit(&project, ".");
     project.env.push(("PATH".to_owned(), "/nowhere".to_owned()));
-    project.ok("start --foreground -- --steps=3").says("cannot run git");
+    project.ok("start --foreground -- --steps=3").says("cannot run git").says("YAML and JSON may be left out");
     let shown = show(&project, 3);
     assert!(shown["attempt"] == 3 && shown["commit"].is_null() && shown["dirty"].is_null(), "{shown}");
 }

@@ -128,6 +128,18 @@ fn a_fork_keeps_the_rate_that_its_checkpoint_was_trained_with() {
     assert_eq!(project.lines("treated").last().unwrap(), &format!("{} 0.5", step + 2));
 }
 
+#[test]
+fn a_fork_of_a_file_that_has_lost_its_checkpoints_table_is_refused() {
+    let project = Project::scripted(Process, &[]);
+    project.set("metrics.textfile = 'run.prom'").start_training();
+    let step = project.save_now();
+    let mut config: toml::Table = project.read("trainctl.toml").parse().unwrap();
+    config.remove("checkpoints");
+    project.write("trainctl.toml", config.to_string());
+    project.run(&format!("fork --from {step} --name a")).exits(2).says("checkpoints.dir");
+    assert!(!project.exists("a.toml"));
+}
+
 /// A project whose first run is training, and whose second is queued after it.
 fn with_a_queued_run() -> Project {
     let project = Project::scripted(Process, &[]);
@@ -178,6 +190,18 @@ fn a_queued_run_that_cannot_be_launched_says_so() {
     project.write("finish", "");
     assert!(alerts.until("halted", 1)["text"].as_str().unwrap().contains("gone.py"));
     project.run("wait -c second.toml").exits(4).says("gone.py");
+
+    // The failed request is still there, but a start by hand is not the process that waited for it.
+    let step = "touch began; until [ -e go ]; do sleep 0.05; done";
+    let prepare = format!("prepare = [{{ name = 'slow', command = ['sh', '-c', '{step}'], outputs = ['go'] }}]");
+    project.write("second.toml", format!("{prepare}\n{SECOND}"));
+    project.remove("finish");
+    let by_hand = project.spawn("start --foreground -c second.toml -- --steps=5");
+    eventually("the preparation", || project.exists("began").then_some(()));
+    project.run("start -c second.toml --after scripted").exits(3);
+    project.write("go", "");
+    by_hand.finish().exits(0);
+    assert_eq!(status_of(&project, "second.toml")["checkpoint_step"], 5);
 }
 
 #[test]

@@ -102,7 +102,8 @@ impl Drop for PrivateEngine {
         }
         self.stop();
         self.containerd = None;
-        // The engine leaves this mounted, which would keep the folder from being removed.
-        let _ = Command::new("umount").arg(self.dir.join("exec/netns/default")).output();
+        // The engine leaves the first of these mounted, and after a crash the second too. That would keep the folder from
+        // being removed.
+        let _ = Command::new("umount").args(["exec/netns/default", "data"].map(|name| self.dir.join(name))).output();
     }
 }

@@ -200,3 +200,17 @@ fn a_folder_of_code_that_cannot_be_read_is_not_left_unfrozen() {
     project.run("start").exits(1).says("library");
     assert!(!project.exists("launches"));
 }
+
+#[test]
+fn a_trial_of_the_recipe_has_no_result_until_its_log_can_be_read() {
+    let project = Project::scripted_on(Process, OnMount::RuntimeDir, Habits::Plain, &[]);
+    let recipe = "open('began', 'w')\nwhile not os.path.exists('go'): __import__('time').sleep(0.02)";
+    project.set("job.script = 'recipe.py'").write_a_recipe(recipe);
+    let check = project.spawn("check --recipe");
+    eventually("the recipe", || project.exists("began").then_some(()));
+    project.mount().set_until_fired(&["open,read EIO */tasks/*/job.log trainctl"]);
+    project.write("go", "");
+    let_the_fault_last(2);
+    project.mount().heal();
+    check.finish().exits(0).says("The recipe reached pretrain()");
+}
