@@ -104,11 +104,16 @@ fn a_hook_that_hangs_is_ended_and_tried_again(runtime: Runtime) {
 fn a_hook_outlives_the_supervisor_and_delays_no_stop() {
     let project = with_a_hook(Process, 1_000_000, "every = 20\nmax_backlog = 1000");
     project.hold("hook");
+    // The job is quick only while the test needs saves. Otherwise a busy machine gets hundreds of them to evaluate.
+    project.configure(toml! { job.args = ["{{checkpoints.dir}}", "--save-interval=10", "--quick-steps=20"] });
+    project.write("step-time", "0.3");
     let ranks = rank_pids(&project.start_training());
     until_begun(&project, 1);
     project.kill_supervisor();
     let saves = project.lines("saved").len();
+    project.write("step-time", "0.02");
     eventually("saves that nobody sees", || (project.lines("saved").len() > saves + 2).then_some(()));
+    project.write("step-time", "0.3");
     project.ok("start").says("Adopted");
     assert_eq!(rank_pids(&project.status()), ranks);
     let last = saved_step(&project, &project.ok("graceful-stop --json").json());

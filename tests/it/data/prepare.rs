@@ -100,8 +100,10 @@ fn slow_killed_at_random_points_it_ends_with_the_same_bytes() {
     let expected = project.files_in("prepared");
     fs::remove_dir_all(project.dir.join("prepared")).unwrap();
     let killer = Killer::new(&project);
-    let deaths = (0..).take_while(|_| killer.run(&project, "prepare --workers 4", random.u32(1..40)).is_none()).count();
-    assert!(deaths >= 5, "only {deaths} deaths");
+    // A file takes about 20 changes, so four workers may need 80 before any of them has finished one.
+    let is_killed = |_: &u32| killer.run(&project, "prepare --workers 4", random.u32(1..160)).is_none();
+    let deaths = (0..500).take_while(is_killed).count();
+    assert!((5..500).contains(&deaths), "{deaths} deaths");
     assert!(project.files_in("prepared") == expected);
     assert!(project.files_in("prepared/.trainctl/work").is_empty());
 }
