@@ -80,6 +80,9 @@ impl Cluster {
             Runtime::Slurm => "slurm",
             _ => "ray",
         };
+        // Ray gives its own processes only 30 seconds to start, so heads must not compete for the CPU.
+        static RAY_BOOTS: Mutex<()> = Mutex::new(());
+        let _alone = (kind == "ray").then(|| RAY_BOOTS.lock());
         let mut running = self.machines.lock().unwrap();
         for &machine in machines {
             let mut boot = rig("boot");

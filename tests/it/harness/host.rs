@@ -39,12 +39,14 @@ pub fn trainctl() -> PathBuf {
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let (began, mut pause) = (Instant::now(), Duration::from_millis(10));
     loop {
+        let checked = Instant::now();
         if let Some(found) = check() {
             return found;
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(pause);
-        // A check often runs `trainctl status`. During a long wait, that would take the CPU from a job that is starting.
+        // A check often runs `trainctl status`, which would take the CPU from a job that is starting. So checks are
+        // rarer if they are costly, and as the wait goes on.
+        std::thread::sleep(pause.max((checked.elapsed() * 5).min(Duration::from_millis(200))));
         let longest = (began.elapsed() / 20).clamp(Duration::from_millis(100), Duration::from_millis(400));
         pause = longest.min(pause * 3 / 2);
     }
