@@ -59,7 +59,7 @@ fn a_prune_loses_no_kept_checkpoint_and_the_next_finishes_the_job() {
 }
 
 #[test]
-fn a_rollback_happens_whole_or_not_at_all() {
+fn slow_a_rollback_happens_whole_or_not_at_all() {
     let project = with_loader_state(five_saves(Process, &[]));
     killed_at_every_step(&project, "rollback --to 30", 15, || {
         assert_nothing_is_lost(&project);

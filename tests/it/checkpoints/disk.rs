@@ -66,7 +66,7 @@ fn as_root_somebody_elses_files_are_noticed_between_saves() {
 #[test]
 fn as_root_a_prune_makes_room_on_a_disk_with_none() {
     let (project, _disk) = on_a_small_disk("size=5m", &["--steps=90", "--step-time=0.001"]);
-    let project = finished(project);
+    project.ok("start --foreground");
     assert!(std::fs::write(project.dir.join("disk/theirs"), vec![1; 5 << 20]).is_err());
     project.ok("prune --set checkpoints.keep_last=1").says("Removed steps 30 and 60");
 }

@@ -60,7 +60,7 @@ fn a_launch_outlasts(faults: &[&[&str]], keys: toml::Table) {
 }
 
 #[test]
-fn a_shard_that_looks_wrong_for_a_while_sets_no_checkpoint_aside() {
+fn slow_a_shard_that_looks_wrong_for_a_while_sets_no_checkpoint_aside() {
     let faults: [&[&str]; 6] = [
         &["getattr ENOENT */iter_0000030/__0_0.distcp"],
         &["getattr ESTALE */iter_0000030/__0_0.distcp"],

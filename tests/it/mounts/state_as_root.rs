@@ -44,7 +44,7 @@ fn an_exit_status_outlasts_failed_writes(runtime: Runtime) {
 }
 
 #[test]
-fn one_enoent_does_not_cut_the_journal() {
+fn slow_one_enoent_does_not_cut_the_journal() {
     let project = on_the_mount(Process, &[]);
     let before = project.start_training();
     project.save_now();
