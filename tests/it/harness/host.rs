@@ -82,6 +82,11 @@ pub fn is_alive(pid: u64) -> bool {
         || stat_field(pid, 17).is_some_and(|threads| threads.parse::<u32>().unwrap() > 1)
 }
 
+/// Returns when a running process started, in clock ticks. This tells it from a later process with the same pid.
+pub fn running_since(pid: u64) -> Option<String> {
+    stat_field(pid, 19).filter(|_| is_alive(pid))
+}
+
 /// Returns the pid of a process's parent. Panics if the process is gone.
 pub fn parent_of(pid: u64) -> u64 {
     try_parent_of(pid).unwrap()

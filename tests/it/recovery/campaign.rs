@@ -225,11 +225,12 @@ impl Campaign {
 
     fn one_fault(&mut self, fault: Fault, before: &Value) -> Value {
         let (ranks, launches) = (rank_pids(before), self.project.lines("launches").len());
-        let job = [ranks[0], ranks[1], parent_of(ranks[0])];
+        // A long campaign goes through all of the machine's pids in about a minute.
+        let job = [ranks[0], ranks[1], parent_of(ranks[0])].map(|pid| (pid, running_since(pid).unwrap()));
         let survives = self.inject(fault, before);
         let safe = self.safe;
         let after = self.until_healthy();
-        assert_eq!(job.map(is_alive), [survives; 3], "after {fault:?}");
+        assert_eq!(job.map(|(pid, since)| running_since(pid) == Some(since)), [survives; 3], "after {fault:?}");
         let resumed = self.project.lines("launches").split_off(launches);
         assert!(
             resumed.iter().all(|step| step.parse::<u64>().unwrap() >= safe),
