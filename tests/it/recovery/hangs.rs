@@ -175,6 +175,29 @@ fn a_rank_that_exits_cleanly_starts_the_save_deadline() {
     assert!(project.until_event("condemned", 1)["why"].as_str().unwrap().contains("one of its ranks ended"));
 }
 
+/// Each hang would otherwise raise the limit for the next one to five or ten times its own length.
+#[test]
+fn a_hang_that_ends_in_the_loss_of_a_rank_is_not_timed() {
+    for activity in ["step", "save"] {
+        let project = unattended(Process, &["--save-interval=0"]);
+        project.configure(toml! { watchdog.floor = "50s" });
+        project.configure(toml! { stop.timeout = "2s" }).start_training();
+        project.until_event("learnt", 2);
+        project.hold(activity);
+        if activity == "save" {
+            project.write("save-once", "");
+        }
+        project.until_held(activity);
+        project.until_event("stalled", 1);
+        let timed = project.events("learnt");
+        project.write("rank1-leaves", "");
+        project.until_event("condemned", 1);
+        project.until_event("ended", 1);
+        let is_of_the_hang = |event: &Value| event["activity"] == activity && !timed.contains(event);
+        assert_eq!(project.events("learnt").into_iter().find(is_of_the_hang), None);
+    }
+}
+
 #[test]
 fn a_hung_job_that_is_being_stopped_is_left_to_its_operator() {
     let project = impatient(Process, &[]);

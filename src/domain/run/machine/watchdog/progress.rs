@@ -159,16 +159,22 @@ impl Transition<'_> {
             return;
         }
 
+        let completed = tracker.advance(position, tracker.current_activity(job, observed.checkpoints.latest()));
+        // A dying job changes its position too, but has not finished its step, evaluation or save.
+        let is_dying = position.has_lost_a_rank
+            || previous.has_lost_a_rank
+            || job.launcher_has_exited
+            || job.presence != Presence::Running;
+        let was_cut_short = is_dying && completed != Some(Activity::StartUp) && position.saved == previous.saved;
         // The length of a hang must not be taken for the normal time of an activity.
         // Nor must the speed of skipped steps.
         let has_skipped = job.progress.last_skipped.is_some() && job.progress.last_skipped >= previous.step;
-        let is_typical = !attempt.is_stalled_past_limit() && !has_skipped;
+        let is_typical = !attempt.is_stalled_past_limit() && !was_cut_short && !has_skipped;
         if attempt.stalled.is_some() && !is_first_poll {
             tracker.intervals.add_stall(now - watchdog.idle_since);
         }
         let took = if is_typical { tracker.reached_at.map(|reached_at| now - reached_at) } else { None };
         tracker.reached_at = if is_first_poll { None } else { Some(now) };
-        let completed = tracker.advance(position, tracker.current_activity(job, observed.checkpoints.latest()));
 
         let mut records = Vec::new();
         if completed != Some(Activity::Step) || has_skipped {
