@@ -142,6 +142,8 @@ def main() -> None:
         finally:
             with contextlib.suppress(subprocess.CalledProcessError):
                 run(folder, trainctl, "kill")
+                # The supervisor still writes to the folder for a moment after the job has gone.
+                wait_for(lambda: json.loads(run(folder, trainctl, "status", "--json"))["supervisor_pid"] is None)
     sys.exit(missed)
 
 
