@@ -51,7 +51,8 @@ fn frozen_code_outlives_edits_and_keeps_its_paths(runtime: Runtime) {
     let seen = |version: &str| {
         format!("script-{version} model-{version} layers-{version} yaml-{version} {}", project.dir.display())
     };
-    project.write(".gitignore", ".runtime\nckpt*\n");
+    // The second commit is made while Python writes bytecode, and git fails on a temporary file that vanishes.
+    project.write(".gitignore", ".runtime\nckpt*\n__pycache__\n");
     let first_commit = commit(&project, ".");
     // The first edit comes after the launch, and before the ranks have read anything.
     project.hold("launcher");
