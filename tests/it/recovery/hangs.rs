@@ -177,7 +177,7 @@ fn a_rank_that_exits_cleanly_starts_the_save_deadline() {
 
 /// Each hang would otherwise raise the limit for the next one to five or ten times its own length.
 #[test]
-fn a_hang_that_ends_in_the_loss_of_a_rank_is_not_timed() {
+fn a_hang_that_ends_in_the_loss_of_a_rank_is_not_timed_or_taken_for_progress() {
     for activity in ["step", "save"] {
         let project = unattended(Process, &["--save-interval=0"]);
         project.configure(toml! { watchdog.floor = "50s" });
@@ -189,12 +189,13 @@ fn a_hang_that_ends_in_the_loss_of_a_rank_is_not_timed() {
         }
         project.until_held(activity);
         project.until_event("stalled", 1);
-        let timed = project.events("learnt");
+        let (timed, resumed) = (project.events("learnt"), project.events("moves_again"));
         project.write("rank1-leaves", "");
         project.until_event("condemned", 1);
         project.until_event("ended", 1);
         let is_of_the_hang = |event: &Value| event["activity"] == activity && !timed.contains(event);
         assert_eq!(project.events("learnt").into_iter().find(is_of_the_hang), None);
+        assert_eq!(project.events("moves_again"), resumed);
     }
 }
 

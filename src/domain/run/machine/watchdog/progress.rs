@@ -209,7 +209,11 @@ impl Transition<'_> {
         let was_thought_stuck = attempt.stalled.is_some() || attempt.kill_decision.is_some();
         let is_being_killed =
             watchdog.stage != Stage::Watching || attempt.stop.as_ref().is_some_and(StopState::is_forced);
-        if was_thought_stuck && !is_first_poll && job.presence == Presence::Running && !is_being_killed {
+        // The loss of a rank starts a new time limit, but the job is no less stuck for it.
+        let has_only_lost_a_rank =
+            position.has_lost_a_rank && !previous.has_lost_a_rank && position.step == previous.step;
+        let has_resumed = !is_first_poll && job.presence == Presence::Running && !has_only_lost_a_rank;
+        if was_thought_stuck && has_resumed && !is_being_killed {
             records.push(Record::ProgressResumed);
         }
 
