@@ -1,5 +1,7 @@
 //! Tests a run that keeps training but no longer produces good checkpoints.
 
+use nix::sys::signal::Signal;
+
 use super::*;
 
 #[test]
@@ -21,6 +23,26 @@ fn the_first_bad_save_is_reported_once_until_one_is_good_again() {
     project.ok("start -- --short-saves 0 0");
     let status = project.until("a good save", |status| status["checkpoint_step"].as_u64() > Some(10));
     assert_eq!(status["warnings"], serde_json::json!([]));
+}
+
+#[test]
+fn a_bad_save_that_is_found_during_a_later_save_is_not_called_overdue() {
+    let project = unattended(Process, &["--short-saves", "10", "1000000"]);
+    project.hold("save");
+    let supervisor = project.start_training()["supervisor_pid"].as_u64().unwrap();
+    project.until_held("save");
+
+    // The supervisor sees nothing from before the bad save until the middle of a later one.
+    send(supervisor, Signal::SIGSTOP);
+    project.release("save");
+    eventually("a step after the save", || (project.trained() > 10).then_some(()));
+    project.remove("held");
+    project.hold("save");
+    project.until_held("save");
+    send(supervisor, Signal::SIGCONT);
+
+    let told = project.until_event("save_went_bad", 1);
+    assert!(told["why"].as_str().unwrap().starts_with("the save of step 10 is not good"), "{told}");
 }
 
 #[test]

@@ -63,7 +63,7 @@ impl Transition<'_> {
         if uptime - awaited.since < time_allowed(attempt, job, awaited.step).saturating_add(settle_time(report)) {
             return;
         }
-        let why = report.describe_bad_save(awaited.step, job.confirmed_save());
+        let why = report.describe_bad_save(awaited.step, job.last_regular_save());
         if awaited.overdue_since.is_none() {
             observed.checkpoints.poll_soon();
         }

@@ -65,9 +65,9 @@ impl CheckpointReport {
         self.good.as_ref().or(self.fallback.as_ref())
     }
 
-    /// Says why there is no good checkpoint of `step`. `confirmed_save` is the last save that the job logged as done.
-    pub fn describe_bad_save(&self, step: u64, confirmed_save: Option<u64>) -> String {
-        let what = if confirmed_save >= Some(step) { "is not good" } else { "is overdue" };
+    /// Says why there is no good checkpoint of `step`. `last_save` is the last save that the job logged as done.
+    pub fn describe_bad_save(&self, step: u64, last_save: Option<u64>) -> String {
+        let what = if last_save >= Some(step) { "is not good" } else { "is overdue" };
         let why = match &self.problem {
             Some(problem) => problem,
             None if self.unfinished.contains(&step) => "the checkpoint was started but is incomplete",

@@ -73,11 +73,13 @@ impl JobReport {
         matches!(self.setup, SetupState::UnderWay | SetupState::Caching) && !self.training_began()
     }
 
-    /// The last step whose regular checkpoint the job has logged as saved. Returns `None` during a save.
+    /// The [last regular save](Self::last_regular_save), or `None` during a save, when the folder is changing.
     pub fn confirmed_save(&self) -> Option<u64> {
-        if self.progress.saving.is_some() {
-            return None;
-        }
+        self.last_regular_save().filter(|_| self.progress.saving.is_none())
+    }
+
+    /// The last step whose regular checkpoint the job has logged as saved.
+    pub fn last_regular_save(&self) -> Option<u64> {
         let step = self.progress.last_save?;
         // Non-persistent saves are logged in the same words, so only the save interval tells the two kinds apart.
         let declared = &self.progress.declared;
